@@ -1,0 +1,1 @@
+//! The `cuda-sim` crate.
