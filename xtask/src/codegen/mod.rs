@@ -1,0 +1,11 @@
+//! `cargo xtask codegen`: writes the checked-in generated files, or checks that they are current.
+
+mod bindings;
+mod cache;
+mod header;
+mod output;
+
+/// Regenerates every generated file. With `check`, changes nothing and fails on any difference.
+pub fn run(check: bool) -> anyhow::Result<()> {
+    bindings::run(check)
+}
