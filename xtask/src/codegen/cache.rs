@@ -6,9 +6,10 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::output::workspace_root;
+pub use crate::tool::run_tool;
+use crate::tool::workspace_root;
 
 /// The folder `name` under `target/codegen`, created if need be.
 pub fn folder(name: &str) -> Result<PathBuf> {
@@ -30,22 +31,6 @@ pub fn cached(name: &str, fetch: impl FnOnce(&Path) -> Result<()>) -> Result<Pat
         fs::write(complete, "")?;
     }
     Ok(folder)
-}
-
-/// Runs `command` and returns what it printed. An error names the program, never the whole
-/// command, whose `Debug` form can hold the environment.
-pub fn run_tool(command: &mut Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = command
-        .output()
-        .with_context(|| format!("cannot start `{program}`: is it installed and on PATH?"))?;
-    ensure!(
-        output.status.success(),
-        "`{program}` failed ({}):\n{}",
-        output.status,
-        String::from_utf8_lossy(&output.stderr).trim_end()
-    );
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// The `include` folder of one of NVIDIA's pip wheels, given as `name==version`.

@@ -4,8 +4,10 @@ mod bindings;
 mod cache;
 mod header;
 mod output;
+mod ptx;
 
 /// Regenerates every generated file. With `check`, changes nothing and fails on any difference.
 pub fn run(check: bool) -> anyhow::Result<()> {
+    ptx::run(check)?;
     bindings::run(check)
 }

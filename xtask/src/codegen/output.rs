@@ -1,18 +1,10 @@
 //! The one path that both writes and checks a generated file.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result, bail};
 
-/// The root of the checkout.
-pub fn workspace_root() -> PathBuf {
-    let mut root = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
-    root.pop();
-    root
-}
+pub use crate::tool::workspace_root;
 
 /// Makes the file at `path`, relative to the checkout, hold `contents`. With `check`, fails if it
 /// does not already.

@@ -1,0 +1,215 @@
+//! `cargo xtask package-check`: uses the library crates from outside, as their users will.
+
+use std::{fs, path::Path, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::tool::{cargo, run_tool, run_visibly, workspace_root};
+
+const LIBRARIES: [&str; 5] = [
+    "cuda-sys",
+    "cuda-rt",
+    "cuda-copy-kernels",
+    "cuda-copy",
+    "cuda-sim",
+];
+
+/// The version that the whole workspace shares.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// How the README's example gets its device, and what it is given here.
+const REAL_DEVICE: &str = "Device::open(0)?";
+const SIMULATED_DEVICE: &str = "cuda_sim::Sim::new().device(0)?";
+
+pub fn run() -> Result<()> {
+    let program = readme_program(&fs::read_to_string(workspace_root().join("README.md"))?)?;
+    for package in packages(&workspace_root())? {
+        check_manifest(&package).with_context(|| format!("in package {}", package["name"]))?;
+    }
+
+    // Outside the checkout, and new each time: cargo would reuse an earlier run's packages.
+    let scratch = tempfile::tempdir()?;
+    let scratch = scratch.path();
+
+    let patches = package(scratch)?;
+    let by_version = format!("version = \"={VERSION}\"");
+    run_outside(scratch, "from-packages", &by_version, &patches, &program)?;
+
+    let by_git = format!("git = \"file://{}\"", snapshot(scratch)?);
+    run_outside(scratch, "from-git", &by_git, "", &program)
+}
+
+/// The README's first Rust block, with its device taken from the simulator.
+fn readme_program(readme: &str) -> Result<String> {
+    let lines = readme
+        .lines()
+        .skip_while(|line| !line.starts_with("```rust"));
+    let block = lines.skip(1).take_while(|line| !line.starts_with("```"));
+    let program = block.collect::<Vec<_>>().join("\n");
+    ensure!(
+        program.contains("fn main") && program.contains(REAL_DEVICE),
+        "the first Rust block of README.md must be a whole program that calls `{REAL_DEVICE}`"
+    );
+    Ok(program.replace(REAL_DEVICE, SIMULATED_DEVICE))
+}
+
+/// Every package that the project in `folder` resolves to. Fails if one with a name of ours comes
+/// from a registry, where some of those names are other people's.
+fn packages(folder: &Path) -> Result<Vec<Value>> {
+    let json = run_tool(
+        cargo("metadata")
+            .arg("--format-version=1")
+            .current_dir(folder),
+    )?;
+    let mut metadata: Value = serde_json::from_str(&json)?;
+    let packages: Vec<Value> = serde_json::from_value(metadata["packages"].take())?;
+    for package in packages.iter().filter(|package| is_library(package)) {
+        let source = package["source"].as_str();
+        ensure!(
+            source.is_none_or(|source| source.starts_with("git+file:")),
+            "{} resolves to {}, which is not this checkout",
+            folder.display(),
+            package["id"]
+        );
+    }
+    Ok(packages)
+}
+
+fn is_library(package: &Value) -> bool {
+    LIBRARIES.iter().any(|name| package["name"] == *name)
+}
+
+fn check_manifest(package: &Value) -> Result<()> {
+    if !is_library(package) {
+        return Ok(());
+    }
+    for field in ["description", "license", "readme", "rust_version"] {
+        ensure!(package[field].is_string(), "the manifest has no `{field}`");
+    }
+    for field in ["keywords", "categories"] {
+        ensure!(
+            package[field][0].is_string(),
+            "the manifest has no `{field}`"
+        );
+    }
+    // A packaged manifest loses its paths, so only the exact version keeps a namesake out.
+    // Development dependencies without a version are dropped from it altogether.
+    for dependency in package["dependencies"].as_array().into_iter().flatten() {
+        let (name, requirement) = (&dependency["name"], &dependency["req"]);
+        let dropped = dependency["kind"] == "dev" && requirement == "*";
+        ensure!(
+            !is_library(dependency) || dropped || *requirement == format!("={VERSION}"),
+            "{name} is required as {requirement}: require \"={VERSION}\""
+        );
+    }
+    Ok(())
+}
+
+/// Packages, verifies and unpacks the libraries, and gives the manifest section that uses them.
+fn package(scratch: &Path) -> Result<String> {
+    let target = scratch.join("packaging");
+    run_visibly(
+        cargo("package")
+            .args(LIBRARIES.map(|name| format!("--package={name}")))
+            .args(["--allow-dirty", "--target-dir"])
+            .arg(&target),
+    )?;
+
+    let mut patches = String::from("[patch.crates-io]\n");
+    for name in LIBRARIES {
+        let archive = target.join(format!("package/{name}-{VERSION}.crate"));
+        run_tool(
+            Command::new("tar")
+                .arg("-xzf")
+                .arg(archive)
+                .current_dir(scratch),
+        )?;
+        let folder = scratch.join(format!("{name}-{VERSION}"));
+
+        let ptx = (name == "cuda-copy-kernels").then_some("src/segments.ptx");
+        for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"]
+            .into_iter()
+            .chain(ptx)
+        {
+            // Where git cannot make links, it leaves a one-line file that names the target.
+            let text = fs::read_to_string(folder.join(file)).unwrap_or_default();
+            ensure!(
+                text.lines().count() > 1,
+                "the package of {name} lacks {file}"
+            );
+        }
+        patches += &format!("{name} = {{ path = '{}' }}\n", folder.display());
+    }
+    Ok(patches)
+}
+
+/// Commits the working tree to a new repository, so that uncommitted changes are checked too, and
+/// gives its path.
+fn snapshot(scratch: &Path) -> Result<String> {
+    let repository = scratch.join("repository.git");
+    run_tool(
+        Command::new("git")
+            .args(["init", "--bare"])
+            .arg(&repository),
+    )?;
+    for args in [
+        &["add", "--all"][..],
+        &["commit", "--no-gpg-sign", "--message=Snapshot"],
+    ] {
+        run_tool(
+            Command::new("git")
+                .args(["-c", "user.name=package-check", "-c", "user.email="])
+                .args(args)
+                .env("GIT_DIR", &repository)
+                .env("GIT_WORK_TREE", workspace_root())
+                .current_dir(workspace_root()),
+        )?;
+    }
+    Ok(repository.display().to_string())
+}
+
+/// Builds and runs `program` in a new project whose dependencies come from `source`.
+fn run_outside(
+    scratch: &Path,
+    name: &str,
+    source: &str,
+    patches: &str,
+    program: &str,
+) -> Result<()> {
+    let project = scratch.join(name);
+    fs::create_dir_all(project.join("src"))?;
+    fs::write(project.join("src/main.rs"), program)?;
+    let manifest = format!(
+        "[package]\nname = \"{name}\"\nedition = \"2024\"\n\n[workspace]\n\n\
+         [dependencies]\ncuda-copy = {{ {source} }}\ncuda-sim = {{ {source} }}\n\n{patches}"
+    );
+    fs::write(project.join("Cargo.toml"), manifest)?;
+
+    packages(&project)?;
+    run_visibly(
+        cargo("run")
+            .arg("--target-dir")
+            .arg(scratch.join("outside"))
+            .current_dir(&project),
+    )
+    .with_context(|| format!("the README's example fails in the project `{name}`"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_rust_block_is_moved_to_the_simulator() {
+        let readme = "```sh\nls\n```\n```rust,no_run\nfn main() { Device::open(0)?; }\n```\n\
+                      ```rust\nlater();\n```\n";
+        let expected = format!("fn main() {{ {SIMULATED_DEVICE}; }}");
+        assert_eq!(readme_program(readme).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_fragment_is_refused() {
+        assert!(readme_program("```rust\nDevice::open(0)?;\n```\n").is_err());
+    }
+}
