@@ -1,11 +1,16 @@
 //! The handle that opens each library on first use.
 
-use std::{fmt, sync::Arc};
+use std::{ffi::c_int, fmt, sync::Arc};
 
 use once_cell::sync::{Lazy, OnceCell};
 
 use crate::{
-    LoadError, Resolver, cublas::Cublas, driver::Driver, loader, runtime::Runtime, table::Source,
+    LoadError, Resolver,
+    cublas::Cublas,
+    driver::{CUresult, Driver},
+    loader,
+    runtime::Runtime,
+    table::Source,
 };
 
 /// One of NVIDIA's libraries.
@@ -123,9 +128,18 @@ impl Libraries {
                 resolver: Arc::clone(resolver),
                 path: None,
             }),
-            None => loader::load(library),
+            None if library == Library::Driver => loader::load(library, None),
+            None => loader::load(library, self.driver_version()),
         };
         source.map_err(|reason| LoadError::new(library, reason))
+    }
+
+    /// `None` without a driver, which the other libraries do not need in order to load.
+    fn driver_version(&self) -> Option<c_int> {
+        let mut version = 0;
+        // SAFETY: the call only writes the integer, and needs no `cuInit`.
+        let status = unsafe { self.driver().ok()?.cuDriverGetVersion(&mut version) };
+        (status == Ok(CUresult::CUDA_SUCCESS) && version > 0).then_some(version)
     }
 }
 

@@ -1,35 +1,161 @@
-//! Finds and loads NVIDIA's libraries.
+//! Finds and loads NVIDIA's libraries: tries each candidate in turn, and keeps the first that suits.
+//!
+//! [`machine`] reads the environment, [`candidates`] turns that into a list, [`module`] talks to the
+//! system's loader, [`vet`] judges what was opened, and [`report`] explains a failure.
+
+mod candidates;
+mod machine;
+mod module;
+mod report;
+mod vet;
+mod wildcard;
 
 use std::{
-    ffi::{CStr, c_void},
+    ffi::{CStr, c_int, c_void},
     mem::ManuallyDrop,
+    path::Path,
     ptr::NonNull,
     sync::Arc,
 };
 
+use self::{
+    candidates::{Candidate, Place, candidates, file_names},
+    machine::Machine,
+    module::Module,
+    report::Report,
+};
 use crate::{Library, Resolver, table::Source};
 
-struct Loaded(ManuallyDrop<libloading::Library>);
+/// Loads `library`, or says what was tried and what to do. `driver_version` is as
+/// `cuDriverGetVersion` gives it, and rules out libraries that need a newer driver.
+pub(crate) fn load(library: Library, driver_version: Option<c_int>) -> Result<Source, String> {
+    let machine = Machine::current();
+    let mut search = Search {
+        library,
+        driver_version,
+        names: file_names(library, machine.os, driver_version),
+        report: Report::default(),
+    };
+    for candidate in candidates(library, &machine) {
+        if let Some(found) = search.try_candidate(&candidate) {
+            return Ok(Source {
+                path: found.module.path(vet::version_symbol(library)),
+                resolver: Arc::new(Kept(ManuallyDrop::new(found))),
+            });
+        }
+    }
+    let Search { names, report, .. } = search;
+    Err(report.explain(library, &names, driver_version))
+}
 
-impl Resolver for Loaded {
+/// An open library. Dropping it unloads it, which a rejected one needs: a stub that stayed would
+/// answer to the driver's name when cuBLAS asks for it.
+struct Opened {
+    module: Module,
+    _cublas_lt: Option<Module>,
+}
+
+/// An accepted library. It is never unloaded, since it may have threads and exit handlers.
+struct Kept(ManuallyDrop<Opened>);
+
+impl Resolver for Kept {
     fn resolve(&self, _: Library, symbol: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: the symbol is read as a plain address.
-        NonNull::new(*unsafe { self.0.get::<*mut c_void>(symbol) }.ok()?)
+        self.0.module.symbol(symbol)
     }
 }
 
-pub(crate) fn load(library: Library) -> Result<Source, String> {
-    let names: &[&str] = match library {
-        Library::Driver => &["libcuda.so.1"],
-        Library::Runtime => &["libcudart.so.13", "libcudart.so.12"],
-        Library::Cublas => &["libcublas.so.13", "libcublas.so.12"],
-    };
-    // SAFETY: NVIDIA's libraries may be loaded at any time, from any thread.
-    let open = |name: &&str| unsafe { libloading::Library::new(*name) }.ok();
-    let loaded = names.iter().find_map(open);
-    let loaded = loaded.ok_or_else(|| format!("tried {}", names.join(", ")))?;
-    Ok(Source {
-        resolver: Arc::new(Loaded(ManuallyDrop::new(loaded))),
-        path: None,
+struct Search {
+    library: Library,
+    driver_version: Option<c_int>,
+    /// The file names that would do, best first.
+    names: Vec<String>,
+    report: Report,
+}
+
+impl Search {
+    fn try_candidate(&mut self, candidate: &Candidate) -> Option<Opened> {
+        self.report.enter(candidate.origin);
+        let names = self.names.clone();
+        match &candidate.place {
+            Place::Process => names.iter().find_map(|name| self.try_process(name)),
+            Place::SystemLoader => names.iter().find_map(|name| self.try_name(name)),
+            Place::Setting(path) if path.is_dir() => self.try_folder(path, &names),
+            Place::Setting(path) => self.try_file(path),
+            Place::Folder(pattern) => wildcard::folders(pattern)
+                .iter()
+                .find_map(|folder| self.try_folder(folder, &names)),
+        }
+    }
+
+    fn try_process(&mut self, name: &str) -> Option<Opened> {
+        if let Some(module) = Module::already_loaded(name) {
+            return self.vet(Path::new(name), module, None);
+        }
+        // Any cuBLAS will bind to a cublasLt that is already loaded, so take the one it came with.
+        let cublas_lt = Module::already_loaded(&cublas_lt_name(name)?)?;
+        let path = cublas_lt.path(c"cublasLtGetVersion")?;
+        self.try_folder(path.parent()?, &[name.to_owned()])
+    }
+
+    fn try_name(&mut self, name: &str) -> Option<Opened> {
+        match Module::by_name(name) {
+            Ok(module) => self.vet(Path::new(name), module, None),
+            Err(reason) => {
+                self.report.rejected(Path::new(name), &reason);
+                None
+            }
+        }
+    }
+
+    fn try_folder(&mut self, folder: &Path, names: &[String]) -> Option<Opened> {
+        let files = names.iter().map(|name| folder.join(name));
+        let files: Vec<_> = files.filter(|file| file.exists()).collect();
+        if files.is_empty() {
+            self.report.not_in(folder);
+        }
+        files.iter().find_map(|file| self.try_file(file))
+    }
+
+    fn try_file(&mut self, file: &Path) -> Option<Opened> {
+        // cuBLAS asks for cublasLt by name, and gets the one that is loaded already. Left to the
+        // search path, it could get one from another release.
+        let is_cublas = self.library == Library::Cublas;
+        let cublas_lt = is_cublas.then(|| cublas_lt_beside(file)).flatten();
+        match Module::by_path(file) {
+            Ok(module) => self.vet(file, module, cublas_lt),
+            Err(reason) => {
+                self.report.rejected(file, &reason);
+                None
+            }
+        }
+    }
+
+    fn vet(&mut self, asked: &Path, module: Module, cublas_lt: Option<Module>) -> Option<Opened> {
+        let opened = Opened {
+            module,
+            _cublas_lt: cublas_lt,
+        };
+        let Err(reason) = vet::check(self.library, &opened.module, self.driver_version) else {
+            return Some(opened);
+        };
+        let path = opened.module.path(vet::version_symbol(self.library));
+        self.report
+            .rejected(path.as_deref().unwrap_or(asked), &reason);
+        None
+    }
+}
+
+/// The file name of the cublasLt that goes with a file of cuBLAS.
+fn cublas_lt_name(name: &str) -> Option<String> {
+    let (before, after) = name.split_once("cublas")?;
+    Some(format!("{before}cublasLt{after}"))
+}
+
+/// Loads the cublasLt beside the file that `cublas` links to, or else beside `cublas` itself.
+fn cublas_lt_beside(cublas: &Path) -> Option<Module> {
+    let target = cublas.canonicalize().ok()?;
+    [&target, cublas].iter().find_map(|cublas| {
+        let name = cublas_lt_name(cublas.file_name()?.to_str()?)?;
+        Module::by_path(&cublas.with_file_name(name)).ok()
     })
 }

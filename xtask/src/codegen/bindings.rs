@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, fmt::Write, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use syn::{ImplItem, Item, Signature, parse_quote};
 
 use super::{
     cache::wheel_headers,
     header::{Header, argument_types, item_name},
+    layouts,
     output::write_or_check,
 };
 
@@ -69,7 +70,12 @@ const APIS: [Api; 3] = [
     },
 ];
 
+/// Writes the bindings or, with `check`, compares them.
 pub fn run(check: bool) -> Result<()> {
+    ensure!(
+        cfg!(target_os = "linux"),
+        "the bindings are generated on Linux, and serve every platform: run this there"
+    );
     let (includes_13, includes_12) = (includes(CUDA_13)?, includes(CUDA_12)?);
     let mut owners = BTreeMap::new();
     for api in &APIS {
@@ -81,6 +87,10 @@ pub fn run(check: bool) -> Result<()> {
         let items = share_types(api, &new.items, &mut owners);
         let files = [
             ("functions", functions(api, &new, old.as_ref())?),
+            (
+                "layouts",
+                layouts::measure(api.module, api.header, &items, &includes_13)?,
+            ),
             ("types", types(api, items)),
         ];
         for (name, text) in files {

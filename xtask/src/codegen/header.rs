@@ -19,12 +19,8 @@ impl Header {
     /// whatever that refers to.
     pub fn parse(file: &str, keep: &str, includes: &[PathBuf]) -> Result<Self> {
         let rust = RustTarget::stable(85, 0).map_err(|error| anyhow::anyhow!("{error}"))?;
-        // The types that the runtime shares with cuBLAS are in a file that its header leaves out.
         let builder = bindgen::builder()
-            .header_contents(
-                "bindings.h",
-                &format!("#include <library_types.h>\n#include <{file}>"),
-            )
+            .header_contents("bindings.h", &include(file))
             .clang_args(includes.iter().map(|path| format!("-I{}", path.display())))
             .allowlist_file(format!(".*/({keep})"))
             .blocklist_var("__.*")
@@ -69,6 +65,12 @@ impl Header {
     pub fn function(&self, name: &str) -> Option<&Signature> {
         self.functions.iter().find(|found| found.ident == name)
     }
+}
+
+/// C source that includes `file`, and the types that the runtime shares with cuBLAS, which the
+/// runtime's own header leaves out.
+pub fn include(file: &str) -> String {
+    format!("#include <library_types.h>\n#include <{file}>\n")
 }
 
 /// The name that `item` defines or, for an `impl` block, extends.

@@ -1,0 +1,40 @@
+/* A stand-in for one of NVIDIA's libraries, chosen by a macro. VERSION is as in 12080. */
+
+#include <stddef.h>
+
+#if defined(DRIVER)
+static int inits;
+int cuInit(unsigned flags) { (void)flags; inits++; return 0; }
+int cuDriverGetVersion(int *version) { *version = VERSION; return 0; }
+/* Tells the tests how often cuInit was called. */
+int cuDeviceGetCount(int *count) { *count = inits; return 0; }
+
+#elif defined(STUB)
+int cuDriverGetVersion(int *version) { (void)version; return 34; }
+
+#elif defined(RUNTIME)
+int cudaRuntimeGetVersion(int *version) { *version = VERSION; return 0; }
+#if VERSION >= 13000
+struct location { int type, id; };
+int cudaMemPrefetchAsync(const void *p, size_t n, struct location to, unsigned flags, void *stream) {
+    (void)p, (void)n, (void)flags, (void)stream;
+    return to.id;
+}
+#else
+int cudaMemPrefetchAsync(const void *p, size_t n, int device, void *stream) {
+    (void)p, (void)n, (void)device, (void)stream;
+    __builtin_trap();
+}
+#endif
+
+#elif defined(CUBLAS_LT)
+size_t cublasLtGetVersion(void) { return VERSION; }
+
+#elif defined(CUBLAS)
+int cublasGetProperty(int type, int *value) { *value = VERSION / 1000; return type; }
+#ifdef NEEDS_LT
+size_t cublasLtGetVersion(void);
+/* Tells the tests which cublasLt was bound. */
+size_t cublasGetCudartVersion(void) { return cublasLtGetVersion(); }
+#endif
+#endif
