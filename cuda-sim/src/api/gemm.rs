@@ -1,0 +1,356 @@
+//! cuBLAS's matrix products: their argument checks. Each is a case of the general batched one.
+
+use cuda_sys::cublas::{
+    cublasComputeType_t as Compute, cublasMath_t, cublasOperation_t as Op, cublasPointerMode_t,
+    cublasStatus_t as Status, cudaDataType_t as Type,
+};
+
+use super::args::In;
+use super::cublas::{BlasOutcome, argument, blas, check, execution};
+use crate::machine::Matrices::{self, Strided, Table};
+use crate::machine::{Call, Element, Gemm, Operand, Precision, Run, Scalar, Step};
+
+const F32: Type = Type::CUDA_R_32F;
+const SGEMM: Compute = Compute::CUBLAS_COMPUTE_32F;
+
+/// The element types of the inputs, the output and the scalars, and how sums are made.
+fn types(
+    [a, b, c]: [Type; 3],
+    compute: Compute,
+    math: cublasMath_t,
+) -> Option<([Element; 3], Precision)> {
+    use Element::{Bf16, F16, F32, F64};
+    let element = |data| match data {
+        Type::CUDA_R_16F => Some(F16),
+        Type::CUDA_R_16BF => Some(Bf16),
+        Type::CUDA_R_32F => Some(F32),
+        Type::CUDA_R_64F => Some(F64),
+        _ => None,
+    };
+    let (input, output) = (element(a).filter(|_| a == b)?, element(c)?);
+    let flag = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    let tf32 = math.0 & !flag.0 == cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH.0;
+    let (scalar, precision) = match (compute, input, output) {
+        (Compute::CUBLAS_COMPUTE_16F | Compute::CUBLAS_COMPUTE_16F_PEDANTIC, F16, F16) => {
+            (F16, Precision::Half)
+        }
+        (Compute::CUBLAS_COMPUTE_64F | Compute::CUBLAS_COMPUTE_64F_PEDANTIC, F64, F64) => {
+            (F64, Precision::Full)
+        }
+        (Compute::CUBLAS_COMPUTE_32F, F32, F32) if tf32 => (F32, Precision::Tf32),
+        (
+            Compute::CUBLAS_COMPUTE_32F_FAST_TF32
+            | Compute::CUBLAS_COMPUTE_32F_FAST_16F
+            | Compute::CUBLAS_COMPUTE_32F_FAST_16BF,
+            F32,
+            F32,
+        ) => (F32, Precision::Tf32),
+        (Compute::CUBLAS_COMPUTE_32F | Compute::CUBLAS_COMPUTE_32F_PEDANTIC, _, _)
+            if matches!(
+                (input, output),
+                (F16, F16) | (Bf16, Bf16) | (F16 | Bf16 | F32, F32)
+            ) =>
+        {
+            (F32, Precision::Full)
+        }
+        _ => return None,
+    };
+    Some(([input, output, scalar], precision))
+}
+
+/// Each operand is where its matrices are, their type and their leading dimension.
+fn gemm(
+    call: &mut Call,
+    handle: usize,
+    [op_a, op_b]: [Op; 2],
+    sizes: [i32; 4],
+    [alpha, beta]: [In<u8>; 2],
+    [a, b, c]: [(Matrices, Type, i32); 3],
+    compute: Compute,
+) -> BlasOutcome {
+    let blas = blas(call, handle)?;
+    let (owner, stream, workspace) = (blas.context, blas.stream, blas.workspace.clone());
+    let on_device = blas.pointer_mode == cublasPointerMode_t::CUBLAS_POINTER_MODE_DEVICE;
+
+    check(sizes.iter().all(|&size| size >= 0))?;
+    check(op_a.0 <= Op::CUBLAS_OP_C.0 && op_b.0 <= Op::CUBLAS_OP_C.0)?;
+    let ([m, n, k, _], [flip_a, flip_b]) = (sizes, [op_a, op_b].map(|op| op != Op::CUBLAS_OP_N));
+    let rows = [if flip_a { k } else { m }, if flip_b { n } else { k }, m];
+    check(
+        [a.2, b.2, c.2]
+            .iter()
+            .zip(rows)
+            .all(|(&leading, rows)| leading >= rows.max(1)),
+    )?;
+    let [m, n, k, batch] = sizes.map(|size| size as usize);
+    if m == 0 || n == 0 || batch == 0 {
+        return Ok(());
+    }
+    let ([input, output, scalar], precision) =
+        types([a.1, b.1, c.1], compute, blas.math).ok_or(Status::CUBLAS_STATUS_NOT_SUPPORTED)?;
+    let scalar = |pointer: In<u8>| -> BlasOutcome<_> {
+        check(pointer.address() != 0)?;
+        Ok(if on_device {
+            Scalar::At(pointer.address(), scalar)
+        } else {
+            Scalar::Value(scalar.decode(argument(pointer.slice(scalar.size() as usize))?))
+        })
+    };
+    let operand = |(matrices, _, leading): (Matrices, Type, i32), element, transposed| Operand {
+        matrices,
+        element,
+        leading: leading as u64,
+        transposed,
+    };
+    let (alpha, beta) = (scalar(alpha)?, scalar(beta)?);
+    let (a, b, c) = (
+        operand(a, input, flip_a),
+        operand(b, input, flip_b),
+        operand(c, output, false),
+    );
+
+    let current = execution(call.runtime_context())?;
+    execution(call.same_context("a cuBLAS handle", owner, current))?;
+    let lane = execution(call.work_lane(stream))?;
+    if !std::mem::replace(&mut call.contexts[owner].has_multiplied, true) {
+        // The first product loads cuBLAS's kernels, which waits as loading any module does.
+        execution(call.stall(Some(call.contexts[owner].device)))?;
+    }
+    let watch = |operand: &Operand| match operand.matrices {
+        Table(table) => call.watch_source(table, 8 * batch as u64),
+        Strided(..) => None,
+    };
+    let watches = [a, b, c].iter().filter_map(watch).collect();
+    let gemm = Gemm {
+        m,
+        n,
+        k,
+        batch,
+        alpha,
+        beta,
+        a,
+        b,
+        c,
+        precision,
+        workspace,
+    };
+    let work = move |run: &mut Run<'_>| _ = gemm.run(run);
+    execution(call.enqueue(lane, Step::Kernel(Box::new(work), watches)))
+}
+
+export!(
+    fn cublasGemmEx(
+        call: &mut Call,
+        handle: usize,
+        op_a: Op,
+        op_b: Op,
+        m: i32,
+        n: i32,
+        k: i32,
+        alpha: In<u8>,
+        a: u64,
+        a_type: Type,
+        lda: i32,
+        b: u64,
+        b_type: Type,
+        ldb: i32,
+        beta: In<u8>,
+        c: u64,
+        c_type: Type,
+        ldc: i32,
+        compute: Compute,
+        _algorithm: i32,
+    ) -> BlasOutcome {
+        let operands = [
+            (Strided(a, 0), a_type, lda),
+            (Strided(b, 0), b_type, ldb),
+            (Strided(c, 0), c_type, ldc),
+        ];
+        gemm(
+            call,
+            handle,
+            [op_a, op_b],
+            [m, n, k, 1],
+            [alpha, beta],
+            operands,
+            compute,
+        )
+    }
+
+    fn cublasGemmStridedBatchedEx(
+        call: &mut Call,
+        handle: usize,
+        op_a: Op,
+        op_b: Op,
+        m: i32,
+        n: i32,
+        k: i32,
+        alpha: In<u8>,
+        a: u64,
+        a_type: Type,
+        lda: i32,
+        a_stride: i64,
+        b: u64,
+        b_type: Type,
+        ldb: i32,
+        b_stride: i64,
+        beta: In<u8>,
+        c: u64,
+        c_type: Type,
+        ldc: i32,
+        c_stride: i64,
+        batch: i32,
+        compute: Compute,
+        _algorithm: i32,
+    ) -> BlasOutcome {
+        let operands = [
+            (Strided(a, a_stride), a_type, lda),
+            (Strided(b, b_stride), b_type, ldb),
+            (Strided(c, c_stride), c_type, ldc),
+        ];
+        gemm(
+            call,
+            handle,
+            [op_a, op_b],
+            [m, n, k, batch],
+            [alpha, beta],
+            operands,
+            compute,
+        )
+    }
+
+    fn cublasGemmBatchedEx(
+        call: &mut Call,
+        handle: usize,
+        op_a: Op,
+        op_b: Op,
+        m: i32,
+        n: i32,
+        k: i32,
+        alpha: In<u8>,
+        a: u64,
+        a_type: Type,
+        lda: i32,
+        b: u64,
+        b_type: Type,
+        ldb: i32,
+        beta: In<u8>,
+        c: u64,
+        c_type: Type,
+        ldc: i32,
+        batch: i32,
+        compute: Compute,
+        _algorithm: i32,
+    ) -> BlasOutcome {
+        let operands = [
+            (Table(a), a_type, lda),
+            (Table(b), b_type, ldb),
+            (Table(c), c_type, ldc),
+        ];
+        gemm(
+            call,
+            handle,
+            [op_a, op_b],
+            [m, n, k, batch],
+            [alpha, beta],
+            operands,
+            compute,
+        )
+    }
+
+    fn cublasSgemm_v2(
+        call: &mut Call,
+        handle: usize,
+        op_a: Op,
+        op_b: Op,
+        m: i32,
+        n: i32,
+        k: i32,
+        alpha: In<u8>,
+        a: u64,
+        lda: i32,
+        b: u64,
+        ldb: i32,
+        beta: In<u8>,
+        c: u64,
+        ldc: i32,
+    ) -> BlasOutcome {
+        let operands = [(a, lda), (b, ldb), (c, ldc)].map(|(at, ld)| (Strided(at, 0), F32, ld));
+        gemm(
+            call,
+            handle,
+            [op_a, op_b],
+            [m, n, k, 1],
+            [alpha, beta],
+            operands,
+            SGEMM,
+        )
+    }
+
+    fn cublasSgemmStridedBatched(
+        call: &mut Call,
+        handle: usize,
+        op_a: Op,
+        op_b: Op,
+        m: i32,
+        n: i32,
+        k: i32,
+        alpha: In<u8>,
+        a: u64,
+        lda: i32,
+        a_stride: i64,
+        b: u64,
+        ldb: i32,
+        b_stride: i64,
+        beta: In<u8>,
+        c: u64,
+        ldc: i32,
+        c_stride: i64,
+        batch: i32,
+    ) -> BlasOutcome {
+        let operands = [
+            (Strided(a, a_stride), F32, lda),
+            (Strided(b, b_stride), F32, ldb),
+            (Strided(c, c_stride), F32, ldc),
+        ];
+        gemm(
+            call,
+            handle,
+            [op_a, op_b],
+            [m, n, k, batch],
+            [alpha, beta],
+            operands,
+            SGEMM,
+        )
+    }
+
+    fn cublasSgemmBatched(
+        call: &mut Call,
+        handle: usize,
+        op_a: Op,
+        op_b: Op,
+        m: i32,
+        n: i32,
+        k: i32,
+        alpha: In<u8>,
+        a: u64,
+        lda: i32,
+        b: u64,
+        ldb: i32,
+        beta: In<u8>,
+        c: u64,
+        ldc: i32,
+        batch: i32,
+    ) -> BlasOutcome {
+        let operands = [(a, lda), (b, ldb), (c, ldc)].map(|(at, ld)| (Table(at), F32, ld));
+        gemm(
+            call,
+            handle,
+            [op_a, op_b],
+            [m, n, k, batch],
+            [alpha, beta],
+            operands,
+            SGEMM,
+        )
+    }
+);

@@ -1,0 +1,120 @@
+//! Allocating and freeing outside stream order, and prefetching.
+
+use cuda_sys::driver::{CU_DEVICE_CPU, CUmemLocation, CUmemLocationType};
+
+use super::args::Out;
+use crate::MemoryKind;
+use crate::machine::{Call, Expect, Extent, Origin, Outcome, Place, Step, code, require};
+
+fn allocate(call: &mut Call, out: Out<u64>, kind: MemoryKind, len: u64) -> Outcome {
+    let (context, out) = (call.context()?, out.required()?);
+    call.refuse_during_capture()?;
+    let device = call.contexts[context].device;
+    let origin = Origin {
+        kind,
+        context,
+        device,
+        pool: None,
+        actor: call.actor(),
+    };
+    let block = call.memory.allocate(origin, len)?;
+    block.map(len);
+    out.set(block.base)
+}
+
+/// Waits for the whole GPU, or for every GPU if the memory is the host's, and then frees.
+fn free(call: &mut Call, address: u64, pinned: bool) -> Outcome {
+    call.context()?;
+    call.refuse_during_capture()?;
+    if address == 0 {
+        return Ok(());
+    }
+    let block = call.block_to_free(address)?;
+    let (id, origin) = (block.id, block.origin);
+    require((origin.kind == MemoryKind::Pinned) == pinned)?;
+    call.stall((origin.kind == MemoryKind::Device).then_some(origin.device))?;
+    // Another thread may have freed it during the wait.
+    require(call.block_to_free(address)?.id == id)?;
+    let actor = call.actor();
+    call.memory.disown(address, actor);
+    call.memory.release(address, id);
+    Ok(())
+}
+
+export!(
+    fn cuMemGetInfo_v2(call: &mut Call, free: Out<u64>, total: Out<u64>) -> Outcome {
+        let context = call.context()?;
+        free.offer(call.memory.free_on(call.contexts[context].device));
+        total.offer(call.settings.device_memory);
+        Ok(())
+    }
+
+    fn cuMemAlloc_v2(call: &mut Call, out: Out<u64>, len: u64) -> Outcome {
+        allocate(call, out, MemoryKind::Device, len)
+    }
+
+    fn cuMemAllocManaged(call: &mut Call, out: Out<u64>, len: u64, flags: u32) -> Outcome {
+        require(matches!(flags, 1 | 2))?;
+        allocate(call, out, MemoryKind::Managed, len)
+    }
+
+    fn cuMemHostAlloc(call: &mut Call, out: Out<u64>, len: u64, flags: u32) -> Outcome {
+        require(flags < 8)?;
+        if len == 0 {
+            return out.set(0);
+        }
+        allocate(call, out, MemoryKind::Pinned, len)
+    }
+
+    fn cuMemAllocHost_v2(call: &mut Call, out: Out<u64>, len: u64) -> Outcome {
+        cuMemHostAlloc(call, out, len, 0)
+    }
+
+    fn cuMemFree_v2(call: &mut Call, address: u64) -> Outcome {
+        free(call, address, false)
+    }
+
+    fn cuMemFreeHost(call: &mut Call, address: u64) -> Outcome {
+        free(call, address, true)
+    }
+
+    fn cuMemPrefetchAsync(
+        call: &mut Call,
+        address: u64,
+        len: usize,
+        device: i32,
+        stream: usize,
+    ) -> Outcome {
+        let lane = call.work_lane(stream)?;
+        if device != CU_DEVICE_CPU {
+            call.device(device)?;
+        }
+        if !call.settings.profile.has_concurrent_managed_access() {
+            return Err(code::INVALID_DEVICE);
+        }
+        require(len > 0)?;
+        let place = Place::linear(address, Expect::Anything);
+        require(call.check_place(lane, place, Extent::linear(len))? == Some(MemoryKind::Managed))?;
+        // Moving pages changes no byte, so it races with nothing.
+        call.enqueue(lane, Step::Copy(Box::new(|_| {}), Vec::new()))
+    }
+
+    fn cuMemPrefetchAsync_v2(
+        call: &mut Call,
+        address: u64,
+        len: usize,
+        to: CUmemLocation,
+        flags: u32,
+        stream: usize,
+    ) -> Outcome {
+        require(flags == 0)?;
+        let device = match to.type_ {
+            CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE => call.device(to.id)? as i32,
+            CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST
+            | CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA
+            | CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT => CU_DEVICE_CPU,
+            _ => return Err(code::INVALID_VALUE),
+        };
+        cuMemPrefetchAsync(call, address, len, device, stream)
+    }
+);

@@ -1,0 +1,188 @@
+//! Streams: creating them, waiting for them, host functions and graph capture.
+
+use std::ffi::c_void;
+use std::ops::RangeInclusive;
+
+use cuda_sys::driver::{CUstreamCaptureMode as Mode, CUstreamCaptureStatus as CaptureStatus};
+
+use super::args::Out;
+use crate::machine::{
+    Call, Capture, Expect, Extent, Outcome, Place, Run, State, Step, ValueWait, code, require,
+};
+
+/// From the greatest priority to the least.
+pub const PRIORITIES: RangeInclusive<i32> = -5..=0;
+
+type HostFunction = Option<unsafe extern "C" fn(*mut c_void)>;
+
+fn require_mode(mode: Mode) -> Outcome {
+    require(mode.0 <= Mode::CU_STREAM_CAPTURE_MODE_RELAXED.0)
+}
+
+export!(
+    fn cuStreamCreate(call: &mut Call, out: Out<usize>, flags: u32) -> Outcome {
+        cuStreamCreateWithPriority(call, out, flags, 0)
+    }
+
+    fn cuStreamCreateWithPriority(
+        call: &mut Call,
+        out: Out<usize>,
+        flags: u32,
+        priority: i32,
+    ) -> Outcome {
+        let (context, out) = (call.context()?, out.required()?);
+        require(flags <= 1)?;
+        let priority = priority.clamp(*PRIORITIES.start(), *PRIORITIES.end());
+        let lane = call.open_lane(context, flags == 1, priority);
+        out.set(call.streams.insert(lane))
+    }
+
+    /// The stream's queued work still runs.
+    fn cuStreamDestroy_v2(call: &mut Call, stream: usize) -> Outcome {
+        let index = call.find(|state| &state.streams, stream)?;
+        let lane = call.streams[index];
+        call.streams.remove(index);
+        call.lanes[lane].destroyed = true;
+        call.captures -= usize::from(call.lanes[lane].capture.take().is_some());
+        Ok(())
+    }
+
+    fn cuStreamQuery(call: &mut Call, stream: usize) -> Outcome {
+        let lane = call.lane(stream)?;
+        call.refuse_if_capturing(lane)?;
+        call.refuse_during_capture()?;
+        call.follow_legacy_rules(lane);
+        let (tail, stalls) = (call.tail(lane), call.lanes[lane].stalls);
+        call.lanes[lane].stalls = stalls.saturating_sub(1);
+        call.query(&tail, stalls)
+    }
+
+    fn cuStreamSynchronize(call: &mut Call, stream: usize) -> Outcome {
+        let lane = call.lane(stream)?;
+        call.refuse_during_capture()?;
+        call.synchronize_lane(lane)?;
+        call.shrink_pools();
+        Ok(())
+    }
+
+    fn cuStreamGetPriority(call: &mut Call, stream: usize, out: Out<i32>) -> Outcome {
+        let lane = call.lane(stream)?;
+        out.set(call.lanes[lane].priority)
+    }
+
+    fn cuStreamGetFlags(call: &mut Call, stream: usize, out: Out<u32>) -> Outcome {
+        let lane = call.lane(stream)?;
+        out.set(call.lanes[lane].non_blocking.into())
+    }
+
+    fn cuStreamGetCtx(call: &mut Call, stream: usize, out: Out<usize>) -> Outcome {
+        let lane = call.lane(stream)?;
+        out.set(call.contexts.handle(call.lanes[lane].context))
+    }
+
+    fn cuStreamWaitValue32_v2(
+        call: &mut Call,
+        stream: usize,
+        address: u64,
+        value: u32,
+        flags: u32,
+    ) -> Outcome {
+        let lane = call.work_lane(stream)?;
+        require(address.is_multiple_of(4))?;
+        call.check_place(
+            lane,
+            Place::linear(address, Expect::Device),
+            Extent::linear(4),
+        )?;
+        let test: fn(u32, u32) -> bool = match flags {
+            0 => |word, value| word.wrapping_sub(value).cast_signed() >= 0,
+            1 => |word, value| word == value,
+            2 => |word, value| word & value != 0,
+            3 => |word, value| !(word | value) != 0,
+            _ => return Err(code::INVALID_VALUE),
+        };
+        call.enqueue(
+            lane,
+            Step::Value(ValueWait {
+                address,
+                value,
+                test,
+            }),
+        )
+    }
+
+    fn cuLaunchHostFunc(
+        call: &mut Call,
+        stream: usize,
+        function: HostFunction,
+        data: usize,
+    ) -> Outcome {
+        let (lane, function) = (
+            call.work_lane(stream)?,
+            function.ok_or(code::INVALID_VALUE)?,
+        );
+        let work = move |run: &mut Run<'_>| {
+            run.state.last_host_turn = run.state.time;
+            // SAFETY: the caller of `cuLaunchHostFunc` vouches for this call, on any thread.
+            unsafe { function(data as *mut c_void) };
+        };
+        call.enqueue(lane, Step::Copy(Box::new(work), Vec::new()))
+    }
+
+    fn cuStreamBeginCapture_v2(call: &mut Call, stream: usize, mode: Mode) -> Outcome {
+        let lane = call.lane(stream)?;
+        require_mode(mode)?;
+        if State::is_legacy_stream(stream) {
+            return Err(code::STREAM_CAPTURE_UNSUPPORTED);
+        }
+        if call.lanes[lane].capture.is_some() {
+            return Err(code::ILLEGAL_STATE);
+        }
+        let thread = call.caller.thread;
+        call.lanes[lane].capture = Some(Capture {
+            mode,
+            thread,
+            invalidated: false,
+        });
+        call.captures += 1;
+        Ok(())
+    }
+
+    fn cuStreamEndCapture(call: &mut Call, stream: usize, out: Out<usize>) -> Outcome {
+        let (lane, out) = (call.lane(stream)?, out.required()?);
+        let capture = call.lanes[lane].capture.take().ok_or(code::ILLEGAL_STATE)?;
+        call.captures -= 1;
+        out.set(0)?;
+        let relaxed = capture.mode == Mode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        if !relaxed && capture.thread != call.caller.thread {
+            return Err(code::STREAM_CAPTURE_WRONG_THREAD);
+        }
+        if capture.invalidated {
+            return Err(code::STREAM_CAPTURE_INVALIDATED);
+        }
+        out.set(call.graphs.insert(()))
+    }
+
+    fn cuStreamIsCapturing(call: &mut Call, stream: usize, out: Out<CaptureStatus>) -> Outcome {
+        let lane = call.lane(stream)?;
+        out.set(match &call.lanes[lane].capture {
+            None => CaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
+            Some(it) if it.invalidated => CaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED,
+            Some(_) => CaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE,
+        })
+    }
+
+    fn cuGraphDestroy(call: &mut Call, graph: usize) -> Outcome {
+        let index = call
+            .find(|state| &state.graphs, graph)
+            .map_err(|_| code::INVALID_VALUE)?;
+        call.graphs.remove(index);
+        Ok(())
+    }
+
+    fn cuThreadExchangeStreamCaptureMode(call: &mut Call, mode: Out<Mode>) -> Outcome {
+        let new = mode.input().get()?;
+        require_mode(new)?;
+        mode.set(std::mem::replace(&mut call.thread().capture_mode, new))
+    }
+);

@@ -1,0 +1,245 @@
+//! Batched matrix products on the CPU, in cuBLAS's column-major layout.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::{Access, Run, code};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Element {
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl Element {
+    pub fn size(self) -> u64 {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+
+    /// The value of one element's bytes.
+    pub fn decode(self, bytes: &[u8]) -> f64 {
+        match self {
+            Self::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f64(),
+            Self::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f64(),
+            Self::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
+            Self::F64 => bytemuck::pod_read_unaligned(bytes),
+        }
+    }
+
+    fn encode(self, value: f64, bytes: &mut [u8]) {
+        match self {
+            Self::F16 => bytes.copy_from_slice(&f16::from_f64(value).to_ne_bytes()),
+            Self::Bf16 => bytes.copy_from_slice(&bf16::from_f64(value).to_ne_bytes()),
+            Self::F32 => bytes.copy_from_slice(&(value as f32).to_ne_bytes()),
+            Self::F64 => bytes.copy_from_slice(&value.to_ne_bytes()),
+        }
+    }
+
+    /// Checks an access to `len` elements, and hands their bytes to `visit`.
+    fn with(
+        self,
+        run: &mut Run<'_>,
+        (address, len): (u64, usize),
+        access: Access,
+        visit: impl FnOnce(*mut [u8]),
+    ) -> Option<()> {
+        if !address.is_multiple_of(self.size()) {
+            run.fault(code::MISALIGNED_ADDRESS);
+            return None;
+        }
+        let bytes = len as u64 * self.size();
+        let first = run.touch(address, bytes, access)?;
+        visit(std::ptr::slice_from_raw_parts_mut(first, bytes as usize));
+        Some(())
+    }
+
+    fn load(self, run: &mut Run<'_>, at: (u64, usize), into: &mut Vec<f64>) -> Option<()> {
+        self.with(run, at, Access::Read, |bytes| {
+            // SAFETY: `touch` vouches for the bytes, and no other work runs meanwhile.
+            let bytes = unsafe { &*bytes };
+            into.extend(
+                bytes
+                    .chunks_exact(self.size() as usize)
+                    .map(|bytes| self.decode(bytes)),
+            );
+        })
+    }
+}
+
+/// How products are summed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Precision {
+    /// The sum is rounded to `f16` at each step.
+    Half,
+    /// The inputs are rounded to 10 bits of mantissa.
+    Tf32,
+    Full,
+}
+
+#[derive(Clone, Copy)]
+pub enum Scalar {
+    Value(f64),
+    /// Read from device memory when the work runs.
+    At(u64, Element),
+}
+
+/// Where the matrices of a batch are.
+#[derive(Clone, Copy)]
+pub enum Matrices {
+    /// The first one's address, and the distance to the next in elements.
+    Strided(u64, i64),
+    /// The address of a table of addresses, which is read when the work runs.
+    Table(u64),
+}
+
+#[derive(Clone, Copy)]
+pub struct Operand {
+    pub matrices: Matrices,
+    pub element: Element,
+    pub leading: u64,
+    pub transposed: bool,
+}
+
+/// `C = alpha × A × B + beta × C` for each of `batch` matrices, where C is `m` by `n`.
+pub struct Gemm {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub batch: usize,
+    pub alpha: Scalar,
+    pub beta: Scalar,
+    pub a: Operand,
+    pub b: Operand,
+    pub c: Operand,
+    pub precision: Precision,
+    pub workspace: Option<Range<u64>>,
+}
+
+impl Scalar {
+    fn get(self, run: &mut Run<'_>) -> Option<f64> {
+        match self {
+            Self::Value(value) => Some(value),
+            Self::At(address, element) => {
+                let mut value = Vec::new();
+                element.load(run, (address, 1), &mut value)?;
+                value.pop()
+            }
+        }
+    }
+}
+
+impl Operand {
+    fn address(&self, run: &mut Run<'_>, index: usize, precision: Precision) -> Option<u64> {
+        match self.matrices {
+            Matrices::Strided(first, stride) => {
+                let step = stride.wrapping_mul(self.element.size() as i64);
+                Some(first.wrapping_add_signed(step.wrapping_mul(index as i64)))
+            }
+            Matrices::Table(table) => {
+                let address = run.read::<u64>(table.wrapping_add(8 * index as u64), 1)?[0];
+                // cuBLAS cannot see these addresses, so it picks kernels that assume alignment.
+                if precision == Precision::Tf32 && !address.is_multiple_of(16) {
+                    run.fault(code::MISALIGNED_ADDRESS);
+                    return None;
+                }
+                Some(address)
+            }
+        }
+    }
+
+    fn column(&self, matrix: u64, column: usize) -> u64 {
+        matrix.wrapping_add((column as u64 * self.leading).wrapping_mul(self.element.size()))
+    }
+}
+
+impl Gemm {
+    /// Matrix `index` of an input, transposed if asked, as `rows` by `columns` with no gaps.
+    fn input(
+        &self,
+        run: &mut Run<'_>,
+        operand: &Operand,
+        index: usize,
+        (rows, columns): (usize, usize),
+    ) -> Option<Vec<f64>> {
+        let matrix = operand.address(run, index, self.precision)?;
+        let (length, count) = if operand.transposed {
+            (columns, rows)
+        } else {
+            (rows, columns)
+        };
+        let mut values = Vec::new();
+        for column in 0..count {
+            operand
+                .element
+                .load(run, (operand.column(matrix, column), length), &mut values)?;
+        }
+        if operand.transposed {
+            values = (0..values.len())
+                .map(|at| values[at % rows * columns + at / rows])
+                .collect();
+        }
+        if self.precision == Precision::Tf32 {
+            for value in values.iter_mut().filter(|value| value.is_finite()) {
+                *value = f32::from_bits(((*value as f32).to_bits() + 0x1000) & !0x1fff).into();
+            }
+        }
+        Some(values)
+    }
+
+    pub fn run(&self, run: &mut Run<'_>) -> Option<()> {
+        let &Self {
+            m, n, c, precision, ..
+        } = self;
+        run.parts_are_unordered();
+        if let Some(workspace) = &self.workspace {
+            // One byte is enough to clash with any other user of the same workspace.
+            run.write(workspace.start, &[0xa5_u8])?;
+        }
+        let (alpha, beta) = (self.alpha.get(run)?, self.beta.get(run)?);
+        // With nothing to add, the inputs are not read.
+        let k = if alpha == 0.0 { 0 } else { self.k };
+        let mut sums = Vec::new();
+        for index in 0..self.batch {
+            let (mut a, mut b) = (Vec::new(), Vec::new());
+            if k > 0 {
+                a = self.input(run, &self.a, index, (m, k))?;
+                b = self.input(run, &self.b, index, (k, n))?;
+            }
+            let matrix = c.address(run, index, precision)?;
+            for column in 0..n {
+                c.element
+                    .with(run, (c.column(matrix, column), m), Access::Write, |bytes| {
+                        sums.clear();
+                        sums.resize(m, 0.0);
+                        for (a, &b) in a.chunks_exact(m).zip(&b[column * k..]) {
+                            sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += a * b);
+                            if precision == Precision::Half {
+                                sums.iter_mut()
+                                    .for_each(|sum| *sum = f16::from_f64(*sum).to_f64());
+                            }
+                        }
+                        // SAFETY: `touch` vouches for the bytes, and no other work runs meanwhile.
+                        let cells =
+                            unsafe { &mut *bytes }.chunks_exact_mut(c.element.size() as usize);
+                        for (cell, sum) in cells.zip(&sums) {
+                            let old = if beta == 0.0 {
+                                0.0
+                            } else {
+                                beta * c.element.decode(cell)
+                            };
+                            c.element
+                                .encode(if k == 0 { old } else { alpha * sum + old }, cell);
+                        }
+                    })?;
+            }
+        }
+        Some(())
+    }
+}

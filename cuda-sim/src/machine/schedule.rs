@@ -1,0 +1,208 @@
+//! Deciding which queued work runs, and when: for waits, for queries, and at random.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Instant;
+
+use super::clock::{Point, Stamp};
+use super::lanes::{Lane, Op};
+use super::{Call, Outcome, Run, State, Step, ValueWait, code};
+use crate::hold::Gate;
+use crate::{ReportKind, Schedule};
+
+/// Why the oldest operation of a lane cannot run.
+enum Obstacle {
+    Lane(Point),
+    Host(Option<Arc<Gate>>),
+}
+
+impl State {
+    /// How many times a query of new work is answered "not ready" before that work runs.
+    pub fn draw_stalls(&mut self) -> u8 {
+        self.rng.u8(0..=3)
+    }
+
+    fn is_satisfied(&self, wait: ValueWait) -> bool {
+        // A word that has been freed would hang the stream, so it lets the stream through.
+        self.memory.block_at(wait.address).is_none_or(|block| {
+            // SAFETY: the address was aligned when it was enqueued, and a block still covers it.
+            // The host may be storing to it, which is why the load is atomic.
+            let word = unsafe { AtomicU32::from_ptr(wait.address as *mut u32) };
+            !block.owned || (wait.test)(word.load(Ordering::Acquire), wait.value)
+        })
+    }
+
+    /// Runs the oldest operation of a lane, if it has one.
+    fn step(&mut self, lane: usize) -> Result<(), Obstacle> {
+        match self.lanes[lane].queue.front().map(|op| &op.step) {
+            Some(Step::Wait(point)) if !self.is_done(*point) => Err(Obstacle::Lane(*point)),
+            Some(Step::Hold(gate)) if !gate.is_open() => Err(Obstacle::Host(Some(gate.clone()))),
+            Some(Step::Value(wait)) if !self.is_satisfied(*wait) => Err(Obstacle::Host(None)),
+            _ => {
+                self.force_step(lane);
+                Ok(())
+            }
+        }
+    }
+
+    fn force_step(&mut self, lane: usize) {
+        let Some(Op {
+            actor,
+            before,
+            step,
+        }) = self.lanes[lane].pop()
+        else {
+            return;
+        };
+        self.time += 1;
+        let stamp = Stamp {
+            point: Point {
+                lane,
+                tick: self.lanes[lane].done,
+            },
+            before,
+        };
+        let is_kernel = matches!(step, Step::Kernel(..));
+        let (work, watches) = match step {
+            Step::Wait(_) | Step::Hold(_) => return,
+            Step::Value(_) => return self.last_host_turn = self.time,
+            Step::Note(work) => (work, Vec::new()),
+            Step::Copy(work, watches) | Step::Kernel(work, watches) => (work, watches),
+        };
+        let mut run = Run::new(self, actor, stamp, is_kernel);
+        watches.iter().for_each(|watch| watch.check(&mut run));
+        work(&mut run);
+        run.finish();
+    }
+
+    /// On the random schedule, runs some work that nobody has asked for.
+    pub fn drift(&mut self) {
+        if self.settings.schedule == Schedule::Random && !self.lanes.is_empty() {
+            // A program makes several calls for each operation, so most must run nothing, or no
+            // queue would ever build up.
+            let steps = if self.rng.u8(..8) == 0 {
+                self.rng.u8(1..=4)
+            } else {
+                0
+            };
+            for _ in 0..steps {
+                let lane = self.rng.usize(..self.lanes.len());
+                _ = self.step(lane);
+            }
+        }
+    }
+
+    /// Runs what `target` needs, or gives the lane on which that waits for the host.
+    fn advance(&mut self, target: Point) -> Result<(), (usize, Option<Arc<Gate>>)> {
+        let (mut goal, mut later) = (target, Vec::new());
+        loop {
+            if self.is_done(goal) {
+                let Some(next) = later.pop() else {
+                    return Ok(());
+                };
+                goal = next;
+                continue;
+            }
+            match self.step(goal.lane) {
+                Ok(()) => self.drift(),
+                Err(Obstacle::Lane(point)) => later.push(std::mem::replace(&mut goal, point)),
+                Err(Obstacle::Host(gate)) => return Err((goal.lane, gate)),
+            }
+        }
+    }
+
+    pub fn run_unblocked(&mut self) {
+        let mut before = None;
+        while before.replace(self.time) != Some(self.time) {
+            for lane in 0..self.lanes.len() {
+                _ = self.advance(self.tail(lane).point);
+            }
+        }
+    }
+
+    /// Answers a query. While `stalls` lasts, unfinished work stays unfinished.
+    pub fn query(&mut self, stamp: &Stamp, stalls: u8) -> Outcome {
+        if stalls == 0
+            && let Err((_, None)) = self.advance(stamp.point)
+        {
+            // The word that the stream waits for may be one that other queued work writes.
+            self.run_unblocked();
+        }
+        self.healthy()?;
+        if !self.is_done(stamp.point) {
+            return Err(code::NOT_READY);
+        }
+        self.observed.follow(stamp);
+        Ok(())
+    }
+}
+
+impl Call<'_> {
+    /// Blocks until `point` is done. The program cannot rely on such a wait, so it orders nothing.
+    pub fn wait_for(&mut self, point: Point) -> Outcome {
+        let mut since = None;
+        while let Err((lane, gate)) = self.advance(point) {
+            let waited = since.get_or_insert_with(Instant::now).elapsed();
+            let why = if gate
+                .as_ref()
+                .is_some_and(|gate| gate.deadlocks(self.caller.thread))
+            {
+                "which the same thread placed"
+            } else if waited >= self.settings.wait_timeout {
+                "which was not released in time"
+            } else {
+                if gate.is_none() {
+                    self.run_unblocked();
+                }
+                self.pause();
+                continue;
+            };
+            let holder = self.lanes[lane].queue[0].actor;
+            self.report(
+                ReportKind::HeldWait,
+                None,
+                format_args!("waits for {holder}, {why}"),
+            );
+            self.force_step(lane);
+            since = None;
+        }
+        self.healthy()
+    }
+
+    /// Blocks until `stamp` is done, as a call that promises so.
+    pub fn synchronize(&mut self, stamp: &Stamp) -> Outcome {
+        self.wait_for(stamp.point)?;
+        self.observed.follow(stamp);
+        Ok(())
+    }
+
+    /// Blocks until the lane is idle.
+    pub fn synchronize_lane(&mut self, lane: usize) -> Outcome {
+        self.refuse_if_capturing(lane)?;
+        self.follow_legacy_rules(lane);
+        self.synchronize(&self.tail(lane))
+    }
+
+    /// Blocks until the lanes that `pick` chooses are idle, taking them in a seeded order.
+    fn drain(&mut self, pick: impl Fn(&State, &Lane) -> bool) -> Outcome<Vec<Stamp>> {
+        let picked = (0..self.lanes.len()).filter(|&lane| pick(self, &self.lanes[lane]));
+        let mut tails: Vec<_> = picked.map(|lane| self.tail(lane)).collect();
+        self.rng.shuffle(&mut tails);
+        tails
+            .iter()
+            .try_for_each(|tail| self.wait_for(tail.point))?;
+        Ok(tails)
+    }
+
+    pub fn synchronize_context(&mut self, context: usize) -> Outcome {
+        let tails = self.drain(|_, lane| lane.context == context)?;
+        tails.iter().for_each(|tail| self.observed.follow(tail));
+        Ok(())
+    }
+
+    /// Waits for a whole GPU, or for all, as some calls do in practice without promising to.
+    pub fn stall(&mut self, device: Option<usize>) -> Outcome {
+        self.drain(|state, lane| device.is_none_or(|it| state.contexts[lane.context].device == it))
+            .map(drop)
+    }
+}

@@ -1,0 +1,64 @@
+//! A snapshot of what a program is using.
+
+/// A kind of memory that the driver allocates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Memory of a GPU, from a pool or not.
+    Device,
+    /// Page-locked host memory.
+    Pinned,
+    /// Managed memory.
+    Managed,
+}
+
+/// What a program is using at one moment, over all GPUs. Made by [`Sim::usage`](crate::Sim::usage).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub(crate) live: [u64; 3],
+    pub(crate) peak: [u64; 3],
+    pub(crate) streams: usize,
+    pub(crate) events: usize,
+    pub(crate) blas_handles: usize,
+    pub(crate) blocked_threads: usize,
+    pub(crate) pageable_async_copies: u64,
+}
+
+impl Usage {
+    /// The bytes that were asked for and have not been given to a call that frees them. Once a
+    /// program has dropped everything, this is what it leaked.
+    pub fn live_bytes(&self, kind: MemoryKind) -> usize {
+        self.live[kind as usize] as usize
+    }
+
+    /// The most memory that was ever taken at once. Each allocation is rounded up to 256 bytes,
+    /// and counts until its free has run or its stream has reused it.
+    pub fn peak_bytes(&self, kind: MemoryKind) -> usize {
+        self.peak[kind as usize] as usize
+    }
+
+    /// The streams that were created and not destroyed.
+    pub fn streams(&self) -> usize {
+        self.streams
+    }
+
+    /// The events that were created and not destroyed.
+    pub fn events(&self) -> usize {
+        self.events
+    }
+
+    /// The cuBLAS handles that were created and not destroyed.
+    pub fn blas_handles(&self) -> usize {
+        self.blas_handles
+    }
+
+    /// The threads that are inside a call, waiting for held work.
+    pub fn blocked_threads(&self) -> usize {
+        self.blocked_threads
+    }
+
+    /// How many asynchronous copies have been given ordinary host memory so far.
+    pub fn pageable_async_copies(&self) -> u64 {
+        self.pageable_async_copies
+    }
+}
