@@ -1,0 +1,224 @@
+//! A device's primary context: entering it from any thread, and the handles that outlive their users.
+
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+use cuda_sys::Libraries;
+use cuda_sys::driver::*;
+
+use crate::error::{call, invalid, quietly};
+use crate::sync::lock;
+use crate::{Platform, Result};
+
+/// Idle events beyond this many are destroyed.
+const IDLE_EVENTS: usize = 4096;
+
+/// A handle of the driver or of cuBLAS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle<P>(pub(crate) P);
+
+// SAFETY: a handle is never dereferenced here, and the libraries accept one from any thread.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above; sharing one only lets its value be copied.
+unsafe impl<T> Sync for Handle<*mut T> {}
+
+/// The bottom of the ownership graph: everything else holds it, and it holds nothing of theirs.
+pub(crate) struct Context {
+    libraries: Libraries,
+    platform: u64,
+    pub(crate) ordinal: usize,
+    pub(crate) device: CUdevice,
+    raw: Handle<CUcontext>,
+    events: Mutex<Vec<Handle<CUevent>>>,
+    /// Dropped modules. Unloading waits for the whole device, so it is put off.
+    modules: Mutex<Vec<Handle<CUmodule>>>,
+}
+
+impl Context {
+    pub(crate) fn retain(platform: &Platform, ordinal: usize) -> Result<Self> {
+        let libraries = platform.libraries().clone();
+        let driver = libraries.driver()?;
+        let index = i32::try_from(ordinal).map_err(|_| invalid!("there is no device {ordinal}"))?;
+        let (mut device, mut raw) = (0, null_mut());
+        // SAFETY: the pointers are to live locals.
+        unsafe {
+            call!(driver, cuDeviceGet(&mut device, index))?;
+            call!(driver, cuDevicePrimaryCtxRetain(&mut raw, device))?;
+        }
+        Ok(Self {
+            libraries,
+            platform: platform.id(),
+            ordinal,
+            device,
+            raw: Handle(raw),
+            events: Mutex::default(),
+            modules: Mutex::default(),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn driver(&self) -> &Driver {
+        self.libraries
+            .driver()
+            .expect("a context exists only once its driver has loaded")
+    }
+
+    pub(crate) fn libraries(&self) -> &Libraries {
+        &self.libraries
+    }
+
+    pub(crate) fn raw(&self) -> CUcontext {
+        self.raw.0
+    }
+
+    pub(crate) fn same_platform(&self, other: &Self) -> bool {
+        self.platform == other.platform
+    }
+
+    pub(crate) fn same_device(&self, other: &Self) -> bool {
+        self.same_platform(other) && self.ordinal == other.ordinal
+    }
+
+    /// Makes the context current until the scope ends, in relaxed capture mode: otherwise a query
+    /// or an allocation here would invalidate a graph that another library is capturing.
+    pub(crate) fn enter(&self) -> Result<Scope<'_>> {
+        let driver = self.driver();
+        let mut scope = Scope {
+            driver,
+            pushed: false,
+            mode: None,
+            _this_thread: PhantomData,
+        };
+        let mut current = null_mut();
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointers are to live locals, and `self` keeps the context retained.
+        unsafe {
+            call!(driver, cuCtxGetCurrent(&mut current))?;
+            if current != self.raw() {
+                call!(driver, cuCtxPushCurrent_v2(self.raw()))?;
+                scope.pushed = true;
+            }
+            call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode))?;
+        }
+        scope.mode = (mode != CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).then_some(mode);
+        Ok(scope)
+    }
+
+    /// Runs a clean-up step [`quietly`] inside the context.
+    pub(crate) fn clean_up(&self, mut step: impl FnMut(&Driver) -> Result<()>) -> bool {
+        quietly(|| step(self.enter()?.driver))
+    }
+
+    pub(crate) fn attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe {
+            call!(
+                self.driver(),
+                cuDeviceGetAttribute(&mut value, attribute, self.device)
+            )
+        }?;
+        Ok(value.unsigned_abs())
+    }
+
+    /// Free and total device memory, in bytes.
+    pub(crate) fn memory(&self) -> Result<(usize, usize)> {
+        let scope = self.enter()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe { call!(scope.driver, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok((free, total))
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        let scope = self.enter()?;
+        // SAFETY: the call takes no arguments.
+        unsafe { call!(scope.driver, cuCtxSynchronize()) }
+    }
+
+    /// An idle event without timing. The context must be current.
+    pub(crate) fn take_event(&self) -> Result<Handle<CUevent>> {
+        if let Some(event) = lock(&self.events).pop() {
+            return Ok(event);
+        }
+        let mut event = null_mut();
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(self.driver(), cuEventCreate(&mut event, flags)) }?;
+        Ok(Handle(event))
+    }
+
+    /// Takes back an event from its last user. It may still be pending: a stream that waits for it
+    /// waits for the record that was newest at the time, whatever is recorded later.
+    pub(crate) fn return_event(&self, event: Handle<CUevent>) {
+        let mut idle = lock(&self.events);
+        if idle.len() < IDLE_EVENTS {
+            idle.push(event);
+        } else {
+            drop(idle);
+            self.destroy_event(event);
+        }
+    }
+
+    /// Destroys an event that the caller owns. This does not wait for it.
+    pub(crate) fn destroy_event(&self, event: Handle<CUevent>) {
+        // SAFETY: the caller gives up its event, so nothing uses it afterwards.
+        self.clean_up(|driver| unsafe { call!(driver, cuEventDestroy_v2(event.0)) });
+    }
+
+    pub(crate) fn retire_module(&self, module: Handle<CUmodule>) {
+        lock(&self.modules).push(module);
+    }
+
+    /// Unloads the dropped modules, if there are any, once the device is idle.
+    pub(crate) fn unload_modules(&self) -> Result<()> {
+        let modules = std::mem::take(&mut *lock(&self.modules));
+        if modules.is_empty() {
+            return Ok(());
+        }
+        if let Err(error) = self.synchronize() {
+            lock(&self.modules).extend(modules);
+            return Err(error);
+        }
+        for module in modules {
+            // SAFETY: no handle to the module is left, and its kernels have finished.
+            self.clean_up(|driver| unsafe { call!(driver, cuModuleUnload(module.0)) });
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        quietly(|| self.unload_modules());
+        let events = std::mem::take(&mut *lock(&self.events));
+        events
+            .into_iter()
+            .for_each(|event| self.destroy_event(event));
+        // SAFETY: this balances the retain in `Context::retain`.
+        quietly(|| unsafe { call!(self.driver(), cuDevicePrimaryCtxRelease_v2(self.device)) });
+    }
+}
+
+/// Restores the thread's context and capture mode when dropped.
+pub(crate) struct Scope<'a> {
+    pub(crate) driver: &'a Driver,
+    pushed: bool,
+    mode: Option<CUstreamCaptureMode>,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Scope<'_> {
+    fn drop(&mut self) {
+        if let Some(mut mode) = self.mode {
+            // SAFETY: the pointer is to a live local.
+            quietly(|| unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) });
+        }
+        if self.pushed {
+            let mut popped = null_mut();
+            // SAFETY: this balances the push in `enter`, on the same thread.
+            quietly(|| unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut popped)) });
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Two- and three-dimensional copies.
+
+use bytemuck::Pod;
+use cuda_sys::driver::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUmemorytype};
+
+use super::{RawCopy, Route};
+use crate::error::{call, invalid};
+use crate::{Fence, Result, Slice, SliceMut, Stream, Submission};
+
+/// The size of a box of elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    width: usize,
+    rows: usize,
+    layers: usize,
+}
+
+impl Extent {
+    /// `rows` rows of `width` elements, in one layer.
+    pub fn new(width: usize, rows: usize) -> Self {
+        Self {
+            width,
+            rows,
+            layers: 1,
+        }
+    }
+
+    /// The same rectangle, `layers` deep.
+    #[must_use]
+    pub fn layers(self, layers: usize) -> Self {
+        Self { layers, ..self }
+    }
+
+    fn is_empty(self) -> bool {
+        self.width == 0 || self.rows == 0 || self.layers == 0
+    }
+}
+
+/// How the rows and layers of a box lie in a slice, in elements. The box starts where the slice does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pitch {
+    row: usize,
+    layer: Option<usize>,
+}
+
+impl Pitch {
+    /// Rows start `row` elements apart, and each layer follows the last row of the one before.
+    pub fn new(row: usize) -> Self {
+        Self { row, layer: None }
+    }
+
+    /// Layers start `layer` elements apart instead.
+    #[must_use]
+    pub fn layer(self, layer: usize) -> Self {
+        Self {
+            layer: Some(layer),
+            ..self
+        }
+    }
+
+    /// Proves that a box, which is not empty, fits in `len` elements without overlapping itself.
+    /// Returns the row and layer pitches, each of which is then at most `len`.
+    fn check(
+        self,
+        side: &str,
+        Extent {
+            width,
+            rows,
+            layers,
+        }: Extent,
+        len: usize,
+    ) -> Result<[usize; 2]> {
+        let [width, rows, layers, row] =
+            [width, rows, layers, self.row].map(|number| number as u128);
+        let (layer, plane) = (
+            self.layer.map_or(rows * row, |layer| layer as u128),
+            (rows - 1) * row + width,
+        );
+        if row < width {
+            return Err(invalid!(
+                "the {side}'s row pitch of {row} is below the width of {width}"
+            ));
+        }
+        if layers > 1 && layer < plane {
+            return Err(invalid!(
+                "the {side}'s layer pitch of {layer} is below the {plane} elements that a layer spans"
+            ));
+        }
+        let span = (layers - 1).saturating_mul(layer).saturating_add(plane);
+        if span > len as u128 {
+            return Err(invalid!(
+                "a {width}×{rows}×{layers} box at these pitches spans {span} elements, but the {side} has {len}"
+            ));
+        }
+        let pitches = [
+            if rows > 1 { row } else { width },
+            if layers > 1 { layer } else { plane },
+        ];
+        Ok(pitches.map(|pitch| usize::try_from(pitch).unwrap_or(len)))
+    }
+}
+
+/// A rectangle to copy, in bytes.
+#[derive(Clone, Copy)]
+struct Plane {
+    first_row: RawCopy,
+    rows: usize,
+    dst_pitch: usize,
+    src_pitch: usize,
+}
+
+impl Plane {
+    fn row(self, index: usize) -> RawCopy {
+        let RawCopy { dst, src, len } = self.first_row;
+        RawCopy {
+            dst: dst + (index * self.dst_pitch) as u64,
+            src: src + (index * self.src_pitch) as u64,
+            len,
+        }
+    }
+}
+
+impl Stream {
+    /// Enqueues a copy of a two- or three-dimensional box between buffers of any spaces and devices.
+    /// A slice need only reach the box's last element.
+    ///
+    /// Does not block. Fails if rows or layers would overlap, if the box does not fit either slice,
+    /// or for the devices that [`copy`](Self::copy) refuses.
+    #[doc(alias = "cudaMemcpy2DAsync", alias = "cudaMemcpy3DAsync")]
+    pub fn copy_pitched<'a, T: Pod>(
+        &self,
+        dst: impl Into<SliceMut<'a, T>>,
+        dst_pitch: Pitch,
+        src: impl Into<Slice<'a, T>>,
+        src_pitch: Pitch,
+        extent: Extent,
+    ) -> Result<Fence> {
+        let (dst, src, size) = (dst.into(), src.into(), size_of::<T>());
+        if extent.is_empty() {
+            return Ok(Fence::default());
+        }
+        let [dst_row, dst_layer] = dst_pitch
+            .check("destination", extent, dst.len())?
+            .map(|pitch| pitch * size);
+        let [src_row, src_layer] = src_pitch
+            .check("source", extent, src.len())?
+            .map(|pitch| pitch * size);
+        let mut operation = self.operation();
+        let (route, start) = operation.transfer(dst.into_bytes(), src.into_bytes())?;
+        if size == 0 {
+            return Ok(Fence::default());
+        }
+
+        // One driver call for each plane, so the planes run along the longer of the two axes.
+        let first_row = RawCopy {
+            len: extent.width * size,
+            ..start
+        };
+        let mut plane = Plane {
+            first_row,
+            rows: extent.rows,
+            dst_pitch: dst_row,
+            src_pitch: src_row,
+        };
+        let mut stack = Plane {
+            first_row,
+            rows: extent.layers,
+            dst_pitch: dst_layer,
+            src_pitch: src_layer,
+        };
+        if (dst_layer, src_layer)
+            == (
+                plane.rows.saturating_mul(dst_row),
+                plane.rows.saturating_mul(src_row),
+            )
+        {
+            (plane.rows, stack.rows) = (plane.rows * stack.rows, 1);
+        } else if stack.rows > plane.rows {
+            std::mem::swap(&mut plane, &mut stack);
+        }
+        operation.submit(|submission| {
+            (0..stack.rows).try_for_each(|index| {
+                // SAFETY: `check` proved that the box lies in both slices, and never overlaps itself.
+                unsafe {
+                    submission.copy_plane(
+                        route,
+                        Plane {
+                            first_row: stack.row(index),
+                            ..plane
+                        },
+                    )
+                }
+            })
+        })
+    }
+}
+
+impl Submission<'_> {
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), for each row.
+    unsafe fn copy_plane(&self, route: Route, plane: Plane) -> Result<()> {
+        let Plane {
+            first_row: RawCopy { dst, src, len },
+            rows,
+            dst_pitch,
+            src_pitch,
+        } = plane;
+        if rows == 1 || dst_pitch == len && src_pitch == len {
+            // SAFETY: the rows are neighbours on both sides.
+            return unsafe {
+                self.copy(
+                    route,
+                    &[RawCopy {
+                        dst,
+                        src,
+                        len: len * rows,
+                    }],
+                )
+            };
+        }
+        if route.is_on_host()
+            || dst_pitch.max(src_pitch) > self.stream.device().abilities().max_pitch
+        {
+            let rows: Vec<_> = (0..rows).map(|index| plane.row(index)).collect();
+            // SAFETY: the caller's terms.
+            return unsafe { self.copy(route, &rows) };
+        }
+        let outcome = if let Some([to, from]) = route.peers {
+            let kind = CUmemorytype::CU_MEMORYTYPE_DEVICE;
+            let copy = CUDA_MEMCPY3D_PEER {
+                dstMemoryType: kind,
+                dstDevice: dst,
+                dstContext: to.0,
+                dstPitch: dst_pitch,
+                dstHeight: rows,
+                srcMemoryType: kind,
+                srcDevice: src,
+                srcContext: from.0,
+                srcPitch: src_pitch,
+                srcHeight: rows,
+                WidthInBytes: len,
+                Height: rows,
+                Depth: 1,
+                ..Default::default()
+            };
+            // SAFETY: the caller's terms; the driver reads the description before it returns.
+            unsafe { call!(self.driver, cuMemcpy3DPeerAsync(&copy, self.as_raw())) }
+        } else {
+            let kind = CUmemorytype::CU_MEMORYTYPE_UNIFIED;
+            let copy = CUDA_MEMCPY2D {
+                dstMemoryType: kind,
+                dstDevice: dst,
+                dstPitch: dst_pitch,
+                srcMemoryType: kind,
+                srcDevice: src,
+                srcPitch: src_pitch,
+                WidthInBytes: len,
+                Height: rows,
+                ..Default::default()
+            };
+            // SAFETY: as above.
+            unsafe { call!(self.driver, cuMemcpy2DAsync_v2(&copy, self.as_raw())) }
+        };
+        outcome.map_err(|error| error.context(format_args!("copying {rows} rows of {len} bytes")))
+    }
+}

@@ -1,0 +1,268 @@
+//! Which driver call moves bytes between two kinds of memory without holding the host.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use bytemuck::Pod;
+use cuda_sys::driver::*;
+use smallvec::SmallVec;
+
+use crate::context::Handle;
+use crate::error::{Bytes, call, invalid};
+use crate::heap::location_of;
+use crate::ledger::Mode;
+use crate::memory::Region;
+use crate::{Device, Operation, Result, Slice, SliceMut, Space, Submission};
+
+/// Longer batches are split: one driver has crashed near 50,000 entries.
+const LONGEST_BATCH: usize = 8192;
+
+/// One copy between raw addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawCopy {
+    /// The first byte written.
+    pub dst: u64,
+    /// The first byte read.
+    pub src: u64,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+/// The kinds of memory at the two ends of a copy, as one stream's device sees them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    spaces: [Space; 2],
+    /// The contexts of the destination and the source, where they are not both the stream's.
+    pub(super) peers: Option<[Handle<CUcontext>; 2]>,
+    addressable: bool,
+}
+
+impl Route {
+    #[inline]
+    fn between(dst: Region<'_>, src: Region<'_>, device: &Device) -> Result<Self> {
+        let ends = [dst, src];
+        let mut route = Self {
+            spaces: ends.map(Region::space),
+            peers: None,
+            addressable: true,
+        };
+        if dst.device() != device || src.device() != device {
+            ends.iter()
+                .try_for_each(|end| device.check_platform(end.device()))?;
+            route.addressable = ends.iter().all(|end| end.is_reachable_from(device));
+            if !route.spaces.contains(&Space::Pinned) {
+                route.peers = Some(ends.map(|end| Handle(end.device().as_raw())));
+            } else if !route.addressable {
+                let far = if dst.space() == Space::Pinned {
+                    src
+                } else {
+                    dst
+                };
+                let (here, there) = (device.ordinal(), far.device().ordinal());
+                return Err(invalid!(
+                    "a stream of device {here} cannot copy between the host and device {there}: use a stream of device {there}"
+                ));
+            }
+        }
+        Ok(route)
+    }
+
+    /// Whether a kernel on the stream's device could address both ends.
+    pub fn is_addressable(&self) -> bool {
+        self.addressable
+    }
+
+    /// Whether both ends are in the memory of the stream's own device.
+    pub fn is_local(&self) -> bool {
+        self.spaces == [Space::Device; 2] && self.peers.is_none()
+    }
+
+    /// Whether the plain calls would treat this as host to host, and hold the host to do it.
+    pub(super) fn is_on_host(&self) -> bool {
+        self.spaces == [Space::Pinned; 2]
+    }
+}
+
+impl<'a> Operation<'a> {
+    /// Notes that the work copies from `src` to `dst`. Returns the route for
+    /// [`Submission::copy`], and a copy from the start of `src` to the start of `dst` that is as
+    /// long as the shorter. Unlike [`read`](Self::read), this accepts memory that only a copy engine
+    /// can reach.
+    ///
+    /// Does not block. Fails for memory of another platform, and between the host and a device that
+    /// the stream's cannot address.
+    #[inline]
+    pub fn transfer<T: Pod>(
+        &mut self,
+        dst: impl Into<SliceMut<'a, T>>,
+        src: impl Into<Slice<'a, T>>,
+    ) -> Result<(Route, RawCopy)> {
+        let (dst, src) = (dst.into().region(), src.into().region());
+        let route = Route::between(dst, src, self.stream().device())?;
+        self.track(dst, Mode::Write);
+        self.track(src, Mode::Read);
+        Ok((
+            route,
+            RawCopy {
+                dst: dst.address,
+                src: src.address,
+                len: dst.bytes.min(src.bytes),
+            },
+        ))
+    }
+}
+
+impl Submission<'_> {
+    /// Enqueues copies that have no order among themselves, by the batch call where the driver has
+    /// it and by a loop elsewhere. Empty copies are skipped.
+    ///
+    /// Does not block. Fails if the driver does; some copies may then be enqueued.
+    ///
+    /// # Safety
+    ///
+    /// Each copy must lie within a pair of slices for which [`Operation::transfer`] returned `route`
+    /// in this operation, or within neighbouring such slices of one allocation. No destination may
+    /// overlap a source or another destination.
+    #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync")]
+    pub unsafe fn copy(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
+        let batch_call = self.stream.device().uses_batch_copy()
+            && !self.stream.core().is_legacy()
+            && route.peers.is_none()
+            && !(route.is_local() && copies.len() == 1);
+        let mut filled = copies.iter().filter(|copy| copy.len > 0);
+        // SAFETY: the caller's terms.
+        let outcome = unsafe {
+            if batch_call {
+                copies
+                    .chunks(LONGEST_BATCH)
+                    .try_for_each(|part| self.copy_by_batch_call(route, part))
+            } else if route.is_on_host() {
+                self.copy_by_host_function(filled.copied().collect())
+            } else {
+                filled.try_for_each(|copy| self.copy_one(route, copy))
+            }
+        };
+        outcome.map_err(|error| {
+            let ([dst, src], bytes) = (
+                route.spaces,
+                copies
+                    .iter()
+                    .fold(0, |sum: usize, copy| sum.saturating_add(copy.len)),
+            );
+            error.context(format_args!(
+                "copying {} from {src} to {dst} memory",
+                Bytes(bytes)
+            ))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn copy_one(&self, route: Route, &RawCopy { dst, src, len }: &RawCopy) -> Result<()> {
+        // SAFETY: the caller's terms; the contexts live as long as the slices.
+        unsafe {
+            match route.peers {
+                Some([to, from]) => call!(
+                    self.driver,
+                    cuMemcpyPeerAsync(dst, to.0, src, from.0, len, self.as_raw())
+                ),
+                None => call!(self.driver, cuMemcpyAsync(dst, src, len, self.as_raw())),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn copy_by_batch_call(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
+        let filled = || copies.iter().filter(|copy| copy.len > 0);
+        let mut dsts: SmallVec<[u64; 8]> = filled().map(|copy| copy.dst).collect();
+        let mut srcs: SmallVec<[u64; 8]> = filled().map(|copy| copy.src).collect();
+        let mut sizes: SmallVec<[usize; 8]> = filled().map(|copy| copy.len).collect();
+        let count = sizes.len();
+        if count == 0 {
+            return Ok(());
+        }
+        let device = self.stream.device();
+        let [dst_hint, src_hint] = route.spaces.map(|space| match space {
+            Space::Managed => location_of(device.context()),
+            Space::Device | Space::Pinned => CUmemLocation::default(),
+        });
+        let mut attributes = CUmemcpyAttributes {
+            // Any other order may read a source before the work that writes it has run.
+            srcAccessOrder: CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            srcLocHint: src_hint,
+            dstLocHint: dst_hint,
+            flags: 0,
+        };
+        let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());
+        let (mut first, mut failed, stream) = (0, 0, self.as_raw());
+        // SAFETY: the caller's terms. The arrays have `count` entries, and one attribute covers all.
+        unsafe {
+            if device.abilities().batch_copy_v2 {
+                call!(
+                    self.driver,
+                    cuMemcpyBatchAsync_v2(
+                        dsts,
+                        srcs,
+                        sizes,
+                        count,
+                        &mut attributes,
+                        &mut first,
+                        1,
+                        stream
+                    )
+                )
+            } else {
+                call!(
+                    self.driver,
+                    cuMemcpyBatchAsync(
+                        dsts,
+                        srcs,
+                        sizes,
+                        count,
+                        &mut attributes,
+                        &mut first,
+                        1,
+                        &mut failed,
+                        stream
+                    )
+                )
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), with both ends in pinned memory.
+    unsafe fn copy_by_host_function(&self, copies: Vec<RawCopy>) -> Result<()> {
+        unsafe extern "C" fn run(list: *mut c_void) {
+            // SAFETY: this is the box made below, and the driver runs a host function at most once.
+            for RawCopy { dst, src, len } in *unsafe { Box::from_raw(list.cast::<Vec<RawCopy>>()) }
+            {
+                let (dst, src) = (
+                    ptr::with_exposed_provenance_mut::<u8>(dst as usize),
+                    ptr::with_exposed_provenance(src as usize),
+                );
+                // SAFETY: the ranges are disjoint pinned memory, which the operation's fence keeps
+                // alive and otherwise untouched until this function has returned.
+                unsafe { ptr::copy_nonoverlapping(src, dst, len) };
+            }
+        }
+
+        // If the device faults first, the function is skipped and the list leaks.
+        let list = Box::into_raw(Box::new(copies));
+        // SAFETY: `run` makes no CUDA call and cannot unwind.
+        unsafe {
+            call!(
+                self.driver,
+                cuLaunchHostFunc(self.as_raw(), Some(run), list.cast())
+            )
+        }
+        .inspect_err(|_| {
+            // SAFETY: the driver refused the function, so the box is still ours.
+            drop(unsafe { Box::from_raw(list) });
+        })
+    }
+}

@@ -1,0 +1,289 @@
+//! The error type, and the one place where a status code is checked.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cuda_sys::cublas::cublasStatus_t;
+use cuda_sys::driver::CUresult;
+use cuda_sys::runtime::cudaError_t;
+use cuda_sys::{LoadError, MissingSymbol};
+
+/// A result whose error is, by default, this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in the terms a program may act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// There is no usable library, driver or GPU on this machine.
+    Unavailable,
+    /// The device or driver lacks something that the call needs.
+    Unsupported,
+    /// A size, range, shape, name or device was wrong. Nothing was enqueued.
+    InvalidInput,
+    /// Device, pinned or managed memory ran out, or a pool reached its cap.
+    OutOfMemory,
+    /// The stream is being captured into a graph. Nothing was enqueued, and the capture is intact.
+    Capturing,
+    /// Any other failure of the driver, the runtime or cuBLAS: see [`Error::code`].
+    Driver,
+}
+
+/// A failure: what was asked, what was found and, where it helps, what to do.
+///
+/// Cloning is cheap, so that one failure can reach every waiter.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    call: Option<(&'static str, u32)>,
+}
+
+impl Error {
+    /// Makes an error, for libraries built on this one.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            call: None,
+        }))
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The C function that failed, if one did.
+    pub fn call(&self) -> Option<&'static str> {
+        self.0.call.map(|(name, _)| name)
+    }
+
+    /// The status that [`call`](Self::call) returned.
+    pub fn code(&self) -> Option<u32> {
+        self.0.call.map(|(_, code)| code)
+    }
+
+    /// Puts what was being attempted in front of the message.
+    #[cold]
+    pub(crate) fn context(mut self, attempt: impl fmt::Display) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("{attempt}: {}", details.message);
+        self
+    }
+
+    /// Adds a further line to the message.
+    #[cold]
+    pub(crate) fn note(mut self, note: impl fmt::Display) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("{}\n{note}", details.message);
+        self
+    }
+
+    pub(crate) fn is(&self, status: CUresult) -> bool {
+        self.code() == Some(status.0)
+    }
+}
+
+impl fmt::Debug for Error {
+    // `fn main() -> Result<()>` shows this form, so it keeps the message's line breaks.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl From<LoadError> for Error {
+    fn from(error: LoadError) -> Self {
+        Self::new(ErrorKind::Unavailable, error.to_string())
+    }
+}
+
+impl From<MissingSymbol> for Error {
+    fn from(error: MissingSymbol) -> Self {
+        Self::new(ErrorKind::Unsupported, error.to_string())
+    }
+}
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        use std::io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::InvalidInput => Io::InvalidInput,
+            ErrorKind::OutOfMemory => Io::OutOfMemory,
+            ErrorKind::Unsupported => Io::Unsupported,
+            _ => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// The error of a call that takes ownership of a value: it hands the value back.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct Rejected<T> {
+    pub(crate) value: T,
+    pub(crate) error: Error,
+}
+
+impl<T> Rejected<T> {
+    /// Why the call failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The value that was passed in, unchanged.
+    pub fn into_inner(self) -> T {
+        self.value
+    }
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.error
+    }
+}
+
+/// A status code of one of the three libraries.
+pub(crate) trait Status: Copy {
+    /// The number, which is zero for success in all three.
+    fn number(self) -> u32;
+    /// The constant's name, the class of failure, and advice.
+    fn explain(self) -> (Option<&'static str>, ErrorKind, &'static str);
+}
+
+/// The driver and the runtime number these failures alike.
+fn classify(code: u32) -> (ErrorKind, &'static str) {
+    use ErrorKind::*;
+    match code {
+        2 => (OutOfMemory, ""),
+        34 => (
+            Unavailable,
+            "; this is the toolkit's stub library: install the NVIDIA driver",
+        ),
+        35 => (
+            Unavailable,
+            "; the driver is missing or older than this runtime: update it",
+        ),
+        100 => (
+            Unavailable,
+            "; no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, and in a container pass the GPU in",
+        ),
+        803 => (
+            Unavailable,
+            "; the driver's library and kernel module differ in version: reboot after a driver update, or remove the stray libcuda from the library path",
+        ),
+        804 => (
+            Unavailable,
+            "; this GPU does not support the forward-compatibility package: take its `compat` folder off the library path, or update the driver",
+        ),
+        801 => (Unsupported, ""),
+        700 | 710 | 714..=719 => (
+            Driver,
+            "; work on this device has faulted, and it stays unusable until the process exits",
+        ),
+        _ => (Driver, ""),
+    }
+}
+
+macro_rules! cuda_status {
+    ($($status:ty),*) => {$(
+        impl Status for $status {
+            fn number(self) -> u32 {
+                self.0
+            }
+
+            fn explain(self) -> (Option<&'static str>, ErrorKind, &'static str) {
+                let (kind, advice) = classify(self.0);
+                (self.name(), kind, advice)
+            }
+        }
+    )*};
+}
+cuda_status!(CUresult, cudaError_t);
+
+impl Status for cublasStatus_t {
+    fn number(self) -> u32 {
+        self.0
+    }
+
+    fn explain(self) -> (Option<&'static str>, ErrorKind, &'static str) {
+        let kind = match self {
+            Self::CUBLAS_STATUS_ALLOC_FAILED => ErrorKind::OutOfMemory,
+            Self::CUBLAS_STATUS_NOT_SUPPORTED | Self::CUBLAS_STATUS_ARCH_MISMATCH => {
+                ErrorKind::Unsupported
+            }
+            _ => ErrorKind::Driver,
+        };
+        (self.name(), kind, "")
+    }
+}
+
+#[inline]
+pub(crate) fn check(call: &'static str, outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
+    match outcome? {
+        status if status.number() == 0 => Ok(()),
+        status => Err(failure(call, status)),
+    }
+}
+
+#[cold]
+fn failure(call: &'static str, status: impl Status) -> Error {
+    let code = status.number();
+    let (name, kind, advice) = status.explain();
+    let name = name.unwrap_or("an unknown status");
+    let message = format!("{call} failed with {name} ({code}){advice}");
+    Error(Arc::new(Details {
+        kind,
+        message,
+        call: Some((call, code)),
+    }))
+}
+
+/// Calls a function of a table and checks its status.
+macro_rules! call {
+    ($table:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $crate::error::check(stringify!($function), $table.$function($($argument),*))
+    };
+}
+pub(crate) use call;
+
+/// Formats an [`ErrorKind::InvalidInput`] error.
+macro_rules! invalid {
+    ($($message:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::InvalidInput, format!($($message)*))
+    };
+}
+pub(crate) use invalid;
+
+/// Runs a clean-up step that has nobody to report to. It gets a second try, since giving up on a
+/// passing failure would leak or leave the thread changed. Returns whether it worked.
+pub(crate) fn quietly(mut step: impl FnMut() -> Result<()>) -> bool {
+    step().is_ok() || step().is_ok()
+}
+
+/// Displays a number of bytes in binary units.
+pub(crate) struct Bytes(pub(crate) usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        match self.0.max(1).ilog(1024) {
+            0 => write!(f, "{} B", self.0),
+            power => {
+                let value = self.0 as f64 / 1024_usize.pow(power) as f64;
+                write!(f, "{value:.1} {}", UNITS[power as usize])
+            }
+        }
+    }
+}

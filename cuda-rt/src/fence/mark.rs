@@ -1,0 +1,99 @@
+//! One recorded event: the unit that fences and ledgers are made of.
+
+use std::sync::Arc;
+
+use cuda_sys::driver::{CUevent, CUresult};
+
+use crate::Result;
+use crate::context::{Context, Handle};
+use crate::error::{call, check};
+use crate::ledger::{Point, Points, Timeline};
+
+pub(crate) type Marks = Points<Mark>;
+
+/// What marks need to know of their stream. It may outlive the stream itself.
+pub(crate) struct Track {
+    pub(crate) timeline: Timeline,
+    pub(crate) context: Arc<Context>,
+}
+
+/// An event that has been taken from the pool, and goes back when dropped.
+pub(crate) struct Event {
+    track: Arc<Track>,
+    raw: Handle<CUevent>,
+}
+
+impl Event {
+    /// The track's context must be current.
+    pub(crate) fn take(track: &Arc<Track>) -> Result<Self> {
+        Ok(Self {
+            raw: track.context.take_event()?,
+            track: track.clone(),
+        })
+    }
+
+    pub(crate) fn raw(&self) -> CUevent {
+        self.raw.0
+    }
+
+    /// Turns the event into the mark of point `seq`, where it has just been recorded.
+    pub(crate) fn recorded_as(self, seq: u64) -> Mark {
+        Mark(Arc::new((self, seq)))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        self.track.context.return_event(self.raw);
+    }
+}
+
+/// A point in one stream. It owns its event until its last clone goes.
+#[derive(Clone)]
+pub(crate) struct Mark(Arc<(Event, u64)>);
+
+impl Point for Mark {
+    fn timeline(&self) -> &Timeline {
+        &self.0.0.track.timeline
+    }
+
+    fn seq(&self) -> u64 {
+        self.0.1
+    }
+}
+
+impl Mark {
+    pub(crate) fn event(&self) -> CUevent {
+        self.0.0.raw()
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.0.0.track.context
+    }
+
+    /// Whether the point has passed. Only success passes.
+    pub(crate) fn poll(&self) -> Result<bool> {
+        if self.has_passed() {
+            return Ok(true);
+        }
+        let scope = self.context().enter()?;
+        // SAFETY: `self` owns the event.
+        let status = unsafe { scope.driver.cuEventQuery(self.event()) };
+        if matches!(status, Ok(CUresult::CUDA_ERROR_NOT_READY)) {
+            return Ok(false);
+        }
+        check("cuEventQuery", status)?;
+        self.timeline().advance(self.seq());
+        Ok(true)
+    }
+
+    pub(crate) fn wait(&self) -> Result<()> {
+        if !self.has_passed() {
+            let scope = self.context().enter()?;
+            // SAFETY: `self` owns the event.
+            unsafe { call!(scope.driver, cuEventSynchronize(self.event())) }?;
+            self.timeline().advance(self.seq());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! Fences: the end of some work, to poll, wait for or await.
+
+mod future;
+mod mark;
+mod watcher;
+
+use std::fmt;
+
+pub use future::FenceFuture;
+pub(crate) use mark::{Event, Mark, Marks, Track};
+
+use crate::Result;
+use crate::ledger::{Point, merge};
+
+/// The end of an operation. Poll it, [`wait`](Self::wait) for it, `.await` it on any executor, or
+/// ignore it: memory is safe whatever becomes of its fences.
+///
+/// A fence is pending, passed or failed, and only success passes. The default fence has already
+/// passed. Collecting fences gives one that passes when all of them have.
+#[derive(Clone, Default)]
+#[doc(alias = "cudaEvent_t", alias = "CUevent")]
+pub struct Fence(pub(crate) Marks);
+
+impl Fence {
+    /// Whether the work has finished. Does not block. Fails if the work, or the query, has failed.
+    #[doc(alias = "cudaEventQuery")]
+    pub fn is_ready(&self) -> Result<bool> {
+        self.0
+            .iter()
+            .try_fold(true, |ready, mark| Ok(mark.poll()? && ready))
+    }
+
+    /// Blocks until the work has finished. Fails if the work, or the wait, has failed.
+    #[doc(alias = "cudaEventSynchronize")]
+    pub fn wait(&self) -> Result<()> {
+        self.0.iter().try_for_each(Mark::wait)
+    }
+
+    pub(crate) fn at(mark: Mark) -> Self {
+        Self(smallvec::smallvec![mark])
+    }
+}
+
+impl FromIterator<Fence> for Fence {
+    fn from_iter<I: IntoIterator<Item = Fence>>(fences: I) -> Self {
+        let mut marks = Marks::new();
+        fences
+            .into_iter()
+            .flat_map(|fence| fence.0)
+            .for_each(|mark| merge(&mut marks, &mark));
+        Self(marks)
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fence")
+            .field("seen_to_pass", &self.0.iter().all(Mark::has_passed))
+            .finish()
+    }
+}

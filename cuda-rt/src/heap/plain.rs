@@ -1,0 +1,48 @@
+//! The driver's plain allocations, whose release stalls the whole process.
+
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+
+use cuda_sys::driver::*;
+
+use crate::context::Context;
+use crate::error::call;
+use crate::{Result, Space};
+
+pub(crate) fn allocate(context: &Context, space: Space, size: usize) -> Result<u64> {
+    let scope = context.enter()?;
+    let mut address = 0;
+    // SAFETY: the pointers are to live locals.
+    unsafe {
+        match space {
+            Space::Device => call!(scope.driver, cuMemAlloc_v2(&mut address, size))?,
+            Space::Managed => {
+                let flags = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0;
+                call!(scope.driver, cuMemAllocManaged(&mut address, size, flags))?;
+            }
+            Space::Pinned => {
+                // With unified addressing, every device then reaches it at the host's address.
+                let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+                let mut pointer = null_mut();
+                call!(scope.driver, cuMemHostAlloc(&mut pointer, size, flags))?;
+                address = pointer.expose_provenance() as u64;
+            }
+        }
+    }
+    Ok(address)
+}
+
+/// # Safety
+///
+/// `address` must come from [`allocate`] for this space, and nothing may use it afterwards.
+pub(crate) unsafe fn free(context: &Context, space: Space, address: u64) {
+    // SAFETY: the caller's terms.
+    context.clean_up(|driver| unsafe {
+        match space {
+            Space::Pinned => call!(
+                driver,
+                cuMemFreeHost(with_exposed_provenance_mut(address as usize))
+            ),
+            Space::Device | Space::Managed => call!(driver, cuMemFree_v2(address)),
+        }
+    });
+}

@@ -1,0 +1,165 @@
+//! Turning Rust values into kernel parameters.
+
+use std::ffi::c_void;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use smallvec::SmallVec;
+
+use crate::{Buffer, MatMut, MatRef, Operation, Result, Slice, SliceMut};
+
+/// Something that can be passed to a kernel.
+///
+/// | Argument | The kernel gets | Fenced as |
+/// |---|---|---|
+/// | an integer, `bool`, float, or [`ByValue`] | the value | |
+/// | `&Buffer`, [`Slice`], [`MatRef`] | `const T*` | read |
+/// | `&mut Buffer`, [`SliceMut`], [`MatMut`] | `T*` | written |
+/// | an `Option` of one of those | the pointer, or null | the same |
+/// | a tuple or `Vec` of arguments | each in turn | each its own way |
+///
+/// Implement it to pass your own tensor type, as any number of parameters.
+pub trait Argument<'a> {
+    /// Appends this argument's parameters. Fails if the device cannot address its memory.
+    fn append(self, arguments: &mut Arguments<'a>) -> Result<()>;
+}
+
+/// The parameters of a launch, while they are being collected.
+#[derive(Debug)]
+pub struct Arguments<'a> {
+    pub(super) operation: Operation<'a>,
+    /// Each value starts on a word of its own.
+    words: SmallVec<[u128; 12]>,
+    starts: SmallVec<[usize; 12]>,
+}
+
+impl<'a> Arguments<'a> {
+    pub(super) fn new(operation: Operation<'a>) -> Self {
+        Self {
+            operation,
+            words: SmallVec::new(),
+            starts: SmallVec::new(),
+        }
+    }
+
+    /// Appends one parameter.
+    #[inline]
+    pub fn push<V: Pod>(&mut self, value: V) {
+        let start = self.words.len();
+        self.starts.push(start);
+        self.words
+            .resize(start + size_of::<V>().div_ceil(size_of::<u128>()), 0);
+        bytemuck::cast_slice_mut(&mut self.words[start..])[..size_of::<V>()]
+            .copy_from_slice(bytemuck::bytes_of(&value));
+    }
+
+    /// The launch's operation, to name memory that the kernel reaches, and get its address.
+    pub fn operation(&mut self) -> &mut Operation<'a> {
+        &mut self.operation
+    }
+
+    /// Calls `launch` with the operation, and the array of pointers that the driver wants.
+    pub(super) fn finish<R>(
+        mut self,
+        launch: impl FnOnce(Operation<'a>, &mut [*mut c_void]) -> R,
+    ) -> R {
+        let words = self.words.as_mut_ptr();
+        let mut pointers: SmallVec<[_; 12]> = self
+            .starts
+            .iter()
+            .map(|&start| words.wrapping_add(start).cast())
+            .collect();
+        launch(self.operation, &mut pointers)
+    }
+}
+
+/// Passes a `#[repr(C)]` struct or an array to a kernel by value.
+#[derive(Clone, Copy, Debug)]
+pub struct ByValue<V>(pub V);
+
+impl<V: Pod> Argument<'_> for ByValue<V> {
+    #[inline]
+    fn append(self, arguments: &mut Arguments<'_>) -> Result<()> {
+        arguments.push(self.0);
+        Ok(())
+    }
+}
+
+macro_rules! scalars {
+    ($($scalar:ty),*) => {$(
+        impl Argument<'_> for $scalar {
+            #[inline]
+            fn append(self, arguments: &mut Arguments<'_>) -> Result<()> {
+                ByValue(self).append(arguments)
+            }
+        }
+    )*};
+}
+scalars!(
+    u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f16, bf16, f32, f64
+);
+
+impl Argument<'_> for bool {
+    fn append(self, arguments: &mut Arguments<'_>) -> Result<()> {
+        u8::from(self).append(arguments)
+    }
+}
+
+macro_rules! pointers {
+    ($($memory:ty => $borrow:ident, $access:ident;)*) => {$(
+        impl<'a, 'b: 'a, T: Pod> Argument<'a> for $memory {
+            #[inline]
+            fn append(self, arguments: &mut Arguments<'a>) -> Result<()> {
+                Some(self).append(arguments)
+            }
+        }
+
+        impl<'a, 'b: 'a, T: Pod> Argument<'a> for Option<$memory> {
+            #[inline]
+            fn append(self, arguments: &mut Arguments<'a>) -> Result<()> {
+                self.map_or(Ok(0), |memory| arguments.operation.$access($borrow::<T>::from(memory)))?.append(arguments)
+            }
+        }
+    )*};
+}
+pointers! {
+    &'b Buffer<T> => Slice, read;
+    &'b mut Buffer<T> => SliceMut, write;
+    Slice<'b, T> => Slice, read;
+    &'_ Slice<'b, T> => Slice, read;
+    SliceMut<'b, T> => SliceMut, write;
+    &'b SliceMut<'_, T> => Slice, read;
+    &'b mut SliceMut<'_, T> => SliceMut, write;
+    MatRef<'b, T> => MatRef, read_matrix;
+    MatMut<'b, T> => MatMut, write_matrix;
+}
+
+impl<'a, A: Argument<'a>> Argument<'a> for Vec<A> {
+    fn append(self, arguments: &mut Arguments<'a>) -> Result<()> {
+        self.into_iter()
+            .try_for_each(|argument| argument.append(arguments))
+    }
+}
+
+impl Argument<'_> for () {
+    fn append(self, _: &mut Arguments<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<'a, $first: Argument<'a>, $($rest: Argument<'a>),*> Argument<'a> for ($first, $($rest,)*) {
+            #[inline]
+            #[allow(non_snake_case)]
+            fn append(self, arguments: &mut Arguments<'a>) -> Result<()> {
+                let ($first, $($rest,)*) = self;
+                $first.append(arguments)?;
+                ($($rest,)*).append(arguments)
+            }
+        }
+        tuples!($($rest)*);
+    };
+}
+tuples!(A B C D E F G H I J K L);

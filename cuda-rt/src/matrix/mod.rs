@@ -1,0 +1,11 @@
+//! Matrices: views of a slice with rows, columns and strides.
+
+mod batch;
+mod layout;
+mod mat_mut;
+mod mat_ref;
+
+pub use batch::{Matrices, MatricesMut};
+pub(crate) use layout::Layout;
+pub use mat_mut::MatMut;
+pub use mat_ref::MatRef;

@@ -1,0 +1,39 @@
+//! Buffers, and the slices that borrow them.
+
+mod allocation;
+mod buffer;
+mod foreign;
+mod slice;
+mod slice_mut;
+
+use std::fmt;
+
+pub use allocation::AllocationId;
+pub(crate) use allocation::{Allocation, Region};
+pub use buffer::Buffer;
+pub use slice::Slice;
+pub(crate) use slice::resolve;
+pub use slice_mut::SliceMut;
+
+/// Where a buffer's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Space {
+    /// On the GPU. The host reaches it only through copies.
+    Device,
+    /// Page-locked host memory. The host can view it, and every GPU can address it.
+    Pinned,
+    /// Memory that the driver migrates to whoever touches it. The host can view it only where the
+    /// device has [concurrent managed access](crate::Abilities::concurrent_managed_access).
+    Managed,
+}
+
+impl fmt::Display for Space {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Device => "device",
+            Self::Pinned => "pinned host",
+            Self::Managed => "managed",
+        })
+    }
+}

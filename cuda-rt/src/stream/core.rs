@@ -1,0 +1,129 @@
+//! A driver stream and its timeline, without the device: what the heap holds on to.
+
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
+
+use cuda_sys::driver::*;
+
+use crate::context::{Context, Handle};
+use crate::error::call;
+use crate::fence::{Event, Mark, Track};
+use crate::ledger::{Point, Timeline};
+use crate::sync::lock;
+use crate::{Error, ErrorKind, Result};
+
+/// Apart from the constructors, the methods need the context to be current.
+pub(crate) struct StreamCore {
+    raw: Handle<CUstream>,
+    pub(crate) track: Arc<Track>,
+    /// A foreign stream may be destroyed once the last `Stream` has gone, so nothing that outlives
+    /// a `Stream` may use it.
+    pub(crate) owned: bool,
+    /// Recent `(stream, seq)` waits, so that a much-read buffer costs one wait and not one a read.
+    awaited: Mutex<[(u64, u64); 4]>,
+}
+
+impl StreamCore {
+    pub(crate) fn create(context: &Arc<Context>, priority: i32) -> Result<Self> {
+        let scope = context.enter()?;
+        let mut raw = null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
+        // SAFETY: the pointer is to a live local; the driver clamps the priority.
+        unsafe {
+            call!(
+                scope.driver,
+                cuStreamCreateWithPriority(&mut raw, flags, priority)
+            )
+        }?;
+        Ok(Self::wrap(context, raw, true))
+    }
+
+    pub(crate) fn wrap(context: &Arc<Context>, raw: CUstream, owned: bool) -> Self {
+        let track = Arc::new(Track {
+            timeline: Timeline::new(),
+            context: context.clone(),
+        });
+        Self {
+            raw: Handle(raw),
+            track,
+            owned,
+            awaited: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn raw(&self) -> CUstream {
+        self.raw.0
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.track.timeline.id
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.track.context
+    }
+
+    pub(crate) fn is_legacy(&self) -> bool {
+        self.raw().is_null() || self.raw() == CU_STREAM_LEGACY
+    }
+
+    /// A captured operation runs later, or many times, or never, so no fence could stand for it.
+    pub(crate) fn refuse_capture(&self) -> Result<()> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and the pointer is to a live local.
+        match unsafe {
+            call!(
+                self.context().driver(),
+                cuStreamIsCapturing(self.raw(), &mut status)
+            )
+        } {
+            Ok(()) if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+            Err(error) if !error.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Err(error),
+            _ => Err(Error::new(
+                ErrorKind::Capturing,
+                "the stream is being captured into a graph, where fences cannot follow the work: end the capture first, or use another stream",
+            )),
+        }
+    }
+
+    /// Orders everything enqueued from now on behind `marks`.
+    pub(crate) fn wait_for(&self, marks: &[Mark]) -> Result<()> {
+        for mark in marks
+            .iter()
+            .filter(|mark| mark.stream() != self.id() && !mark.has_passed())
+        {
+            let slot = (mark.stream() % 4) as usize;
+            let (stream, seq) = lock(&self.awaited)[slot];
+            if stream != mark.stream() || seq < mark.seq() {
+                // SAFETY: the stream is alive, and the mark owns its event.
+                unsafe {
+                    call!(
+                        self.context().driver(),
+                        cuStreamWaitEvent(self.raw(), mark.event(), 0)
+                    )
+                }?;
+                lock(&self.awaited)[slot] = (mark.stream(), mark.seq());
+            }
+        }
+        Ok(())
+    }
+
+    /// Marks the end of everything enqueued so far.
+    pub(crate) fn record(&self, event: Event) -> Result<Mark> {
+        let driver = self.context().driver();
+        // SAFETY: the stream is alive, and the event is ours alone.
+        let record = || unsafe { call!(driver, cuEventRecord(event.raw(), self.raw())) };
+        let seq = self.track.timeline.append(record)?;
+        Ok(event.recorded_as(seq))
+    }
+}
+
+impl Drop for StreamCore {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: the stream is ours and has no other user. Its queued work still completes.
+            self.context()
+                .clean_up(|driver| unsafe { call!(driver, cuStreamDestroy_v2(self.raw())) });
+        }
+    }
+}
