@@ -1,7 +1,7 @@
 //! The handle that a test holds.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cuda_sys::driver::CUstream;
 use cuda_sys::{Libraries, Library};
@@ -28,6 +28,7 @@ pub struct Sim(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     machine: Arc<Machine>,
     libraries: Libraries,
+    pub platform: OnceLock<cuda_rt::Platform>,
 }
 
 impl Sim {
@@ -46,7 +47,11 @@ impl Sim {
         // SAFETY: the machine resolves each name to a function with that name's C signature, which
         // finds the machine by the instance token; the tables keep the machine alive.
         let libraries = unsafe { Libraries::from_resolver(machine.clone()) };
-        Self(Arc::new(Shared { machine, libraries }))
+        Self(Arc::new(Shared {
+            machine,
+            libraries,
+            platform: OnceLock::new(),
+        }))
     }
 
     fn lock(&self) -> Call<'_> {
@@ -78,15 +83,15 @@ impl Sim {
     ///
     /// If `stream` is not a live stream of this machine.
     pub fn hold_raw(&self, stream: CUstream) -> Hold {
-        self.hold_on(0, stream)
+        self.hold_on(None, stream)
     }
 
-    /// Holds `stream`, taking a default stream to be `device`'s if no context is current.
-    pub(crate) fn hold_on(&self, device: usize, stream: CUstream) -> Hold {
+    /// Holds `stream`, taking a default stream to be that of `device`, if one is given.
+    pub(crate) fn hold_on(&self, device: Option<usize>, stream: CUstream) -> Hold {
         let mut call = self.lock();
         call.caller.name = "a hold";
         let gate = Arc::new(Gate::new(call.caller.thread));
-        let context = call.current_context().unwrap_or(device);
+        let context = device.or(call.current_context()).unwrap_or(0);
         let lane = call.lane_in(context, stream.addr());
         if let Some(lane) = lane {
             call.follow_legacy_rules(lane);
