@@ -8,8 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub use crate::tool::run_tool;
-use crate::tool::workspace_root;
+use crate::tool::{run_tool, workspace_root};
 
 /// The folder `name` under `target/codegen`, created if need be.
 pub fn folder(name: &str) -> Result<PathBuf> {

@@ -10,9 +10,10 @@ use quote::ToTokens;
 use syn::{Field, Item};
 
 use super::{
-    cache::{folder, run_tool},
+    cache::folder,
     header::{include, type_name},
 };
+use crate::tool::run_tool;
 
 /// The fields of each struct and union, by its Rust name.
 type Records<'a> = BTreeMap<String, Vec<&'a Field>>;

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result, bail};
 
-pub use crate::tool::workspace_root;
+use crate::tool::workspace_root;
 
 /// Makes the file at `path`, relative to the checkout, hold `contents`. With `check`, fails if it
 /// does not already.
