@@ -1,1 +1,18 @@
-//! The `tests` crate.
+//! The harness of the integration suite, and the kernels that tests, examples and benchmarks share.
+//!
+//! A test is a plain function that takes an [`Env`]. Its file lists it in [`register!`] under the
+//! [`Kind`] that says where and how it runs.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `CUDA_TEST_BACKEND` | `sim` (the default) or `gpu` |
+//! | `CUDA_SIM_SEED` | the seed of the simulator's schedules |
+//! | `CUDA_TEST_TIMEOUT` | the seconds after which a test is killed |
+
+mod harness;
+pub mod kernels;
+pub mod raw;
+
+pub use harness::{Env, Hold, Kind, Test, main, simulate, skip};
+#[doc(hidden)]
+pub use inventory;

@@ -1,0 +1,123 @@
+//! What a test is given: a device, and a way to hold its streams, on either back end.
+
+use std::sync::OnceLock;
+
+use cuda_rt::{Device, Platform, Stream};
+use cuda_sim::Sim;
+use cuda_sys::Libraries;
+use cuda_sys::driver::CUstream;
+
+use super::gpu::{Gate, Gpu};
+
+/// The machine that a test runs on.
+#[derive(Debug)]
+pub struct Env {
+    device: OnceLock<Device>,
+    platform: Platform,
+    machine: Machine,
+}
+
+#[derive(Debug)]
+enum Machine {
+    Sim(Sim),
+    Gpu { gpu: &'static Gpu, holding: bool },
+}
+
+impl Env {
+    pub(super) fn on_sim(sim: Sim) -> Self {
+        Self::new(sim.platform(), Machine::Sim(sim))
+    }
+
+    pub(super) fn on_gpu(gpu: &'static Gpu, holding: bool) -> Self {
+        Self::new(Platform::system(), Machine::Gpu { gpu, holding })
+    }
+
+    fn new(platform: Platform, machine: Machine) -> Self {
+        Self {
+            device: OnceLock::new(),
+            platform,
+            machine,
+        }
+    }
+
+    /// Lets go of the device and gives the simulator back.
+    pub(super) fn into_sim(self) -> Option<Sim> {
+        match self.machine {
+            Machine::Sim(sim) => Some(sim),
+            Machine::Gpu { .. } => None,
+        }
+    }
+
+    /// Device 0, which stays open from the first call to the end of the test.
+    ///
+    /// # Panics
+    ///
+    /// If it cannot be opened.
+    pub fn device(&self) -> Device {
+        let open = || self.platform.device(0).expect("device 0 opens");
+        self.device.get_or_init(open).clone()
+    }
+
+    /// The way to the other devices.
+    pub fn platform(&self) -> Platform {
+        self.platform.clone()
+    }
+
+    /// The function tables, for raw calls.
+    pub fn libraries(&self) -> Libraries {
+        self.platform.libraries().clone()
+    }
+
+    /// The simulator, or `None` on a GPU.
+    pub fn sim(&self) -> Option<&Sim> {
+        match &self.machine {
+            Machine::Sim(sim) => Some(sim),
+            Machine::Gpu { .. } => None,
+        }
+    }
+
+    /// Whether holds hold. They do not in the warm-up pass of a `held` test on a GPU, so only
+    /// assert that work is unfinished when this is true.
+    pub fn is_holding(&self) -> bool {
+        !matches!(self.machine, Machine::Gpu { holding: false, .. })
+    }
+
+    /// Keeps work that is enqueued on `stream` from now on from starting, until the hold is
+    /// dropped. A wait for that work fails the test.
+    ///
+    /// # Panics
+    ///
+    /// If the driver refuses.
+    pub fn hold(&self, stream: &Stream) -> Hold {
+        self.hold_raw(stream.as_raw())
+    }
+
+    /// Like [`Env::hold`], for a live stream of device 0 that was made by raw calls.
+    pub fn hold_raw(&self, stream: CUstream) -> Hold {
+        let (sim, _gate) = match &self.machine {
+            Machine::Sim(sim) => (Some(sim.hold_raw(stream)), None),
+            Machine::Gpu { gpu, holding } => (
+                None,
+                holding.then(|| gpu.hold(stream).expect("the stream can be held")),
+            ),
+        };
+        Hold { sim, _gate }
+    }
+}
+
+/// A held stream. Dropping this lets the stream go on, and does not wait.
+#[derive(Debug)]
+#[must_use = "the stream is released when this is dropped"]
+pub struct Hold {
+    sim: Option<cuda_sim::Hold>,
+    _gate: Option<Gate>,
+}
+
+impl Hold {
+    /// For a test that hands the hold to another thread to drop, and then waits for the held work.
+    /// Without this the simulator reports that wait as a deadlock.
+    pub fn allow_waits(mut self) -> Self {
+        self.sim = self.sim.map(cuda_sim::Hold::allow_waits);
+        self
+    }
+}
