@@ -1,1 +1,61 @@
-//! The `cuda-copy` crate.
+//! Fast transfers to and from NVIDIA GPUs that safe Rust cannot get wrong, and batched GEMM.
+//!
+//! ```no_run
+//! use cuda_copy::{Device, Queue};
+//!
+//! # let (batch, m, n, k) = (8, 4, 5, 6);
+//! # let (host_a, host_b) = (vec![1.0_f32; batch * m * k], vec![1.0_f32; batch * k * n]);
+//! let device = Device::open(0)?;
+//! let queue = Queue::new(&device)?;
+//!
+//! let a = queue.upload(&host_a)?; // host_a may now be changed or dropped
+//! let b = queue.upload(&host_b)?;
+//! let mut c = queue.zeros::<f32>(batch * m * n)?;
+//!
+//! queue.gemm_batched(1.0, a.matrices(m, k)?, b.matrices(k, n)?, 0.0, c.matrices_mut(m, n)?)?;
+//! drop((a, b)); // returns at once; freed when the GPU is done with them
+//!
+//! let product: Vec<f32> = queue.to_vec(&c)?;
+//! # Ok::<(), cuda_copy::Error>(())
+//! ```
+//!
+//! Results are those of running each call to completion in the order it was made, on any mix of
+//! queues and threads, whatever is dropped or forgotten meanwhile. Start at [`Queue`]:
+//!
+//! | To | Call | Blocks |
+//! |---|---|---|
+//! | send ordinary memory | [`upload`](Queue::upload), [`write`](Queue::write) | while it copies the bytes out |
+//! | send a file, or computed values | [`write_with`](Queue::write_with) | while it fills |
+//! | fetch into ordinary memory | [`read`](Queue::read), [`to_vec`](Queue::to_vec) | until complete |
+//! | fetch without waiting | [`download`](Queue::download) | no |
+//! | copy between buffers | [`copy`](Queue::copy), [`copy_to`](Queue::copy_to), [`move_to`](Queue::move_to) | no |
+//! | do many at once | [`upload_many`](Queue::upload_many), [`write_many`](Queue::write_many), [`download_many`](Queue::download_many), [`copy_many`](Queue::copy_many), [`copy_blocks`](Queue::copy_blocks) | as the single forms |
+//! | multiply | [`gemm`](Queue::gemm), [`gemm_batched`](Queue::gemm_batched) | no |
+//! | run your own kernel | [`launch`](Queue::launch), [`pointer_array`](Queue::pointer_array) | no |
+//!
+//! The types of `cuda-rt` are re-exported, so this is the only dependency that a program needs.
+
+mod batch;
+mod gemm;
+mod host;
+mod options;
+mod pointers;
+mod queue;
+mod staging;
+mod support;
+
+pub use cuda_rt::{
+    Abilities, Argument, Arguments, Blas, Buffer, ByValue, Device, Dim3, Element, Error, ErrorKind,
+    Extent, Fence, FenceFuture, Kernel, LaunchConfig, MatMut, MatRef, Matrices, MatricesMut,
+    Module, Operation, Output, Pitch, Platform, Pod, Pool, PoolUsage, Rejected, Result, Slice,
+    SliceMut, Space, Stream, Submission, Timestamp, bf16, bytemuck, cudart, f16, half, sys,
+};
+pub use options::QueueOptions;
+pub use pointers::PointerArray;
+pub use queue::{Download, DownloadFuture, Downloaded, Queue, QueueFuture};
+
+const _: () = {
+    const fn shareable<T: Send + Sync>() {}
+    shareable::<(Queue, QueueOptions, QueueFuture, PointerArray)>();
+    shareable::<(Download<f32>, DownloadFuture<f32>, Downloaded<f32>)>();
+};

@@ -110,6 +110,15 @@ impl<'a> Operation<'a> {
             },
         ))
     }
+
+    /// As [`transfer`](Self::transfer), with `slice` at both ends.
+    pub fn transfer_within<T: Pod>(
+        &mut self,
+        slice: impl Into<SliceMut<'a, T>>,
+    ) -> Result<(Route, RawCopy)> {
+        let slice = slice.into().into_slice();
+        self.transfer(SliceMut::new(slice), slice)
+    }
 }
 
 impl Submission<'_> {

@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
-use super::Region;
+use super::{AllocationId, Region};
 use crate::ledger::Mode;
 use crate::{Buffer, Device, Result, Slice, Space};
 
@@ -64,6 +64,11 @@ impl<'a, T: Pod> SliceMut<'a, T> {
     /// The device whose pool the memory came from.
     pub fn device(&self) -> &'a Device {
         self.0.device()
+    }
+
+    /// Which allocation the elements are in.
+    pub fn allocation(&self) -> AllocationId<'a> {
+        self.0.allocation()
     }
 
     /// A range of this slice. Fails if it is out of bounds.

@@ -6,12 +6,15 @@ use std::ptr;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CUstream, Driver};
-use smallvec::SmallVec;
 
+use crate::error::invalid;
 use crate::fence::{Event, Marks};
 use crate::ledger::Mode;
 use crate::memory::{Allocation, Region};
 use crate::{Error, Fence, Result, Slice, SliceMut, Stream};
+
+/// How far back a new entry looks for the same allocation.
+const RECENT: usize = 4;
 
 /// Work about to be enqueued on a stream, and the memory that it reads and writes.
 ///
@@ -37,14 +40,14 @@ use crate::{Error, Fence, Result, Slice, SliceMut, Stream};
 #[must_use = "nothing is enqueued until `submit`"]
 pub struct Operation<'a> {
     stream: &'a Stream,
-    touched: SmallVec<[(&'a Allocation, Mode); 6]>,
+    touched: Vec<(&'a Allocation, Mode)>,
 }
 
 impl<'a> Operation<'a> {
     pub(super) fn new(stream: &'a Stream) -> Self {
         Self {
             stream,
-            touched: SmallVec::new(),
+            touched: Vec::new(),
         }
     }
 
@@ -61,6 +64,20 @@ impl<'a> Operation<'a> {
     #[inline]
     pub fn write<T: Pod>(&mut self, dst: impl Into<SliceMut<'a, T>>) -> Result<u64> {
         self.address(dst.into().region(), Mode::Write)
+    }
+
+    /// Notes that the work also reads and writes all that `other` names, so that addresses from `other`
+    /// may be used here. Does not block; fails if `other` is for another device.
+    pub fn include(&mut self, other: &Operation<'a>) -> Result<()> {
+        let (ours, theirs) = (self.stream.device(), other.stream.device());
+        if ours != theirs {
+            let (here, there) = (ours.ordinal(), theirs.ordinal());
+            return Err(invalid!(
+                "addresses meant for device {there} cannot be used on another (device {here})"
+            ));
+        }
+        self.touched.extend_from_slice(&other.touched);
+        Ok(())
     }
 
     #[inline]
@@ -81,7 +98,7 @@ impl<'a> Operation<'a> {
             .touched
             .iter_mut()
             .rev()
-            .take(4)
+            .take(RECENT)
             .find(|(known, _)| ptr::eq(*known, region.allocation))
         {
             Some((_, known)) => *known = mode.max(*known),
@@ -105,7 +122,7 @@ impl<'a> Operation<'a> {
         mut self,
         enqueue: impl FnOnce(&Submission<'_>) -> Result<(), E>,
     ) -> Result<Fence, E> {
-        if self.touched.spilled() {
+        if self.touched.len() > RECENT {
             self.touched.sort_unstable_by_key(|&(allocation, mode)| {
                 (ptr::from_ref(allocation), std::cmp::Reverse(mode))
             });

@@ -1,0 +1,73 @@
+//! Carrying out a plan.
+
+use cuda_copy_kernels::Segment;
+use cuda_rt::raw::Route;
+use cuda_rt::{Fence, Operation, Result, Stream};
+
+use super::kernel;
+use super::plan::{Copies, Limits, Plan};
+use crate::Queue;
+
+/// Batches are planned in windows of at most this many copies, which bounds their tables.
+const LONGEST_WINDOW: usize = 16_384;
+/// A driver call costs a few microseconds, in which the device itself copies many megabytes.
+const LOCAL_FACTOR: usize = 64;
+
+impl Queue {
+    /// A window's table, with as many segments again for cuts, fits in a chunk.
+    pub(super) fn window(&self) -> usize {
+        (self.options().largest_chunk() / (2 * size_of::<Segment>())).clamp(8, LONGEST_WINDOW)
+    }
+
+    /// Enqueues one window of copies, under `operation`, which is of `stream`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`cuda_rt::Submission::copy`].
+    pub(super) unsafe fn run(
+        &self,
+        stream: &Stream,
+        operation: Operation<'_>,
+        route: Route,
+        copies: Copies,
+    ) -> Result<Fence> {
+        let options = self.options();
+        let limits = Limits {
+            kernel_from: if route.is_addressable() {
+                options.kernel_from
+            } else {
+                usize::MAX
+            },
+            kernel_below: options.kernel_below.saturating_mul(if route.is_local() {
+                LOCAL_FACTOR
+            } else {
+                1
+            }),
+            extra_segments: self.window(),
+        };
+        let mut plan = Plan::new(copies, limits);
+        let mut fence = Fence::default();
+        match plan
+            .needs_kernel()
+            .then(|| kernel::load(self.device()))
+            .flatten()
+        {
+            Some(kernel) => {
+                // The kernel reads each entry once, so the table is read where it is, in pinned memory.
+                let mut table = self.stage::<Segment>(stream, plan.segment_count())?;
+                plan.write_segments(table.buffer.view_mut()?);
+                // SAFETY: the segments make up the caller's copies, and the route is addressable.
+                fence = unsafe {
+                    kernel::launch(stream, &kernel, &operation, &table.buffer, route.is_local())
+                }?;
+            }
+            None => plan.without_kernel(),
+        }
+        if !plan.for_driver.is_empty() {
+            // SAFETY: the caller's terms.
+            fence = operation
+                .submit(|submission| unsafe { submission.copy(route, &plan.for_driver) })?;
+        }
+        Ok(fence)
+    }
+}

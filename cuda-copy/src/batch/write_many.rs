@@ -1,0 +1,182 @@
+//! Batches from ordinary memory, packed into staging.
+
+use bytemuck::Pod;
+use cuda_rt::raw::RawCopy;
+use cuda_rt::{Buffer, Fence, Result, SliceMut, Stream};
+
+use super::plan::Copies;
+use crate::Queue;
+use crate::host::Crew;
+use crate::queue::Direction;
+use crate::support::{bytes_of, invalid, total};
+
+/// Buffers that share an allocation are as aligned as any other.
+const BUFFER_ALIGNMENT: usize = 256;
+/// The kernel's widest access, which needs both ends equally far from such a boundary.
+const WIDEST_ACCESS: usize = 16;
+
+/// Bytes, and their offset in some destination.
+type Piece<'a> = (usize, &'a [u8]);
+
+/// Copies into `chunk`, which starts at offset `start`, whatever falls in it of `pieces`. Those are
+/// disjoint and in order of offset.
+fn pack(crew: Crew, pieces: &[Piece<'_>], start: usize, chunk: &mut [u8]) {
+    crew.share_out(chunk, |offset, share| {
+        let (start, end) = (start + offset, start + offset + share.len());
+        let first = pieces.partition_point(|(at, bytes)| at + bytes.len() <= start);
+        for &(at, bytes) in pieces[first..].iter().take_while(|(at, _)| *at < end) {
+            let (from, to) = (at.max(start), (at + bytes.len()).min(end));
+            crew.copy_here(
+                &mut share[from - start..to - start],
+                &bytes[from - at..to - at],
+            );
+        }
+    });
+}
+
+impl Queue {
+    /// Copies many slices of ordinary memory to new device buffers, in one transfer. This is also the
+    /// way to send a kernel its dims and strides.
+    ///
+    /// The buffers share one allocation, and so their fences, and it is freed with the last of them.
+    /// Blocks only while it copies the bytes out.
+    pub fn upload_many<'a, T: Pod, S>(
+        &self,
+        sources: impl IntoIterator<Item = &'a S>,
+    ) -> Result<Vec<Buffer<T>>>
+    where
+        S: AsRef<[T]> + ?Sized + 'a,
+    {
+        let sources: Vec<&[T]> = sources.into_iter().map(AsRef::as_ref).collect();
+        if size_of::<T>() == 0 || align_of::<T>() > BUFFER_ALIGNMENT {
+            return sources.iter().map(|src| self.alloc(src.len())).collect();
+        }
+        let padded = |src: &&[T]| size_of_val(*src).next_multiple_of(BUFFER_ALIGNMENT);
+        let bytes = total(sources.iter().map(padded))?;
+        let place = |end: &mut usize, src| {
+            Some((std::mem::replace(end, *end + padded(src)), bytes_of(src)))
+        };
+        let pieces: Vec<Piece<'_>> = sources.iter().scan(0, place).collect();
+
+        let (mut rest, crew) = (self.alloc_for_upload::<u8>(bytes)?, self.crew(bytes));
+        self.write_chunks(rest.as_slice_mut(), |start, chunk| {
+            pack(crew, &pieces, start, chunk);
+            Result::<()>::Ok(())
+        })?;
+        let cut = |src| {
+            let tail = rest.split_off(padded(src))?;
+            let mut buffer = std::mem::replace(&mut rest, tail);
+            buffer.truncate(size_of_val(*src));
+            Ok(buffer.cast()?)
+        };
+        sources.iter().map(cut).collect()
+    }
+
+    /// Copies each `(offset, elements)` from ordinary memory to that offset of `dst`, in any space.
+    ///
+    /// Blocks only while it copies the bytes out. Fails, before anything moves, if a write is out of
+    /// bounds or two overlap.
+    #[doc(alias = "scatter")]
+    pub fn write_many<'a, 'b, T: Pod, S>(
+        &self,
+        dst: impl Into<SliceMut<'a, T>>,
+        writes: impl IntoIterator<Item = (usize, &'b S)>,
+    ) -> Result<Fence>
+    where
+        S: AsRef<[T]> + ?Sized + 'b,
+    {
+        let dst = dst.into();
+        let writes = writes.into_iter();
+        let mut pieces: Vec<Piece<'_>> = Vec::with_capacity(writes.size_hint().0.min(1 << 20));
+        for (index, (offset, src)) in writes.enumerate() {
+            let src = src.as_ref();
+            if offset
+                .checked_add(src.len())
+                .is_none_or(|end| end > dst.len())
+            {
+                return Err(invalid!(
+                    "write {index} puts {} elements at {offset}, but the destination has {}",
+                    src.len(),
+                    dst.len()
+                ));
+            }
+            if size_of_val(src) > 0 {
+                pieces.push((offset * size_of::<T>(), bytes_of(src)));
+            }
+        }
+        pieces.sort_unstable_by_key(|&(offset, _)| offset);
+        if let Some([first, second]) = pieces
+            .array_windows()
+            .find(|[(at, bytes), (next, _)]| at + bytes.len() > *next)
+        {
+            let [first, second] = [first, second]
+                .map(|(at, bytes)| at / size_of::<T>()..(at + bytes.len()) / size_of::<T>());
+            return Err(invalid!(
+                "the writes to {first:?} and {second:?} overlap: their order would be undefined"
+            ));
+        }
+
+        let bytes = total(pieces.iter().map(|(_, bytes)| bytes.len()))?;
+        let (stream, crew) = (
+            self.stream_for(Some(Direction::Up), bytes)?,
+            self.crew(bytes),
+        );
+        // Each chunk costs a launch, so they are larger than those of a plain transfer.
+        let chunk = self
+            .options()
+            .chunk_for(bytes.saturating_mul(2))
+            .max(WIDEST_ACCESS);
+        let (mut dst, mut rest, mut fence) = (dst.into_bytes(), &mut pieces[..], Fence::default());
+        while !rest.is_empty() {
+            let done;
+            (done, fence) = self.scatter_chunk(stream, crew, chunk, dst.reborrow(), rest)?;
+            rest = &mut rest[done..];
+        }
+        Ok(fence)
+    }
+
+    /// Sends as much of `pieces` as fits in one chunk and one window. Returns how many are done, and
+    /// leaves the unsent end of the next in its place. The pieces are disjoint and within `dst`.
+    fn scatter_chunk(
+        &self,
+        stream: &Stream,
+        crew: Crew,
+        chunk: usize,
+        dst: SliceMut<'_, u8>,
+        pieces: &mut [Piece<'_>],
+    ) -> Result<(usize, Fence)> {
+        // Where `dst` starts within 16 bytes, for the queue's device.
+        let mut dst = dst;
+        let skew = (stream.operation().write(&mut dst)? % WIDEST_ACCESS as u64) as usize;
+        let (mut packed, mut targets, mut used, mut done) = (Vec::new(), Vec::new(), 0, 0);
+        for (offset, bytes) in pieces.iter_mut().take(self.window()) {
+            let at = used + (skew + *offset).wrapping_sub(used) % WIDEST_ACCESS;
+            if at >= chunk {
+                break;
+            }
+            let (now, later) = bytes.split_at(bytes.len().min(chunk - at));
+            packed.push((at, now));
+            targets.push(*offset);
+            (used, *offset, *bytes) = (at + now.len(), *offset + now.len(), later);
+            done += usize::from(later.is_empty());
+        }
+
+        let mut slot = self.stage::<u8>(stream, used)?;
+        pack(crew, &packed, 0, slot.buffer.view_mut()?);
+        let (mut operation, mut copies) = (stream.operation(), Copies::default());
+        let (route, base) = operation.transfer(dst, &slot.buffer)?;
+        copies.reserve(packed.len());
+        for ((at, bytes), offset) in packed.into_iter().zip(targets) {
+            copies.push(
+                RawCopy {
+                    dst: base.dst + offset as u64,
+                    src: base.src + at as u64,
+                    len: bytes.len(),
+                },
+                true,
+            );
+        }
+        // SAFETY: the sources lie in the slot, and the destinations are disjoint parts of `dst`.
+        Ok((done, unsafe { self.run(stream, operation, route, copies) }?))
+    }
+}

@@ -1,0 +1,27 @@
+//! Changing a buffer on the host.
+
+use bytemuck::Pod;
+use cuda_rt::{Result, SliceMut, Space};
+
+use super::Queue;
+
+impl Queue {
+    /// Lets `edit` change a buffer of any space on the host, and returns what it returns. Pinned memory
+    /// is edited in place; other memory is read out, and written back afterwards unless `edit` panics.
+    ///
+    /// Blocks until the work on the buffer has finished, and not for the way back.
+    pub fn edit<'a, T: Pod, R>(
+        &self,
+        buffer: impl Into<SliceMut<'a, T>>,
+        edit: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R> {
+        let buffer = buffer.into();
+        if buffer.space() == Space::Pinned {
+            return Ok(edit(buffer.view_mut()?));
+        }
+        let mut elements = self.to_vec(&buffer)?;
+        let result = edit(&mut elements);
+        self.write(buffer, &elements)?;
+        Ok(result)
+    }
+}

@@ -1,0 +1,87 @@
+//! From a buffer to ordinary memory, through staging.
+
+use std::collections::VecDeque;
+
+use bytemuck::Pod;
+use cuda_rt::{ErrorKind, Result, Slice, Space};
+
+use super::write::check_lengths;
+use super::{Direction, Queue};
+use crate::host::pages;
+
+/// How many chunks are on their way while one is copied out.
+const AHEAD: usize = 4;
+
+impl Queue {
+    /// Copies a buffer of any space into ordinary memory. Blocks until that is complete, which takes
+    /// the work that writes `src` and, for a small read, all that is ahead on the compute stream.
+    /// Fails if the lengths differ.
+    #[doc(alias = "cudaMemcpyDeviceToHost", alias = "memcpy_dtoh")]
+    pub fn read<'a, T: Pod>(&self, dst: &mut [T], src: impl Into<Slice<'a, T>>) -> Result<()> {
+        let src = src.into();
+        check_lengths(src.len(), dst.len())?;
+        self.read_chunks(dst, src, false)
+    }
+
+    /// As [`read`](Self::read), into a new vector.
+    #[doc(alias = "clone_dtoh")]
+    pub fn to_vec<'a, T: Pod>(&self, src: impl Into<Slice<'a, T>>) -> Result<Vec<T>> {
+        let src = src.into();
+        let mut vector = pages::zeroed_vec(src.len())?;
+        self.read_chunks(&mut vector, src, true)?;
+        Ok(vector)
+    }
+
+    fn read_chunks<T: Pod>(
+        &self,
+        dst: &mut [T],
+        src: Slice<'_, T>,
+        mut untouched: bool,
+    ) -> Result<()> {
+        let (src, bytes) = (src.into_bytes(), size_of_val(dst));
+        if bytes == 0 {
+            return Ok(());
+        }
+        let (dst, crew) = (bytemuck::cast_slice_mut(dst), self.crew(bytes));
+        if src.space() == Space::Pinned {
+            crew.copy(dst, src.view()?);
+            return Ok(());
+        }
+
+        let stream = self.stream_for(Some(Direction::Down), bytes)?;
+        let chunk = self.options().chunk_for(bytes);
+        let ahead = (self.options().staging_cap / chunk).clamp(1, AHEAD);
+        let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
+        while received < bytes {
+            while asked < bytes && slots.len() < ahead {
+                let len = chunk.min(bytes - asked);
+                let staged = if slots.is_empty() {
+                    self.stage_up_to(stream, len)
+                } else {
+                    self.stage(stream, len)
+                };
+                let mut slot = match staged {
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory && !slots.is_empty() => {
+                        break;
+                    }
+                    other => other?,
+                };
+                let end = asked + slot.buffer.len();
+                stream.copy(&mut slot.buffer, src.slice(asked..end)?)?;
+                slots.push_back(slot);
+                asked = end;
+            }
+            if std::mem::take(&mut untouched) {
+                pages::fault_in(dst, crew);
+            }
+            if let Some(slot) = slots.pop_front() {
+                crew.copy(
+                    &mut dst[received..][..slot.buffer.len()],
+                    slot.buffer.view()?,
+                );
+                received += slot.buffer.len();
+            }
+        }
+        Ok(())
+    }
+}
