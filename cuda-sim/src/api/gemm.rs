@@ -138,28 +138,14 @@ fn gemm(
     execution(call.enqueue(lane, Step::Kernel(Box::new(work), watches)))
 }
 
-export!(
+// Braces keep rustfmt from giving each of the many parameters a line.
+export! {
     fn cublasGemmEx(
-        call: &mut Call,
-        handle: usize,
-        op_a: Op,
-        op_b: Op,
-        m: i32,
-        n: i32,
-        k: i32,
-        alpha: In<u8>,
-        a: u64,
-        a_type: Type,
-        lda: i32,
-        b: u64,
-        b_type: Type,
-        ldb: i32,
-        beta: In<u8>,
-        c: u64,
-        c_type: Type,
-        ldc: i32,
-        compute: Compute,
-        _algorithm: i32,
+        call: &mut Call, handle: usize, op_a: Op, op_b: Op, m: i32, n: i32, k: i32,
+        alpha: In<u8>, a: u64, a_type: Type, lda: i32,
+        b: u64, b_type: Type, ldb: i32,
+        beta: In<u8>, c: u64, c_type: Type, ldc: i32,
+        compute: Compute, _algorithm: i32,
     ) -> BlasOutcome {
         let operands = [
             (Strided(a, 0), a_type, lda),
@@ -178,30 +164,11 @@ export!(
     }
 
     fn cublasGemmStridedBatchedEx(
-        call: &mut Call,
-        handle: usize,
-        op_a: Op,
-        op_b: Op,
-        m: i32,
-        n: i32,
-        k: i32,
-        alpha: In<u8>,
-        a: u64,
-        a_type: Type,
-        lda: i32,
-        a_stride: i64,
-        b: u64,
-        b_type: Type,
-        ldb: i32,
-        b_stride: i64,
-        beta: In<u8>,
-        c: u64,
-        c_type: Type,
-        ldc: i32,
-        c_stride: i64,
-        batch: i32,
-        compute: Compute,
-        _algorithm: i32,
+        call: &mut Call, handle: usize, op_a: Op, op_b: Op, m: i32, n: i32, k: i32,
+        alpha: In<u8>, a: u64, a_type: Type, lda: i32, a_stride: i64,
+        b: u64, b_type: Type, ldb: i32, b_stride: i64,
+        beta: In<u8>, c: u64, c_type: Type, ldc: i32, c_stride: i64,
+        batch: i32, compute: Compute, _algorithm: i32,
     ) -> BlasOutcome {
         let operands = [
             (Strided(a, a_stride), a_type, lda),
@@ -220,27 +187,11 @@ export!(
     }
 
     fn cublasGemmBatchedEx(
-        call: &mut Call,
-        handle: usize,
-        op_a: Op,
-        op_b: Op,
-        m: i32,
-        n: i32,
-        k: i32,
-        alpha: In<u8>,
-        a: u64,
-        a_type: Type,
-        lda: i32,
-        b: u64,
-        b_type: Type,
-        ldb: i32,
-        beta: In<u8>,
-        c: u64,
-        c_type: Type,
-        ldc: i32,
-        batch: i32,
-        compute: Compute,
-        _algorithm: i32,
+        call: &mut Call, handle: usize, op_a: Op, op_b: Op, m: i32, n: i32, k: i32,
+        alpha: In<u8>, a: u64, a_type: Type, lda: i32,
+        b: u64, b_type: Type, ldb: i32,
+        beta: In<u8>, c: u64, c_type: Type, ldc: i32,
+        batch: i32, compute: Compute, _algorithm: i32,
     ) -> BlasOutcome {
         let operands = [
             (Table(a), a_type, lda),
@@ -259,21 +210,10 @@ export!(
     }
 
     fn cublasSgemm_v2(
-        call: &mut Call,
-        handle: usize,
-        op_a: Op,
-        op_b: Op,
-        m: i32,
-        n: i32,
-        k: i32,
-        alpha: In<u8>,
-        a: u64,
-        lda: i32,
-        b: u64,
-        ldb: i32,
-        beta: In<u8>,
-        c: u64,
-        ldc: i32,
+        call: &mut Call, handle: usize, op_a: Op, op_b: Op, m: i32, n: i32, k: i32,
+        alpha: In<u8>, a: u64, lda: i32,
+        b: u64, ldb: i32,
+        beta: In<u8>, c: u64, ldc: i32,
     ) -> BlasOutcome {
         let operands = [(a, lda), (b, ldb), (c, ldc)].map(|(at, ld)| (Strided(at, 0), F32, ld));
         gemm(
@@ -288,24 +228,10 @@ export!(
     }
 
     fn cublasSgemmStridedBatched(
-        call: &mut Call,
-        handle: usize,
-        op_a: Op,
-        op_b: Op,
-        m: i32,
-        n: i32,
-        k: i32,
-        alpha: In<u8>,
-        a: u64,
-        lda: i32,
-        a_stride: i64,
-        b: u64,
-        ldb: i32,
-        b_stride: i64,
-        beta: In<u8>,
-        c: u64,
-        ldc: i32,
-        c_stride: i64,
+        call: &mut Call, handle: usize, op_a: Op, op_b: Op, m: i32, n: i32, k: i32,
+        alpha: In<u8>, a: u64, lda: i32, a_stride: i64,
+        b: u64, ldb: i32, b_stride: i64,
+        beta: In<u8>, c: u64, ldc: i32, c_stride: i64,
         batch: i32,
     ) -> BlasOutcome {
         let operands = [
@@ -325,21 +251,10 @@ export!(
     }
 
     fn cublasSgemmBatched(
-        call: &mut Call,
-        handle: usize,
-        op_a: Op,
-        op_b: Op,
-        m: i32,
-        n: i32,
-        k: i32,
-        alpha: In<u8>,
-        a: u64,
-        lda: i32,
-        b: u64,
-        ldb: i32,
-        beta: In<u8>,
-        c: u64,
-        ldc: i32,
+        call: &mut Call, handle: usize, op_a: Op, op_b: Op, m: i32, n: i32, k: i32,
+        alpha: In<u8>, a: u64, lda: i32,
+        b: u64, ldb: i32,
+        beta: In<u8>, c: u64, ldc: i32,
         batch: i32,
     ) -> BlasOutcome {
         let operands = [(a, lda), (b, ldb), (c, ldc)].map(|(at, ld)| (Table(at), F32, ld));
@@ -353,4 +268,4 @@ export!(
             SGEMM,
         )
     }
-);
+}

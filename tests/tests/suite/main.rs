@@ -1,7 +1,10 @@
 //! The integration suite. It runs on the simulator, or on a GPU with `CUDA_TEST_BACKEND=gpu`.
 
+mod conformance;
 mod harness;
+mod raw_hazards;
 mod raw_kernels;
+mod simulator;
 
 fn main() -> std::process::ExitCode {
     cuda_copy_tests::main()

@@ -1,0 +1,123 @@
+//! Injected failures, faults, and counting calls.
+
+use std::ffi::c_void;
+
+use anyhow::Result;
+use cuda_copy_tests::{Env, register};
+use cuda_sim::{Failure, MemoryKind, Sim};
+use cuda_sys::Library;
+use cuda_sys::cublas::cublasMath_t;
+
+use crate::conformance::rig::*;
+
+fn the_nth_call_fails_once_counting_every_library(env: &Env) -> Result<()> {
+    let (rig, libraries) = (Rig::new(env)?, env.libraries());
+    let sim = rig.sim();
+    assert!(sim.is_loaded(Library::Driver) && !sim.is_loaded(Library::Runtime));
+    sim.inject(Failure::call(sim.calls() + 1));
+    ok!(libraries.runtime()?, cudaGetDevice(&mut 0));
+    returns!(UNKNOWN, rig, cuCtxGetDevice(&mut 0));
+    ok!(rig, cuCtxGetDevice(&mut 0));
+    assert!(sim.is_loaded(Library::Runtime) && !sim.is_loaded(Library::Cublas));
+    assert_eq!(
+        (sim.failures_injected(), sim.calls_to("cuCtxGetDevice")),
+        (1, 2)
+    );
+    Ok(())
+}
+
+fn a_named_call_fails_next_time_or_every_time(env: &Env) -> Result<()> {
+    let rig = Rig::new(env)?;
+    let three_calls = || [(); 3].map(|()| status!(rig, cuCtxSynchronize()));
+    rig.sim().inject(Failure::next("cuCtxSynchronize").code(2));
+    assert_eq!(three_calls(), ["OUT_OF_MEMORY", "SUCCESS", "SUCCESS"]);
+    rig.sim().inject(Failure::every("cuCtxSynchronize"));
+    assert_eq!(three_calls(), ["UNKNOWN"; 3]);
+    rig.sim().clear_failures();
+    assert_eq!(three_calls(), ["SUCCESS"; 3]);
+    Ok(())
+}
+
+fn a_sticky_failure_loses_queued_work_and_fails_every_library(env: &Env) -> Result<()> {
+    unsafe extern "C" fn raise(flag: *mut c_void) {
+        store(flag as u64, &[1_u8]);
+    }
+    let rig = Rig::new(env)?;
+    let (stream, flag) = (rig.stream(), rig.pinned(&[0_u8]));
+    let (cublas, handle) = rig.blas(stream)?;
+    ok!(rig, cuLaunchHostFunc(stream, Some(raise), flag as _));
+    rig.sim()
+        .inject(Failure::next("cuStreamQuery").code(719).sticky());
+    returns!(LAUNCH_FAILED, rig, cuStreamQuery(stream));
+    returns!(ILLEGAL_ADDRESS, rig, cuStreamSynchronize(stream));
+    returns!(EXECUTION_FAILED, cublas, cublasSetStream_v2(handle, stream));
+    rig.expect_reports(&[]);
+    assert_eq!(load::<u8>(flag, 1), [0]);
+    Ok(())
+}
+
+fn what_a_failed_free_leaves_is_no_leak(_: &Env) -> Result<()> {
+    let sim = Sim::new();
+    Rig::on(&sim).map(|rig| {
+        rig.alloc(100);
+        sim.inject(Failure::next("cuMemFree_v2"));
+    })?;
+    assert_eq!(sim.usage().live_bytes(MemoryKind::Device), 100);
+    Ok(())
+}
+
+fn a_misspelt_function_is_not_taken_for_an_unused_one(_: &Env) -> Result<()> {
+    assert!(std::panic::catch_unwind(|| Sim::new().calls_to("cuMemAlloc")).is_err());
+    assert!(std::panic::catch_unwind(|| Sim::new().inject(Failure::next("cuMemAlloc"))).is_err());
+    Ok(())
+}
+
+fn tf32_faults_on_a_table_of_misaligned_matrices(env: &Env) -> Result<()> {
+    let rig = Rig::new(env)?;
+    let (stream, input) = (rig.stream(), rig.device(&[1.0_f32; 2]) + 4);
+    let (a, c) = (rig.device(&[input]) as _, rig.device(&[rig.alloc(4)]) as _);
+    let (cublas, handle) = rig.blas(stream)?;
+    for (math, status) in [
+        (cublasMath_t::CUBLAS_DEFAULT_MATH, "SUCCESS"),
+        (
+            cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH,
+            "MISALIGNED_ADDRESS",
+        ),
+    ] {
+        ok!(cublas, cublasSetMathMode(handle, math));
+        ok!(
+            cublas,
+            cublasSgemmBatched(
+                handle, PLAIN, PLAIN, 1, 1, 1, &1.0, a, 1, a, 1, &0.0, c, 1, 1
+            )
+        );
+        assert_eq!(
+            [(); 2].map(|()| status!(rig, cuStreamSynchronize(stream))),
+            [status; 2]
+        );
+    }
+    Ok(())
+}
+
+fn a_machine_that_is_powered_off_only_fails(env: &Env) -> Result<()> {
+    let rig = Rig::new(env)?;
+    let (stream, block) = (rig.stream(), rig.alloc(64));
+    ok!(rig, cuMemsetD8Async(block, 0, 64, stream));
+    // SAFETY: the machine has no pinned or managed memory.
+    unsafe { rig.sim().power_off() };
+    returns!(ILLEGAL_ADDRESS, rig, cuStreamSynchronize(stream));
+    assert_eq!(rig.sim().usage().live_bytes(MemoryKind::Device), 64);
+    Ok(())
+}
+
+register! {
+    sim: [
+        the_nth_call_fails_once_counting_every_library,
+        a_named_call_fails_next_time_or_every_time,
+        a_sticky_failure_loses_queued_work_and_fails_every_library,
+        what_a_failed_free_leaves_is_no_leak,
+        a_misspelt_function_is_not_taken_for_an_unused_one,
+        tf32_faults_on_a_table_of_misaligned_matrices,
+        a_machine_that_is_powered_off_only_fails,
+    ],
+}
