@@ -123,10 +123,10 @@ impl Heap {
                 break;
             };
             Fence(oldest).wait()?;
-            self.sweep(None, |other| other == key);
+            self.sweep(|other| other == key);
         }
         let reused = take().or_else(|| {
-            self.sweep(None, in_space);
+            self.sweep(in_space);
             take()
         });
         if let Some(address) = reused {
@@ -151,7 +151,7 @@ impl Heap {
                 break;
             };
             Fence(oldest).wait()?;
-            self.sweep(None, in_space);
+            self.sweep(in_space);
             if let Some(address) = take() {
                 return Ok(address);
             }
@@ -225,7 +225,7 @@ impl Heap {
         let on_device = |key| !matches!(key, LaneKey::Slab(_, Space::Pinned));
         let open = self.state().retired.all(on_device);
         open.wait()?;
-        self.sweep(None, on_device);
+        self.sweep(on_device);
         self.free_idle_slabs(Space::Device);
         self.free_idle_slabs(Space::Managed);
         self.pool.as_ref().map_or(Ok(()), |pool| {

@@ -84,7 +84,7 @@ impl Pool {
     #[doc(alias = "cudaMemPoolTrimTo", alias = "empty_cache")]
     pub fn trim(&self) -> Result<()> {
         let heap = self.device.heap();
-        heap.sweep_all(None);
+        heap.sweep_all();
         heap.free_idle_slabs(self.space);
         if self.space == Space::Device {
             heap.context.unload_modules()?;

@@ -156,17 +156,18 @@ impl Heap {
         budget
     }
 
-    pub(super) fn sweep(&self, stream: Option<&StreamCore>, wanted: impl Fn(LaneKey) -> bool) {
+    pub(super) fn sweep(&self, wanted: impl Fn(LaneKey) -> bool) {
         let mut state = self.state();
         let released = state.retired.sweep_all(wanted);
         let released = state.settle(released);
         drop(state);
-        self.dispose(stream, released);
+        self.dispose(None, released);
     }
 
-    /// Releases every retired block whose work has finished.
-    pub(crate) fn sweep_all(&self, stream: Option<&StreamCore>) {
-        self.sweep(stream, |_| true);
+    /// Releases every retired block whose work has finished. It enqueues nothing on a user's
+    /// stream, so one that was just synchronized stays idle.
+    pub(crate) fn sweep_all(&self) {
+        self.sweep(|_| true);
     }
 
     /// Moves the spare blocks to the retire list, and releases those that are no longer in use.
@@ -178,7 +179,7 @@ impl Heap {
             .into_iter()
             .for_each(|spare| state.retire(spare));
         drop(state);
-        self.sweep(None, |key| matches!(key, LaneKey::Pool(_)));
+        self.sweep(|key| matches!(key, LaneKey::Pool(_)));
     }
 
     pub(super) fn free_idle_slabs(&self, space: Space) {
@@ -207,7 +208,7 @@ impl Drop for Heap {
         let released = self.state().settle(released);
         self.dispose(None, released);
         // Blocks whose first free failed are back on the list.
-        self.sweep_all(None);
+        self.sweep_all();
         quietly(|| self.context.synchronize());
         [Space::Device, Space::Pinned, Space::Managed]
             .into_iter()

@@ -166,7 +166,7 @@ impl Stream {
         unsafe { call!(scope.driver, cuStreamSynchronize(self.as_raw())) }?;
         timeline.advance(newest);
         drop(scope);
-        self.device.heap().sweep_all(Some(&self.core));
+        self.device.heap().sweep_all();
         Ok(())
     }
 
