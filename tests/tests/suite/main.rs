@@ -2,6 +2,7 @@
 
 mod conformance;
 mod harness;
+mod model;
 mod raw_hazards;
 mod raw_kernels;
 mod simulator;

@@ -1,0 +1,186 @@
+//! Steps that launch kernels and multiply matrices.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
+use cuda_copy::{LaunchConfig, MatRef, Slice};
+use fastrand::Rng;
+
+use super::batches::carve;
+use super::turn::{Turn, pick, place};
+use super::world::{Entry, Lane};
+
+/// The bytes of `count` words at some place in `entry`, which has room for them.
+fn place_words(rng: &mut Rng, count: usize, entry: &Entry) -> Range<usize> {
+    let words = place(rng, count, entry.len() / 4);
+    4 * words.start..4 * words.end
+}
+
+impl Entry {
+    fn words<T: Pod>(&self, bytes: &Range<usize>) -> Result<Slice<'_, T>> {
+        Ok(self.buffer.slice(bytes.clone())?.cast()?)
+    }
+
+    fn model<T: Pod>(&self, bytes: &Range<usize>) -> Vec<T> {
+        pod_collect_to_vec(&self.bytes[bytes.clone()])
+    }
+
+    /// Makes a range hold small natural numbers as `f32`, whose products are exact in any order.
+    fn make_exact(&mut self, rng: &mut Rng, lane: &Lane, bytes: &Range<usize>) -> Result<()> {
+        let is_small = |value: &f32| f32::from(*value as u8).to_bits() == value.to_bits();
+        if !self.model(bytes).iter().all(is_small) {
+            let values: Vec<_> = (0..bytes.len() / 4)
+                .map(|_| f32::from(rng.u8(..5)))
+                .collect();
+            let dst = self.buffer.slice_mut(bytes.clone())?.cast()?;
+            lane.queue.write(dst, &values)?;
+            self.bytes[bytes.clone()].copy_from_slice(cast_slice(&values));
+        }
+        Ok(())
+    }
+
+    fn set_to_sums(&mut self, bytes: Range<usize>, words: Vec<u32>, addend: u32) {
+        let sums: Vec<_> = words.iter().map(|word| word.wrapping_add(addend)).collect();
+        self.bytes[bytes].copy_from_slice(cast_slice(&sums));
+    }
+}
+
+fn grid() -> LaunchConfig {
+    LaunchConfig::new(2, 64)
+}
+
+pub fn launch(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, b, .. } = turn;
+    let count = rng.usize(..=(a.len().min(b.len()) / 4).min(256));
+    let (to, from) = (place_words(rng, count, a), place_words(rng, count, b));
+    let (dst, addend) = (a.buffer.slice_mut(to.clone())?.cast::<u32>()?, rng.u32(..));
+    let arguments = (dst, b.words::<u32>(&from)?, addend, count as u64);
+    // SAFETY: these are the kernel's parameters, and both slices have `count` elements.
+    unsafe { turn.lane.queue.launch(&turn.kernels.add, grid(), arguments) }?;
+    a.set_to_sums(to, b.model(&from), addend);
+    Ok(())
+}
+
+pub fn launch_reading_pointers(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, b, c, .. } = turn;
+    let count = rng.usize(1..5);
+    let len = rng.usize(..=((a.len() / count).min(b.len()).min(c.len()) / 4).min(64));
+    let (mut sources, mut stacked) = (Vec::new(), Vec::new());
+    for _ in 0..count {
+        let source = pick(rng, [&**b, &**c]);
+        let from = place_words(rng, len, source);
+        sources.push(source.words::<u32>(&from)?);
+        stacked.extend_from_slice(&source.bytes[from]);
+    }
+    let (queue, maker) = (&turn.lane.queue, pick(rng, [&turn.lane, &turn.other]));
+    let table = maker.queue.pointer_array(sources)?;
+    let dims = maker.queue.upload(&[count as u64, len as u64])?;
+    let to = place_words(rng, count * len, a);
+    let dst = a.buffer.slice_mut(to.clone())?.cast::<u32>()?;
+    // SAFETY: the table lists `count` arrays of `len` elements, and `dst` has room for them all.
+    unsafe { queue.launch(&turn.kernels.stack, grid(), (dst, &table, &dims)) }?;
+    a.bytes[to].copy_from_slice(&stacked);
+    Ok(())
+}
+
+pub fn launch_writing_pointers(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, b, .. } = turn;
+    let len = rng.usize(..=(a.len().min(b.len()) / 4).min(64));
+    let (first, second) = (place_words(rng, len, a), place_words(rng, len, b));
+    let targets = [
+        a.buffer.slice_mut(first.clone())?.cast::<u32>()?,
+        b.buffer.slice_mut(second.clone())?.cast()?,
+    ];
+    let (queue, maker) = (&turn.lane.queue, pick(rng, [&turn.lane, &turn.other]));
+    let (table, addend) = (maker.queue.pointer_array_mut(targets)?, rng.u32(..));
+    let arguments = (&table, 2_u64, len as u64, addend);
+    // SAFETY: the table lists two distinct arrays of `len` elements.
+    unsafe { queue.launch(&turn.kernels.bump_each, grid(), arguments) }?;
+    drop(table);
+    for (entry, range) in [(a, first), (b, second)] {
+        entry.set_to_sums(range.clone(), entry.model(&range), addend);
+    }
+    Ok(())
+}
+
+pub fn gemm(turn: &mut Turn<'_>) -> Result<()> {
+    multiply(turn, None)
+}
+
+pub fn gemm_batched(turn: &mut Turn<'_>) -> Result<()> {
+    let count = turn.rng.usize(1..6);
+    multiply(turn, Some(count))
+}
+
+/// Where `count` matrices of `each` elements lie in `entry`: disjoint, in order, and evenly spaced
+/// or not. `None` if they do not fit.
+fn lay_out(
+    rng: &mut Rng,
+    (count, each): (usize, usize),
+    even: bool,
+    entry: &Entry,
+) -> Option<Vec<Range<usize>>> {
+    let (mut ranges, mut end) = (Vec::new(), pick(rng, [0, 0, 0, 4, 64]));
+    for _ in 0..count {
+        ranges.push(end..end + 4 * each);
+        end += 4 * each;
+        if !even {
+            end = end.next_multiple_of(16) + pick(rng, [0, 0, 16, 32, 4]);
+        }
+    }
+    (end <= entry.len()).then_some(ranges)
+}
+
+/// The first buffer's matrices become alpha × the second's × the third's + beta × themselves.
+fn multiply(turn: &mut Turn<'_>, batch: Option<usize>) -> Result<()> {
+    let Turn { rng, a, b, c, .. } = turn;
+    let (out, left, right) = (a, b, c);
+    let [m, n, k] = [(); 3].map(|()| rng.usize(1..5));
+    let (count, even, transposed) = (batch.unwrap_or(1), rng.bool(), rng.bool());
+    let [alpha, beta] = [pick(rng, [1.0_f32, 2.0]), pick(rng, [0.0, 1.0])];
+    let right_count = pick(rng, [count, count, 1]);
+    let (Some(outs), Some(lefts), Some(rights)) = (
+        lay_out(rng, (count, m * n), even, out),
+        lay_out(rng, (count, m * k), even, left),
+        lay_out(rng, (right_count, k * n), even, right),
+    ) else {
+        return Ok(());
+    };
+    let whole = |ranges: &[Range<usize>]| ranges[0].start..ranges[ranges.len() - 1].end;
+    left.make_exact(rng, &turn.other, &whole(&lefts))?;
+    right.make_exact(rng, &turn.lane, &whole(&rights))?;
+    if beta != 0.0 {
+        out.make_exact(rng, &turn.other, &whole(&outs))?;
+    }
+
+    let (down, across) = if transposed { (1, k) } else { (n, 1) };
+    let (mut lhs, mut rhs, mut results) = (Vec::new(), Vec::new(), Vec::new());
+    for range in &lefts {
+        lhs.push(left.words::<f32>(range)?.matrix(m, k)?);
+    }
+    for range in &rights {
+        let words = right.words::<f32>(range)?;
+        rhs.push(MatRef::with_strides(words, k, n, down, across)?);
+    }
+    for part in carve(out.buffer.as_slice_mut(), outs.iter().cloned())? {
+        results.push(part.cast::<f32>()?.matrix_mut(m, n)?);
+    }
+    let queue = &turn.lane.queue;
+    match batch {
+        Some(_) => queue.gemm_batched(alpha, lhs, rhs, beta, results)?,
+        None => queue.gemm(alpha, lhs[0], rhs[0], beta, results.remove(0))?,
+    };
+
+    for (index, range) in outs.into_iter().enumerate() {
+        let lhs = left.model::<f32>(&lefts[index]);
+        let rhs = right.model::<f32>(&rights[index % right_count]);
+        let mut values = out.model::<f32>(&range);
+        for (at, value) in values.iter_mut().enumerate() {
+            let terms = (0..k).map(|i| lhs[at / n * k + i] * rhs[i * down + at % n * across]);
+            *value = alpha * terms.sum::<f32>() + if beta == 0.0 { 0.0 } else { *value };
+        }
+        out.bytes[range].copy_from_slice(cast_slice(&values));
+    }
+    Ok(())
+}
