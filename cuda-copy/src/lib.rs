@@ -36,6 +36,7 @@
 //! The types of `cuda-rt` are re-exported, so this is the only dependency that a program needs.
 
 mod batch;
+mod doctor;
 mod gemm;
 mod host;
 mod options;
@@ -50,12 +51,13 @@ pub use cuda_rt::{
     Module, Operation, Output, Pitch, Platform, Pod, Pool, PoolUsage, Rejected, Result, Slice,
     SliceMut, Space, Stream, Submission, Timestamp, bf16, bytemuck, cudart, f16, half, sys,
 };
+pub use doctor::{Diagnosis, diagnose};
 pub use options::QueueOptions;
 pub use pointers::PointerArray;
 pub use queue::{Download, DownloadFuture, Downloaded, Queue, QueueFuture};
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
-    shareable::<(Queue, QueueOptions, QueueFuture, PointerArray)>();
+    shareable::<(Diagnosis, Queue, QueueOptions, QueueFuture, PointerArray)>();
     shareable::<(Download<f32>, DownloadFuture<f32>, Downloaded<f32>)>();
 };

@@ -20,7 +20,7 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 8;
 struct Loaded(OnceLock<Option<Kernel>>);
 
 /// The kernel, unless the driver cannot load it (it may have no compiler, for one).
-pub(super) fn load(device: &Device) -> Option<Kernel> {
+pub(crate) fn load(device: &Device) -> Option<Kernel> {
     let loaded = device.local::<Loaded>();
     if let Some(known) = loaded.0.get() {
         return known.clone();

@@ -2,7 +2,7 @@
 
 mod blocks;
 mod copy_many;
-mod kernel;
+pub(crate) mod kernel;
 mod plan;
 mod run;
 mod write_many;

@@ -1,6 +1,7 @@
 //! The integration suite. It runs on the simulator, or on a GPU with `CUDA_TEST_BACKEND=gpu`.
 
 mod conformance;
+mod doctor;
 mod harness;
 mod model;
 mod raw_hazards;
