@@ -7,7 +7,11 @@ use anyhow::{Context, Result};
 use super::{cache, output::write_or_check};
 use crate::tool::{run_tool, workspace_root};
 
-const SOURCES: [&str; 2] = ["kernels/src/segments.cu", "tests/kernels/suite.cu"];
+const SOURCES: [&str; 3] = [
+    "tests/examples/custom_kernel/stack.cu",
+    "kernels/src/segments.cu",
+    "tests/kernels/suite.cu",
+];
 
 /// The oldest CUDA that we support. A driver refuses PTX from a compiler newer than itself.
 const NVCC_VERSION: &str = "12.0.76";
