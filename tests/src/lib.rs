@@ -11,6 +11,7 @@
 
 mod harness;
 pub mod kernels;
+mod manual;
 pub mod raw;
 
 pub use harness::{Env, Hold, Kind, Test, main, simulate, skip};
