@@ -1,0 +1,198 @@
+//! What a case works with: the contenders, the clock, and the way to report a row.
+
+use anyhow::{Context, Result, ensure};
+use cuda_copy::{Buffer, Device, Kernel, Module, Pod, Queue, QueueOptions, Space, Stream};
+use cuda_copy_tests::kernels;
+
+use crate::args::{Args, Setting};
+use crate::host::Host;
+use crate::peers::{Cudarc, Raw};
+use crate::rig::Rig;
+use crate::row::{Figure, Goal, Row};
+use crate::timing::Timer;
+use crate::worker::Message;
+
+pub struct Bench<'a> {
+    /// The name of the running case.
+    pub case: String,
+    pub smoke: bool,
+    pub host: Host,
+    pub timer: Timer,
+    /// For work off the clock. It has a single stream, which the raw calls use too.
+    pub setup: Queue,
+    settings: &'a [Setting],
+    module: Module,
+    raw: Raw<'a>,
+}
+
+/// Our result with each setting.
+pub type Ours<'a, T = Figure> = Vec<(&'a str, T)>;
+
+pub struct Peer {
+    name: &'static str,
+    /// `None` for cudarc on the simulator, which it cannot load.
+    outcome: Option<Result<Figure>>,
+}
+
+impl Peer {
+    pub fn new(name: &'static str, outcome: Result<Figure>) -> Self {
+        Self {
+            name,
+            outcome: Some(outcome),
+        }
+    }
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(device: &'a Device, args: &'a Args, host_bytes: usize) -> Result<Self> {
+        let stream = Stream::new(device)?;
+        Ok(Self {
+            case: String::new(),
+            smoke: args.smoke,
+            host: Host::new(host_bytes),
+            timer: Timer::new(args.smoke),
+            setup: Queue::from_stream(&stream),
+            settings: &args.settings,
+            // SAFETY: this is nvcc's output for our own kernels.
+            module: unsafe { Module::load(device, kernels::PTX.to_bytes()) }?,
+            raw: Raw::new(device, stream)?,
+        })
+    }
+
+    /// `full` on a GPU, and at most `tiny` on the simulator.
+    pub fn scale(&self, full: usize, tiny: usize) -> usize {
+        if self.smoke { full.min(tiny) } else { full }
+    }
+
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        Ok(self.module.kernel(name)?)
+    }
+
+    /// A finished buffer with these contents, and its address.
+    pub fn place<T: Pod>(&self, space: Space, contents: &[T]) -> Result<(Buffer<T>, u64)> {
+        let mut buffer = Buffer::new(self.setup.stream(), space, contents.len())?;
+        self.setup.write(&mut buffer, contents)?;
+        let address = self.address(&buffer)?;
+        Ok((buffer, address))
+    }
+
+    /// Waits for the setup, after which a peer may use the address without a fence.
+    pub fn address<T: Pod>(&self, buffer: &Buffer<T>) -> Result<u64> {
+        self.setup.synchronize()?;
+        Ok(self.setup.stream().operation().read(buffer)?)
+    }
+
+    /// Shows `look` the contents, fetched by the stream's simple copy and not by the queue being timed.
+    pub fn inspect<T: Pod>(
+        &self,
+        buffer: &Buffer<T>,
+        look: impl FnOnce(&[T]) -> bool,
+    ) -> Result<bool> {
+        if buffer.space() == Space::Pinned {
+            return Ok(look(buffer.view()?));
+        }
+        let mut sink = self.host.sink(buffer.len() * size_of::<T>(), 0);
+        let contents = bytemuck::cast_slice_mut(&mut sink);
+        self.setup.stream().read_blocking(contents, buffer)?;
+        Ok(look(contents))
+    }
+
+    /// Times a step that writes `rig`, then checks one more call. The step waits for its own work.
+    pub fn time<R: Rig>(
+        &self,
+        rig: &mut R,
+        mut step: impl FnMut(&mut R, usize) -> Result<()>,
+    ) -> Result<Figure> {
+        let figure = self.timer.sample(|turn| step(rig, turn))?;
+        let turn = self.timer.next_turn();
+        rig.poison(self, turn)?;
+        step(rig, turn)?;
+        ensure!(rig.is_right(self, turn)?, "wrong result");
+        Ok(figure)
+    }
+
+    /// Times a step that returns its result, then checks one more call.
+    pub fn time_output<O>(
+        &self,
+        mut step: impl FnMut(usize) -> Result<O>,
+        is_right: impl FnOnce(O, usize) -> Result<bool>,
+    ) -> Result<Figure> {
+        let figure = self.timer.sample(&mut step)?;
+        let turn = self.timer.next_turn();
+        ensure!(is_right(step(turn)?, turn)?, "wrong result");
+        Ok(figure)
+    }
+
+    /// Runs our side on a new queue for each setting.
+    pub fn ours<T>(&self, mut run: impl FnMut(&Queue) -> Result<T>) -> Result<Ours<'a, T>> {
+        let run = |setting: &'a Setting| {
+            let outcome = run(&self.queue(setting.options.clone())?);
+            let label = setting.label.as_str();
+            Ok((
+                label,
+                outcome.with_context(|| format!("ours {label}").trim_end().to_owned())?,
+            ))
+        };
+        self.settings.iter().map(run).collect()
+    }
+
+    pub fn queue(&self, options: QueueOptions) -> Result<Queue> {
+        Ok(options.open(self.setup.device())?)
+    }
+
+    pub fn raw(&self, name: &'static str, run: impl FnOnce(&Raw) -> Result<Figure>) -> Peer {
+        Peer::new(name, self.raw.with_context(|| run(&self.raw)))
+    }
+
+    pub fn cudarc(&self, run: impl FnOnce(&Cudarc) -> Result<Figure>) -> Peer {
+        let outcome = (!self.smoke).then(|| self.raw.with_context(|| run(Cudarc::shared()?)));
+        Peer {
+            name: "cudarc",
+            outcome,
+        }
+    }
+
+    /// Reports a row for each setting. A peer that failed leaves our figure standing.
+    pub fn compare(&self, ours: &Ours, peer: Peer, goal: Goal) {
+        let Some(outcome) = peer.outcome else { return };
+        for (setting, figure) in ours {
+            let mut row = Row {
+                peer_name: peer.name.into(),
+                ..self.row(setting, figure)
+            };
+            match &outcome {
+                Ok(theirs) => {
+                    row.judge(figure.value, theirs.value, goal);
+                    row.peer = Some(match figure.moved {
+                        Some(bytes) => theirs.clone().moving(bytes),
+                        None => theirs.clone(),
+                    });
+                }
+                Err(error) => {
+                    row.verdict = "ERROR".into();
+                    row.error = Some(format!("{}: {error:#}", peer.name));
+                }
+            }
+            Message::Row(Box::new(row)).send();
+        }
+    }
+
+    /// Reports a figure that has no peer, though it may have a limit.
+    pub fn record(&self, what: &str, setting: &str, figure: &Figure, limit: Option<Figure>) {
+        let mut row = self.row(setting, figure);
+        row.case += what;
+        if let Some(limit) = limit {
+            row.conclude(format!("≤ {}", limit.text), figure.value <= limit.value);
+        }
+        Message::Row(Box::new(row)).send();
+    }
+
+    fn row(&self, setting: &str, figure: &Figure) -> Row {
+        Row {
+            case: self.case.clone(),
+            setting: setting.into(),
+            ours: Some(figure.clone()),
+            ..Row::default()
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Many small copies in one call.
+
+use anyhow::Result;
+use cuda_copy::{Queue, QueueOptions, Space};
+
+use super::transfers::link;
+use crate::KIB;
+use crate::bench::{Bench, Peer};
+use crate::host::shuffled;
+use crate::rig::{POISON, Target};
+use crate::row::Figure;
+use crate::row::Goal::{self, Record, Speed};
+
+const BATCH_CALL: &str = "batch call";
+
+/// Copies of `size` bytes between the even blocks of two buffers, so that none has a neighbour to
+/// merge with.
+struct Scatter {
+    /// The block of the destination, and that of the source.
+    pairs: Vec<(usize, usize)>,
+    size: usize,
+}
+
+impl Scatter {
+    fn random(b: &Bench, count: usize, size: usize) -> Self {
+        let count = b.scale(count, 300);
+        let blocks = |seed| shuffled(count, seed).into_iter().map(|block| 2 * block);
+        Self {
+            pairs: blocks(1).zip(blocks(2)).collect(),
+            size,
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        self.pairs.len() * self.size
+    }
+
+    fn source<'a>(&self, b: &'a Bench, turn: usize) -> &'a [u8] {
+        b.host.source(2 * self.bytes(), turn)
+    }
+
+    fn block<'a>(&self, bytes: &'a [u8], index: usize) -> &'a [u8] {
+        &bytes[index * self.size..][..self.size]
+    }
+
+    fn addresses(&self, dst: u64, src: u64) -> impl Iterator<Item = (u64, u64)> {
+        let at = |base, block| base + (block * self.size) as u64;
+        self.pairs
+            .iter()
+            .map(move |&(to, from)| (at(dst, to), at(src, from)))
+    }
+
+    /// The destination, whose odd blocks must stay as they were. A source in a buffer does not rotate.
+    fn target<'a>(&'a self, b: &'a Bench, space: Space, rotates: bool) -> Result<Target<'a, u8>> {
+        let gap = vec![POISON; self.size];
+        Target::new(b, space, 2 * self.bytes(), move |found, turn| {
+            let source = self.source(b, if rotates { turn } else { 0 });
+            self.pairs.iter().all(|&(to, from)| {
+                self.block(found, to) == self.block(source, from)
+                    && self.block(found, to + 1) == gap
+            })
+        })
+    }
+
+    /// Each write's offset and bytes.
+    fn writes<'a>(&'a self, b: &'a Bench, turn: usize) -> impl Iterator<Item = (usize, &'a [u8])> {
+        let source = self.source(b, turn);
+        self.pairs
+            .iter()
+            .map(move |&(to, from)| (to * self.size, self.block(source, from)))
+    }
+
+    fn time_writes(&self, b: &Bench, queue: &Queue) -> Result<Figure> {
+        b.time(&mut self.target(b, Space::Device, true)?, |dst, turn| {
+            Ok(queue
+                .write_many(&mut dst.buffer, self.writes(b, turn))?
+                .wait()?)
+        })
+    }
+
+    fn time_blocks(&self, b: &Bench, queue: &Queue, dst: Space, src: Space) -> Result<Figure> {
+        let (src, _) = b.place(src, self.source(b, 0))?;
+        b.time(&mut self.target(b, dst, false)?, |dst, _| {
+            Ok(queue
+                .copy_blocks(&mut dst.buffer, &src, self.size, self.pairs.iter().copied())?
+                .wait()?)
+        })
+    }
+}
+
+pub fn write_many(b: &Bench, size: usize, over_cudarc: Goal, over_batch: Goal) -> Result<()> {
+    let scatter = Scatter::random(b, 10_000, size);
+    let ours = b.ours(|queue| scatter.time_writes(b, queue))?;
+    let mut dst = scatter.target(b, Space::Device, true)?;
+    let cudarc = b.cudarc(|cudarc| {
+        // SAFETY: the length is the buffer's, and each side waits for its work on it.
+        let mut slice = unsafe { cudarc.borrow::<u8>(dst.address, dst.buffer.len()) };
+        b.time(&mut dst, |_, turn| {
+            for (offset, src) in scatter.writes(b, turn) {
+                cudarc
+                    .stream
+                    .memcpy_htod(src, &mut slice.slice_mut(offset..offset + size))?;
+            }
+            Ok(cudarc.stream.synchronize()?)
+        })
+    });
+    b.compare(&ours, cudarc, over_cudarc);
+    let batch = b.raw(BATCH_CALL, |raw| {
+        b.time(&mut dst, |dst, turn| {
+            let src = scatter.source(b, turn).as_ptr().expose_provenance() as u64;
+            // SAFETY: the blocks are distinct and within their buffers, which are idle.
+            unsafe { raw.copy_batch(scatter.addresses(dst.address, src), size) }
+        })
+    });
+    b.compare(&ours, batch, over_batch);
+    Ok(())
+}
+
+pub fn download_many(b: &Bench) -> Result<()> {
+    const SIZE: usize = 256;
+    let scatter = Scatter::random(b, 10_000, SIZE);
+    let offsets = || scatter.pairs.iter().map(|&(_, from)| from * SIZE);
+    let data = scatter.source(b, b.timer.next_turn());
+    let expected: Vec<u8> = offsets()
+        .flat_map(|at| &data[at..at + SIZE])
+        .copied()
+        .collect();
+    let (src, from) = b.place(Space::Device, data)?;
+    let ours = b.ours(|queue| {
+        let step = |_| {
+            let slices = offsets().map(|at| src.slice(at..at + SIZE).expect("within the buffer"));
+            Ok(queue.download_many(slices)?.wait()?)
+        };
+        b.time_output(step, |found, _| Ok(*found == *expected))
+    })?;
+    let mut dst = Target::new(b, Space::Pinned, expected.len(), |found: &[u8], _| {
+        found == expected
+    })?;
+    let batch = b.raw(BATCH_CALL, |raw| {
+        b.time(&mut dst, |dst, _| {
+            let pairs = (dst.address..)
+                .step_by(SIZE)
+                .zip(offsets().map(|at| from + at as u64));
+            // SAFETY: the blocks are distinct and within their buffers, which are idle.
+            unsafe { raw.copy_batch(pairs, SIZE) }
+        })
+    });
+    b.compare(&ours, batch, Speed(8.0));
+    Ok(())
+}
+
+pub fn copy_blocks(b: &Bench, dst: Space, src: Space) -> Result<()> {
+    let scatter = Scatter::random(b, 10_000, 4 * KIB);
+    let bytes = scatter.bytes();
+    let ours = b.ours(|queue| Ok(scatter.time_blocks(b, queue, dst, src)?.moving(bytes)))?;
+    if dst != src {
+        b.compare(&ours, link(b, "pinned rate", dst, src, bytes), Speed(0.6));
+        return Ok(());
+    }
+    let (_src, from) = b.place(src, scatter.source(b, 0))?;
+    let mut dst = scatter.target(b, dst, false)?;
+    let batch = b.raw(BATCH_CALL, |raw| {
+        // SAFETY: the blocks are distinct and within their buffers, which are idle.
+        b.time(&mut dst, |dst, _| unsafe {
+            raw.copy_batch(scatter.addresses(dst.address, from), scatter.size)
+        })
+    });
+    b.compare(&ours, batch, Speed(100.0));
+    Ok(())
+}
+
+/// `copy_many` as planned, against each route forced. A ratio well under 1 is a wrong choice.
+pub fn routes(b: &Bench, [dst, src]: [Space; 2], count: usize, size: usize) -> Result<()> {
+    let (count, size) = (b.scale(count, 8), b.scale(size, 128 * KIB));
+    let scatter = Scatter {
+        pairs: (0..count).map(|block| (2 * block, 2 * block)).collect(),
+        size,
+    };
+    let (src, _) = b.place(src, scatter.source(b, 0))?;
+    let mut dst = scatter.target(b, dst, false)?;
+    let mut time = |queue: &Queue| {
+        b.time(&mut dst, |dst, _| {
+            let pairs = dst
+                .buffer
+                .as_slice_mut()
+                .chunks(size)?
+                .zip(src.as_slice().chunks(size)?);
+            Ok(queue.copy_many(pairs.step_by(2))?.wait()?)
+        })
+    };
+    let ours = b.ours(&mut time)?;
+    for (name, options) in [
+        ("by driver", QueueOptions::new().kernel_from(usize::MAX)),
+        (
+            "by kernel",
+            QueueOptions::new().kernel_from(1).kernel_below(size + 1),
+        ),
+    ] {
+        b.compare(&ours, Peer::new(name, time(&b.queue(options)?)), Record);
+    }
+    Ok(())
+}
+
+pub fn scale_writes(b: &Bench) -> Result<()> {
+    scale(b, |scatter, queue| scatter.time_writes(b, queue))
+}
+
+pub fn scale_blocks(b: &Bench) -> Result<()> {
+    scale(b, |scatter, queue| {
+        scatter.time_blocks(b, queue, Space::Device, Space::Device)
+    })
+}
+
+/// The time per copy in a batch of 1,000,000, against that in one of 100,000.
+fn scale(b: &Bench, time: impl Fn(&Scatter, &Queue) -> Result<Figure>) -> Result<()> {
+    let scatters = [1_000_000, 100_000].map(|count| Scatter::random(b, count, 64));
+    let per_copy =
+        |scatter: &Scatter, queue: &Queue| Ok(time(scatter, queue)?.per(scatter.pairs.len()));
+    let both = b.ours(|queue| {
+        Ok((
+            per_copy(&scatters[0], queue)?,
+            per_copy(&scatters[1], queue),
+        ))
+    })?;
+    for (setting, (long, short)) in both {
+        b.compare(
+            &vec![(setting, long)],
+            Peer::new("of 100,000", short),
+            Record,
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,217 @@
+//! Small operations, where the bookkeeping of each call shows.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use anyhow::Result;
+use cuda_copy::{Buffer, LaunchConfig, Space};
+use cuda_copy_tests::kernels::{ADD_U32, SUM_U32};
+use cuda_copy_tests::raw::check;
+use cudarc::driver::{CudaSlice, PushKernelArg};
+
+use crate::bench::{Bench, Peer};
+use crate::rig::Target;
+use crate::row::Goal::{Cost, Record, Speed};
+
+/// The elements of a small buffer, and the threads of the one block that works on it.
+const LEN: usize = 256;
+const CUDARC_BLOCK: cudarc::driver::LaunchConfig = cudarc::driver::LaunchConfig {
+    grid_dim: (1, 1, 1),
+    block_dim: (LEN as u32, 1, 1),
+    shared_mem_bytes: 0,
+};
+
+fn words<'a>(b: &'a Bench, turn: usize) -> &'a [u32] {
+    bytemuck::cast_slice(b.host.source(4 * LEN, turn))
+}
+
+/// Each link allocates a buffer, launches a kernel from the last buffer into it, and drops that one.
+pub fn chain(b: &Bench) -> Result<()> {
+    let (links, kernel, data) = (b.scale(500, 5), b.kernel(ADD_U32)?, words(b, 0));
+    let (first, first_at) = b.place(Space::Device, data)?;
+    let mut last = Target::new(b, Space::Device, LEN, |found: &[u32], _| {
+        found
+            .iter()
+            .zip(data)
+            .all(|(found, start)| *found == start.wrapping_add(links as u32 + 1))
+    })?;
+
+    let ours = b.ours(|queue| {
+        // SAFETY: the arguments are the kernel's, and every buffer holds `LEN` elements.
+        let add = |dst: &mut Buffer<u32>, src: &Buffer<u32>| unsafe {
+            queue.launch(
+                &kernel,
+                LaunchConfig::new(1, LEN as u32),
+                (dst, src, 1_u32, LEN as u64),
+            )
+        };
+        b.time(&mut last, |last, _| {
+            let mut previous = None;
+            for _ in 0..links {
+                let mut next = queue.alloc(LEN)?;
+                add(&mut next, previous.as_ref().unwrap_or(&first))?;
+                previous = Some(next);
+            }
+            Ok(add(&mut last.buffer, previous.as_ref().unwrap_or(&first))?.wait()?)
+        })
+    })?;
+
+    let raw = b.raw("raw", |raw| {
+        let (driver, stream) = (raw.driver, raw.stream());
+        // Frees `src` after the launch, unless it is the start of the chain.
+        let add = |mut dst: u64, mut src: u64| {
+            let (mut addend, mut len) = (1_u32, LEN as u64);
+            let mut parameters: [*mut c_void; 4] = [
+                (&raw mut dst).cast(),
+                (&raw mut src).cast(),
+                (&raw mut addend).cast(),
+                (&raw mut len).cast(),
+            ];
+            let (function, parameters) = (kernel.as_raw(), parameters.as_mut_ptr());
+            // SAFETY: as for ours, and `src` is freed in stream order after its last use.
+            unsafe {
+                check(driver.cuLaunchKernel(
+                    function,
+                    1,
+                    1,
+                    1,
+                    LEN as u32,
+                    1,
+                    1,
+                    0,
+                    stream,
+                    parameters,
+                    null_mut(),
+                ))?;
+                if src != first_at {
+                    check(driver.cuMemFreeAsync(src, stream))?;
+                }
+            }
+            anyhow::Ok(dst)
+        };
+        b.time(&mut last, |last, _| {
+            let mut previous = first_at;
+            for _ in 0..links {
+                let mut next = 0;
+                // SAFETY: the pointer is to a local.
+                check(unsafe { driver.cuMemAllocAsync(&mut next, 4 * LEN, stream) })?;
+                previous = add(next, previous)?;
+            }
+            add(last.address, previous)?;
+            raw.synchronize()
+        })
+    });
+    b.compare(&ours, raw, Cost(1.3));
+
+    let cudarc = b.cudarc(|cudarc| {
+        let (stream, kernel) = (&cudarc.stream, cudarc.kernel(ADD_U32)?);
+        // SAFETY: both buffers hold `LEN` elements, and each side waits for its work on them.
+        let (first, mut end) = unsafe {
+            (
+                cudarc.borrow(first_at, LEN),
+                cudarc.borrow(last.address, LEN),
+            )
+        };
+        // SAFETY: as for ours.
+        let add = |dst: &mut CudaSlice<u32>, src: &CudaSlice<u32>| unsafe {
+            stream
+                .launch_builder(&kernel)
+                .arg(dst)
+                .arg(src)
+                .arg(&1_u32)
+                .arg(&(LEN as u64))
+                .launch(CUDARC_BLOCK)
+        };
+        b.time(&mut last, |_, _| {
+            let mut previous = None;
+            for _ in 0..links {
+                // SAFETY: the kernel writes every element before one is read.
+                let mut next = unsafe { stream.alloc(LEN) }?;
+                add(&mut next, previous.as_ref().unwrap_or(&*first))?;
+                previous = Some(next);
+            }
+            add(&mut end, previous.as_ref().unwrap_or(&*first))?;
+            Ok(stream.synchronize()?)
+        })
+    });
+    b.compare(&ours, cudarc, Speed(1.0));
+    Ok(())
+}
+
+/// Writes 1 KiB, sums it with a kernel, and reads the sum.
+pub fn round_trip(b: &Bench) -> Result<()> {
+    let kernel = b.kernel(SUM_U32)?;
+    let is_right =
+        |sum, turn| Ok(sum == [words(b, turn).iter().copied().fold(0, u32::wrapping_add)]);
+    let ours = b.ours(|queue| {
+        let (mut input, mut output) = (queue.alloc::<u32>(LEN)?, queue.alloc::<u32>(1)?);
+        let step = |turn| {
+            let mut sum = [0];
+            queue.write(&mut input, words(b, turn))?;
+            // SAFETY: the arguments are the kernel's, and the input holds `LEN` elements.
+            unsafe {
+                queue.launch(
+                    &kernel,
+                    LaunchConfig::new(1, LEN as u32),
+                    (&mut output, &input, LEN as u64),
+                )
+            }?;
+            queue.read(&mut sum, &output)?;
+            Ok(sum)
+        };
+        b.time_output(step, is_right)
+    })?;
+    let cudarc = b.cudarc(|cudarc| {
+        let (stream, kernel) = (&cudarc.stream, cudarc.kernel(SUM_U32)?);
+        let (mut input, mut output) = (
+            stream.alloc_zeros::<u32>(LEN)?,
+            stream.alloc_zeros::<u32>(1)?,
+        );
+        let step = |turn| {
+            let mut sum = [0];
+            stream.memcpy_htod(words(b, turn), &mut input)?;
+            // SAFETY: as for ours.
+            unsafe {
+                stream
+                    .launch_builder(&kernel)
+                    .arg(&mut output)
+                    .arg(&input)
+                    .arg(&(LEN as u64))
+                    .launch(CUDARC_BLOCK)
+            }?;
+            stream.memcpy_dtoh(&output, &mut sum[..])?;
+            Ok(sum)
+        };
+        b.time_output(step, is_right)
+    });
+    b.compare(&ours, cudarc, Speed(1.0));
+    Ok(())
+}
+
+/// A 4-byte download awaited under tokio, against waiting for it.
+pub fn awaited(b: &Bench) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    let data = words(b, 0);
+    let (src, _) = b.place(Space::Device, data)?;
+    let both = b.ours(|queue| {
+        let start = |turn: usize| queue.download(src.slice(turn % LEN..=turn % LEN)?);
+        let is_right =
+            |found: cuda_copy::Downloaded<u32>, turn: usize| Ok(*found == [data[turn % LEN]]);
+        let awaited = b.time_output(
+            |turn| Ok(runtime.block_on(start(turn)?.into_future())?),
+            is_right,
+        )?;
+        Ok((
+            awaited,
+            b.time_output(|turn| Ok(start(turn)?.wait()?), is_right),
+        ))
+    })?;
+    for (setting, (awaited, waited)) in both {
+        b.compare(
+            &vec![(setting, awaited)],
+            Peer::new("our wait", waited),
+            Record,
+        );
+    }
+    Ok(())
+}

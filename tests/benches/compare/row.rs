@@ -1,0 +1,183 @@
+//! The rows of the table, and their text.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{KIB, MIB};
+
+/// What a row must reach.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    /// The peer's figure over ours is at least this.
+    Speed(f64),
+    /// Our figure over the peer's is at most this.
+    Cost(f64),
+    /// The peer's figure over ours is only recorded.
+    Record,
+}
+
+/// A measured quantity.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Figure {
+    /// In seconds or bytes; the median, where there are samples.
+    pub value: f64,
+    pub text: String,
+    pub samples: Vec<f64>,
+    /// The bytes moved in that time, for a transfer.
+    pub moved: Option<usize>,
+}
+
+impl Figure {
+    pub fn seconds(samples: Vec<f64>) -> Self {
+        let mut sorted = samples.clone();
+        sorted.sort_by(f64::total_cmp);
+        let value = (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0;
+        let (unit, scale) = [("s", 1.0), ("ms", 1e3), ("µs", 1e6)]
+            .into_iter()
+            .find(|(_, scale)| value * scale >= 1.0)
+            .unwrap_or(("ns", 1e9));
+        let text = format!("{} {unit}", three_digits(value * scale));
+        Self {
+            value,
+            text,
+            samples,
+            moved: None,
+        }
+    }
+
+    pub fn memory(bytes: usize) -> Self {
+        Self {
+            value: bytes as f64,
+            text: format!("{} MiB", three_digits(bytes as f64 / MIB as f64)),
+            ..Self::default()
+        }
+    }
+
+    /// The time for each of `count` things that took this time together.
+    pub fn per(self, count: usize) -> Self {
+        Self::seconds(
+            self.samples
+                .iter()
+                .map(|time| time / count as f64)
+                .collect(),
+        )
+    }
+
+    /// Notes that `bytes` were moved in this time. Small transfers are still shown by their latency.
+    pub fn moving(mut self, bytes: usize) -> Self {
+        if bytes >= 256 * KIB {
+            self.text = format!("{} GB/s", three_digits(bytes as f64 / self.value / 1e9));
+        }
+        self.moved = Some(bytes);
+        self
+    }
+}
+
+fn three_digits(value: f64) -> String {
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    format!("{value:.decimals$}")
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Row {
+    pub case: String,
+    /// Empty for the default settings.
+    pub setting: String,
+    pub ours: Option<Figure>,
+    pub peer_name: String,
+    pub peer: Option<Figure>,
+    pub ratio: Option<f64>,
+    pub target: String,
+    /// `ok`, `MISS`, `ERROR`, or empty where there is no target.
+    pub verdict: String,
+    pub error: Option<String>,
+}
+
+impl Row {
+    pub fn failure(case: &str, error: String) -> Self {
+        Self {
+            case: case.into(),
+            verdict: "ERROR".into(),
+            error: Some(error),
+            ..Self::default()
+        }
+    }
+
+    /// Sets the ratio, the target and the verdict.
+    pub fn judge(&mut self, ours: f64, peer: f64, goal: Goal) {
+        let (speed, cost) = (peer / ours, ours / peer);
+        self.ratio = Some(if matches!(goal, Goal::Cost(_)) {
+            cost
+        } else {
+            speed
+        });
+        match goal {
+            Goal::Speed(least) => self.conclude(format!("≥ {least}"), speed >= least),
+            Goal::Cost(most) => self.conclude(format!("≤ {most}"), cost <= most),
+            Goal::Record => {}
+        }
+    }
+
+    pub fn conclude(&mut self, target: String, met: bool) {
+        self.target = target;
+        self.verdict = if met { "ok" } else { "MISS" }.into();
+    }
+
+    pub fn cells(&self) -> [String; 7] {
+        let text =
+            |figure: &Option<Figure>| figure.as_ref().map(|f| f.text.clone()).unwrap_or_default();
+        [
+            format!("{} {}", self.case, self.setting).trim_end().into(),
+            text(&self.ours),
+            self.peer_name.clone(),
+            text(&self.peer),
+            self.ratio.map(three_digits).unwrap_or_default(),
+            self.target.clone(),
+            self.verdict.clone(),
+        ]
+    }
+}
+
+pub const HEADINGS: [&str; 7] = [
+    "case",
+    "ours",
+    "peer",
+    "its figure",
+    "ratio",
+    "target",
+    "result",
+];
+
+/// The table in aligned columns, followed by the text of each error.
+pub fn table(rows: &[Row]) -> String {
+    let mut lines = vec![HEADINGS.map(String::from)];
+    lines.extend(rows.iter().map(Row::cells));
+    let widths: [usize; 7] = std::array::from_fn(|column| {
+        lines
+            .iter()
+            .map(|line| line[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
+    let mut text = String::new();
+    for line in lines {
+        let cells =
+            line.iter()
+                .zip(widths)
+                .enumerate()
+                .map(|(column, (cell, width))| match column {
+                    1 | 3 | 4 => format!("{cell:>width$} "),
+                    _ => format!("{cell:<width$} "),
+                });
+        text += cells.collect::<String>().trim_end();
+        text.push('\n');
+    }
+    text += "A ratio is our speed over the peer's; beside ≤, our time or memory over the peer's.\n";
+    text + &errors(rows)
+}
+
+/// A line for each row that failed.
+pub fn errors(rows: &[Row]) -> String {
+    rows.iter()
+        .filter_map(|row| Some(format!("{}: {:.300}\n", row.case, row.error.as_ref()?)))
+        .collect()
+}
