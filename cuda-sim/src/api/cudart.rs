@@ -66,6 +66,11 @@ export!(
         context::cuCtxSynchronize(call)
     }
 
+    fn cudaStreamSynchronize(call: &mut Call, stream: usize) -> Outcome {
+        call.runtime_context()?;
+        super::stream::cuStreamSynchronize(call, stream)
+    }
+
     fn cudaMalloc(call: &mut Call, out: Out<u64>, len: u64) -> Outcome {
         call.runtime_context()?;
         if len == 0 {
