@@ -2,11 +2,13 @@
 
 mod conformance;
 mod doctor;
+mod faults;
 mod harness;
 mod model;
 mod raw_hazards;
 mod raw_kernels;
 mod simulator;
+mod threads;
 
 fn main() -> std::process::ExitCode {
     cuda_copy_tests::main()

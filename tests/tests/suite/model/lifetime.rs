@@ -119,7 +119,7 @@ pub fn synchronize(turn: &mut Turn<'_>) -> Result<()> {
                 "a buffer is busy after its fence"
             );
         }
-        _ => drop(turn.a.buffer.is_ready()?),
+        _ => _ = turn.a.buffer.is_ready()?,
     }
     Ok(())
 }

@@ -58,7 +58,7 @@ const ROUTES: &[&str] = &[
     "cublasGemmStridedBatchedEx",
 ];
 
-fn setting(name: &str, default: u32) -> Result<u32> {
+pub fn setting(name: &str, default: u32) -> Result<u32> {
     std::env::var(name).map_or(Ok(default), |text| {
         text.parse()
             .with_context(|| format!("{name} is {text:?}: set it to a number"))
@@ -88,7 +88,7 @@ fn for_all<T: Debug>(
         .map_err(|failure| anyhow!("{failure}"))
 }
 
-fn run(world: &mut World, program: &Program) -> Result<()> {
+pub fn run(world: &mut World, program: &Program) -> Result<()> {
     for (index, step) in program.steps.iter().enumerate() {
         world
             .step(step)

@@ -28,7 +28,7 @@ pub struct Kernels {
 #[derive(Clone)]
 pub struct Machine {
     devices: Vec<Device>,
-    kernels: Vec<Kernels>,
+    pub kernels: Vec<Kernels>,
 }
 
 impl Machine {
@@ -108,6 +108,13 @@ impl Entry {
 
     pub fn len(&self) -> usize {
         self.bytes.len()
+    }
+
+    /// Reads by a new stream, so that only fences order the read.
+    fn contents(&self) -> Result<Vec<u8>, Error> {
+        let mut found = vec![0; self.buffer.len()];
+        Stream::new(self.buffer.device())?.read_blocking(&mut found, &self.buffer)?;
+        Ok(found)
     }
 }
 
@@ -216,14 +223,33 @@ impl World {
         self.apply(step)
     }
 
-    /// Compares every buffer and download with its model. Reads go by new streams, so that only
-    /// fences order them.
+    /// After a failed step, makes the model whatever the buffers hold, and drops the lost ones.
+    pub fn accept_contents(&mut self) -> Result<()> {
+        for entry in &mut self.entries {
+            match entry.contents() {
+                Ok(bytes) => entry.bytes = bytes,
+                Err(error) if error.call() == Some("cuEventRecord") => {
+                    *entry = Entry::empty(&self.around.lanes[0].queue)?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn drop_buffers(&mut self) -> Result<()> {
+        for entry in &mut self.entries {
+            *entry = Entry::empty(&self.around.lanes[0].queue)?;
+        }
+        Ok(())
+    }
+
+    /// Compares every buffer and download with its model.
     pub fn verify(&mut self) -> Result<()> {
         for (slot, entry) in self.entries.iter().enumerate() {
             if entry.len() > 0 {
-                let mut found = vec![0; entry.buffer.len()];
-                Stream::new(entry.buffer.device())?.read_blocking(&mut found, &entry.buffer)?;
-                expect_bytes(&found, &entry.bytes).with_context(|| format!("slot {slot}"))?;
+                expect_bytes(&entry.contents()?, &entry.bytes)
+                    .with_context(|| format!("slot {slot}"))?;
             }
         }
         for (download, expected) in self.around.downloads.drain(..) {

@@ -1,0 +1,144 @@
+//! Work that checks its own result: the main job, and the entry points that the model leaves out.
+
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use cuda_copy::cudart::Cudart;
+use cuda_copy::{Blas, Buffer, Error, ErrorKind, LaunchConfig, Module, Queue, Space, Stream};
+use cuda_copy_tests::kernels;
+
+use super::block_on;
+
+/// Uploads in chunks, multiplies through pointer tables, and reads back in chunks.
+pub fn upload_multiply_and_read(queue: &Queue) -> Result<()> {
+    const N: usize = 8;
+    let ramp: Vec<f32> = (0..3 * N * N).map(|i| i as f32).collect();
+    let twice: Vec<f32> = (0..N * N)
+        .map(|i| if i / N == i % N { 2.0 } else { 0.0 })
+        .collect();
+    let (a, b) = (queue.upload(&ramp)?, queue.upload(&twice)?);
+    let mut c = queue.zeros::<f32>(ramp.len())?;
+    let reversed = a.matrices(N, N)?.rev();
+    queue.gemm_batched(1.0, reversed, b.matrices(N, N)?, 0.0, c.matrices_mut(N, N)?)?;
+    drop((a, b));
+    let expected = ramp.chunks(N * N).rev().flatten().map(|value| 2.0 * value);
+    ensure!(queue.to_vec(&c)?.into_iter().eq(expected));
+    Ok(())
+}
+
+pub fn ask_about_the_device(queue: &Queue) -> Result<()> {
+    let device = queue.device();
+    ensure!(device.platform().device_count()? > 0 && !device.name()?.is_empty());
+    ensure!(device.free_memory()? <= device.total_memory()?);
+    ensure!(queue.stream().priority()? == 0);
+    let start = queue.stream().timestamp()?;
+    queue.stream().timestamp()?.duration_since(&start)?;
+    let pool = device.pool(Space::Device);
+    pool.set_cap(Some(1 << 30))?;
+    let _buffer = queue.alloc::<u8>(512)?;
+    ensure!(pool.usage()?.live == 512);
+    Ok(())
+}
+
+pub fn warm_up(queue: &Queue) -> Result<()> {
+    queue.warm_up()?;
+    Ok(queue.blas().warm_up()?)
+}
+
+pub fn await_results(queue: &Queue) -> Result<()> {
+    let mut buffer = queue.alloc::<u32>(8)?;
+    block_on(queue.fill(&mut buffer, 3)?)?;
+    ensure!(*block_on(queue.download(&buffer)?)? == [3; 8]);
+    queue.fill(&mut buffer, 4)?;
+    Ok(block_on(queue)?)
+}
+
+pub fn load_launch_and_unload(queue: &Queue) -> Result<()> {
+    let mut data = queue.upload(&[1_u32, 2, 3])?;
+    // Past 48 KiB, the kernel's limit has to be raised first.
+    let config = LaunchConfig::new(1, 32).shared_memory(64 << 10);
+    // SAFETY: the image is PTX text, and the kernel takes an array and its length.
+    unsafe {
+        let module = Module::load(queue.device(), kernels::PTX.to_bytes())?;
+        let kernel = module.kernel(kernels::REVERSE_SHARED)?;
+        queue.launch(&kernel, config, (&mut data, 3_u32))?;
+    }
+    queue.device().pool(Space::Device).trim()?;
+    ensure!(queue.to_vec(&data)? == [3, 2, 1]);
+    Ok(())
+}
+
+/// A stream that is dropped hands its cuBLAS handle to the next.
+pub fn multiply_on_passing_streams(queue: &Queue) -> Result<()> {
+    let (a, mut c) = (queue.upload(&[2.0_f32, 3.0])?, queue.zeros::<f32>(2)?);
+    for _ in 0..2 {
+        let (stream, a) = (Stream::new(queue.device())?, a.matrices(1, 1)?);
+        stream.wait_for(&queue.fence()?)?;
+        Blas::new(&stream).gemm_strided_batched(1.0, a.clone(), a, 1.0, c.matrices_mut(1, 1)?)?;
+    }
+    ensure!(queue.to_vec(&c)? == [8.0, 18.0]);
+    Ok(())
+}
+
+/// Frees through libcudart, with a second try, since one call may fail.
+struct Owner(Cudart, u64);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is this value's, and the work on it has finished.
+        let free = || unsafe { self.0.free(self.1 as *mut _) };
+        let _ = free().or_else(|_| free());
+    }
+}
+
+/// On a thread of its own, since libcudart leaves its context current.
+pub fn trade_memory_with_other_code(queue: &Queue) -> Result<()> {
+    thread::scope(|scope| scope.spawn(|| trade_memory(queue)).join()).expect("no panic")
+}
+
+fn trade_memory(queue: &Queue) -> Result<()> {
+    let (cudart, stream) = (Cudart::of(queue.device().platform())?, queue.stream());
+    let address = queue.upload(&[5_u32; 4])?.into_raw().map_err(Error::from)?;
+    let owner = Owner(cudart.clone(), address);
+    // SAFETY: the address is of four elements on this device, which `owner` keeps alive.
+    let adopted = unsafe { Buffer::<u32>::from_raw(stream, Space::Device, address, 4, owner) };
+    let address = adopted.map_err(Error::from)?.into_raw();
+    let owner = Owner(cudart, address.map_err(Error::from)?);
+    let mut found = [0_u32; 4];
+    // SAFETY: both ends hold 16 bytes.
+    unsafe { owner.0.memcpy(found.as_mut_ptr().cast(), owner.1 as _, 16) }?;
+    ensure!(found == [5; 4]);
+    Ok(())
+}
+
+/// The second buffer fits only once the first has been reclaimed, and the third never does.
+pub fn run_out_of_memory(queue: &Queue) -> Result<()> {
+    const CAP: usize = 1 << 20;
+    let other = Stream::new(queue.device())?;
+    for space in [Space::Device, Space::Pinned] {
+        // A buffer that an earlier failure has lost still counts against the cap.
+        let pool = queue.device().pool(space);
+        pool.trim()?;
+        let cap = pool.usage()?.reserved + CAP;
+        pool.set_cap(Some(cap))?;
+        for len in [CAP / 2 + 4096, CAP / 2 + 8192] {
+            let mut buffer = Buffer::<u8>::new(queue.stream(), space, len)?;
+            other.fill(buffer.slice_mut(..16)?, 1)?;
+        }
+        let error = Buffer::<u8>::new(queue.stream(), space, 2 * cap).err();
+        match error.context("the cap was ignored")? {
+            error if error.kind() == ErrorKind::OutOfMemory => {}
+            error => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+pub fn copy_to_a_peer(queue: &Queue) -> Result<()> {
+    let peer = queue.device().platform().device(1)?;
+    peer.enable_peer_access(queue.device())?;
+    let (theirs, ours) = (Queue::new(&peer)?, queue.upload(&[7_u8; 32])?);
+    let moved = theirs.copy_to(Space::Device, &ours)?;
+    ensure!(theirs.to_vec(&moved)? == [7; 32] && theirs.to_vec(&ours)? == [7; 32]);
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! The fault sweep: whichever call fails, the outcome is an error or a right result.
+//!
+//! `CUDA_TEST_FAULT_ROUNDS` sets how many random cases of each of the model's steps are swept.
+
+mod jobs;
+mod sweep;
+
+use std::pin::pin;
+use std::task::{Context as TaskContext, Waker};
+
+use anyhow::{Context, Result, ensure};
+use cuda_copy::{Queue, QueueOptions};
+use cuda_copy_tests::{Env, register};
+use cuda_sim::Profile;
+use fastrand::Rng;
+
+use self::sweep::{Fault, Trial, expect_fault, sweep};
+use crate::model::program::{OPS, Setup, Step};
+use crate::model::setting;
+use crate::model::world::{Machine, QUEUES, World};
+
+fn block_on<F: IntoFuture>(future: F) -> F::Output {
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
+    runtime.expect("a runtime").block_on(future.into_future())
+}
+
+type Job = fn(&Queue) -> Result<()>;
+
+/// Sweeps a whole life: opening the device, `job`, and teardown.
+fn sweep_job(profile: Profile, job: Job) -> Result<()> {
+    sweep(profile, |trial| {
+        let platform = trial.env.platform();
+        let open = || -> Result<Queue> {
+            let options = QueueOptions::new().workers(2).large_from(256);
+            let options = options.chunk_size(256).staging_cap(512);
+            Ok(options.open(&platform.device(0)?)?)
+        };
+        trial.arm();
+        let queue = trial.judge(open())?;
+        if let Some(queue) = &queue {
+            trial.judge(job(queue))?;
+        }
+        match (trial.has_struck(), trial.fault, queue) {
+            (false, ..) | (true, Fault::Sticky, None) => Ok(()),
+            (true, Fault::Sticky, Some(queue)) => trial.expect_dead(&queue),
+            (true, _, queue) => job(&queue.map_or_else(open, Ok)?).context("the second try"),
+        }
+    })
+}
+
+fn the_main_job_survives_any_failure(_: &Env) -> Result<()> {
+    [Profile::Cuda13, Profile::Cuda12_0, Profile::NoMemoryPools]
+        .into_iter()
+        .try_for_each(|profile| sweep_job(profile, jobs::upload_multiply_and_read))
+}
+
+macro_rules! job_sweeps {
+    ($($test:ident: $job:ident on $($profile:ident),+;)*) => {
+        $(fn $test(_: &Env) -> Result<()> {
+            [$(Profile::$profile),+].into_iter().try_for_each(|on| sweep_job(on, jobs::$job))
+        })*
+        register! { sim: [$($test),*] }
+    };
+}
+
+job_sweeps! {
+    queries_survive_any_failure: ask_about_the_device on Cuda13;
+    warming_up_survives_any_failure: warm_up on Cuda13;
+    futures_survive_any_failure: await_results on Cuda13;
+    modules_survive_any_failure: load_launch_and_unload on Cuda13;
+    blas_handles_survive_any_failure: multiply_on_passing_streams on Cuda13;
+    foreign_memory_survives_any_failure: trade_memory_with_other_code on Cuda13, NoMemoryPools;
+    reclaiming_survives_any_failure: run_out_of_memory on Cuda13, NoMemoryPools;
+    peer_access_survives_any_failure: copy_to_a_peer on TwoGpus;
+}
+
+/// Fails a call within one step, on buffers that other queues have just written.
+fn fail_within(trial: &mut Trial<'_>, setup: &Setup, step: &Step) -> Result<()> {
+    let mut world = World::new(Machine::open(&trial.env.platform())?, setup)?;
+    world.prepare(step)?;
+    trial.arm();
+    let outcome = world.apply(step);
+    trial.disarm();
+    let failed = trial.judge(outcome)?.is_none();
+    if trial.fault == Fault::Sticky && trial.has_struck() {
+        return trial.expect_dead(&world.around.lanes[step.queue].queue);
+    }
+    if failed {
+        // Whatever the step did enqueue must be fenced, against a read and against a free.
+        match trial.fault {
+            Fault::Unknown => world.accept_contents()?,
+            _ => world.drop_buffers()?,
+        }
+        world.step(step).context("the second try")?;
+    }
+    world.verify()
+}
+
+fn every_step_of_the_model_survives_any_failure(_: &Env) -> Result<()> {
+    let mut rng = Rng::with_seed(0);
+    for round in 0..setting("CUDA_TEST_FAULT_ROUNDS", 2)? as usize {
+        for (index, &op) in OPS.iter().enumerate() {
+            let profile = Profile::ALL[(index + 2 * round) % Profile::ALL.len()];
+            let setup = Setup {
+                batch_copy: rng.bool(),
+                peer_access: true,
+                retire_budget: if rng.bool() { 0 } else { 1 << 20 },
+                queue_seeds: [(); QUEUES].map(|()| rng.u32(..)),
+            };
+            let step = Step {
+                op,
+                queue: 0,
+                slots: [0, 1, 2],
+                seed: rng.u32(..),
+            };
+            sweep(profile, |trial| fail_within(trial, &setup, &step))
+                .with_context(|| format!("{step:?}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn a_fault_reaches_every_wait_for_earlier_work(env: &Env) -> Result<()> {
+    let (sim, queue) = (
+        env.sim().context("a simulator")?,
+        Queue::new(&env.device())?,
+    );
+    let hold = env.hold(queue.stream());
+    let mut buffer = queue.alloc::<u32>(64)?;
+    let fence = queue.fill(&mut buffer, 1)?;
+    let download = queue.download(&buffer)?;
+    let pinned = queue.copy_to(cuda_copy::Space::Pinned, &buffer)?;
+    let mut asleep = pin!(fence.clone().into_future());
+    let first_poll = (asleep.as_mut()).poll(&mut TaskContext::from_waker(Waker::noop()));
+    ensure!(first_poll.is_pending());
+
+    sim.fault();
+    drop(hold);
+    let waits = [
+        block_on(asleep),
+        fence.wait(),
+        fence.is_ready().map(drop),
+        block_on(fence),
+        download.is_ready().map(drop),
+        download.clone().wait().map(drop),
+        block_on(download).map(drop),
+        buffer.is_ready().map(drop),
+        pinned.view().map(drop),
+        queue.to_vec(&buffer).map(drop),
+    ];
+    waits.into_iter().try_for_each(expect_fault)
+}
+
+register! {
+    sim: [
+        the_main_job_survives_any_failure,
+        every_step_of_the_model_survives_any_failure,
+        a_fault_reaches_every_wait_for_earlier_work,
+    ],
+}
