@@ -3,6 +3,7 @@
 mod bundle;
 mod codegen;
 mod package;
+mod report;
 mod tool;
 
 use anyhow::{Result, bail};
@@ -15,6 +16,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   codegen [--check]      write the bindings and the PTX, or check that they are current
   gpu-bundle [PART...]   build tests, examples and benches into target/gpu-bundle
   bench [ARG...]         compare our speed with other libraries', on a GPU
+  report FILE.json       put a run's table and plot into docs/
   package-check          package the libraries and use them from an outside project";
 
 fn main() -> Result<()> {
@@ -24,6 +26,7 @@ fn main() -> Result<()> {
         ["codegen", "--check"] => codegen::run(true),
         ["gpu-bundle", ref parts @ ..] => bundle::run(parts),
         ["bench", ref args @ ..] => bench(args),
+        ["report", json] => report::run(json),
         ["package-check"] => package::run(),
         _ => bail!(USAGE),
     }
