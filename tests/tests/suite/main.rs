@@ -5,6 +5,7 @@ mod doctor;
 mod faults;
 mod harness;
 mod model;
+mod queue;
 mod raw_hazards;
 mod raw_kernels;
 mod simulator;

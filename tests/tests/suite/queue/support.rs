@@ -1,0 +1,172 @@
+//! What the queue's tests share: data, comparisons, held buffers and launches.
+
+use std::fmt::Debug;
+use std::sync::OnceLock;
+
+use anyhow::Result;
+use cuda_copy::{
+    Argument, Buffer, ErrorKind, Fence, Kernel, LaunchConfig, Module, Pod, Queue, QueueOptions,
+    Space, Stream,
+};
+use cuda_copy_tests::{Env, Hold, kernels, simulate};
+use cuda_sim::{Profile, Sim};
+
+pub const MIB: usize = 1 << 20;
+/// The `u32`s in a transfer that just counts as large.
+pub const LARGE: usize = MIB / 4;
+pub const SPACES: [Space; 3] = [Space::Device, Space::Pinned, Space::Managed];
+
+/// Seeded random elements.
+pub fn noise<T: Pod>(seed: usize, len: usize) -> Vec<T> {
+    let mut elements = vec![T::zeroed(); len];
+    fastrand::Rng::with_seed(seed as u64).fill(bytemuck::cast_slice_mut(&mut elements));
+    elements
+}
+
+/// `0..len` in a seeded random order.
+pub fn shuffled(seed: usize, len: usize) -> Vec<usize> {
+    let mut indices: Vec<_> = (0..len).collect();
+    fastrand::Rng::with_seed(seed as u64).shuffle(&mut indices);
+    indices
+}
+
+pub fn plus(values: &[u32], addend: u32) -> Vec<u32> {
+    values.iter().map(|x| x.wrapping_add(addend)).collect()
+}
+
+/// Compares bit for bit, and shows only the first difference.
+#[track_caller]
+pub fn same<T: Pod + Debug>(found: &[T], expected: &[T]) {
+    assert_eq!(found.len(), expected.len(), "the lengths differ");
+    if bytemuck::cast_slice::<T, u8>(found) != bytemuck::cast_slice::<T, u8>(expected) {
+        let differs =
+            |&at: &usize| bytemuck::bytes_of(&found[at]) != bytemuck::bytes_of(&expected[at]);
+        let at = (0..found.len()).find(differs).unwrap();
+        panic!(
+            "element {at} of {} is {:?}, not {:?}",
+            found.len(),
+            found[at],
+            expected[at]
+        );
+    }
+}
+
+/// Asserts that a call was refused as bad input, in words that include `text`.
+#[track_caller]
+pub fn refused<T: Debug>(outcome: cuda_copy::Result<T>, text: &str) {
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
+    assert!(
+        error.to_string().contains(text),
+        "{text:?} is not in: {error}"
+    );
+}
+
+/// Asserts that held work has not finished.
+#[track_caller]
+pub fn pending(env: &Env, fence: &Fence) {
+    assert!(
+        !env.is_holding() || !fence.is_ready().unwrap(),
+        "held work has finished"
+    );
+}
+
+/// A queue that makes no first-use call while a test holds a stream and stages under 16 MiB.
+pub fn warm_queue(env: &Env) -> Result<Queue> {
+    let queue = QueueOptions::new()
+        .staging_cap(32 * MIB)
+        .open(&env.device())?;
+    queue.warm_up()?;
+    Ok(queue)
+}
+
+/// Options under which a few KiB take the workers, the copy streams and many chunks.
+pub fn miniature() -> QueueOptions {
+    QueueOptions::new()
+        .workers(2)
+        .large_from(512)
+        .chunk_size(1000)
+        .staging_cap(4096)
+}
+
+/// A new buffer in `space` that holds `values`.
+pub fn place<T: Pod>(queue: &Queue, space: Space, values: &[T]) -> Result<Buffer<T>> {
+    let mut buffer = Buffer::new(queue.stream(), space, values.len())?;
+    queue.write(&mut buffer, values)?;
+    Ok(buffer)
+}
+
+/// Holds up all later work on `buffer`, whichever stream it takes.
+pub fn hold_buffer<T: Pod>(env: &Env, buffer: &mut Buffer<T>) -> Result<Hold> {
+    let stream = Stream::new(buffer.device())?;
+    let hold = env.hold(&stream);
+    let mut operation = stream.operation();
+    operation.write(buffer)?;
+    operation.submit(|_| anyhow::Ok(()))?;
+    Ok(hold)
+}
+
+/// Runs `body` on a fresh simulator of `profile`.
+pub fn on(profile: Profile, body: impl FnOnce(&Env, &Sim) -> Result<()>) -> Result<()> {
+    println!("profile {profile:?}");
+    simulate(Sim::builder().profile(profile).build(), |env| {
+        body(env, env.sim().unwrap())
+    })
+}
+
+/// The calls so far to either form of `cuMemcpyBatchAsync`.
+pub fn batch_calls(sim: &Sim) -> u64 {
+    sim.calls_to("cuMemcpyBatchAsync") + sim.calls_to("cuMemcpyBatchAsync_v2")
+}
+
+/// Loads the suite's kernels once for each device. That waits for held streams, so call it first.
+pub fn load_kernels(queue: &Queue) -> Result<()> {
+    kernel(queue, kernels::EMPTY).map(drop)
+}
+
+fn kernel(queue: &Queue, name: &str) -> Result<Kernel> {
+    use kernels::{ADD_U32, BUMP_EACH, EMPTY, FAULT, STACK_U32};
+    #[derive(Default)]
+    struct Loaded(OnceLock<Vec<Kernel>>);
+
+    let loaded = queue.device().local::<Loaded>();
+    if loaded.0.get().is_none() {
+        // SAFETY: the image is PTX text.
+        let module = unsafe { Module::load(queue.device(), kernels::PTX.to_bytes()) }?;
+        let all = [ADD_U32, BUMP_EACH, EMPTY, FAULT, STACK_U32].map(|name| module.kernel(name));
+        _ = loaded.0.set(all.into_iter().collect::<Result<_, _>>()?);
+    }
+    let mut all = loaded.0.get().into_iter().flatten();
+    Ok(all.find(|kernel| kernel.name() == name).unwrap().clone())
+}
+
+/// # Safety
+///
+/// `arguments` must be what [`kernels`] documents for `name`.
+pub unsafe fn launch<'a>(
+    queue: &'a Queue,
+    name: &str,
+    arguments: impl Argument<'a>,
+) -> Result<Fence> {
+    // SAFETY: the caller's terms, and these kernels take any grid.
+    Ok(unsafe { queue.launch(&kernel(queue, name)?, LaunchConfig::new(64, 256), arguments) }?)
+}
+
+/// Enqueues `dst = src + addend`.
+pub fn add(queue: &Queue, dst: &mut Buffer<u32>, src: &Buffer<u32>, addend: u32) -> Result<Fence> {
+    let len = dst.len().min(src.len()) as u64;
+    // SAFETY: both buffers hold `len` elements.
+    unsafe { launch(queue, kernels::ADD_U32, (dst, src, addend, len)) }
+}
+
+/// Enqueues laying `parts`, each `len` long, end to end in a new buffer. The table of addresses and
+/// the dims are gone from the host when it returns.
+pub fn stack(queue: &Queue, parts: &[&Buffer<u32>], len: usize) -> Result<Buffer<u32>> {
+    assert!(parts.iter().all(|part| part.len() >= len));
+    let table = queue.pointer_array(parts.iter().copied())?;
+    let dims = queue.upload_many([&[parts.len() as u64, len as u64]])?;
+    let mut stacked = queue.alloc(parts.len() * len)?;
+    // SAFETY: the dims describe the table, its targets and the destination.
+    unsafe { launch(queue, kernels::STACK_U32, (&mut stacked, &table, &dims[0])) }?;
+    Ok(stacked)
+}
