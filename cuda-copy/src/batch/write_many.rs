@@ -2,12 +2,12 @@
 
 use bytemuck::Pod;
 use cuda_rt::raw::RawCopy;
-use cuda_rt::{Buffer, Fence, Result, SliceMut, Stream};
+use cuda_rt::{Buffer, ErrorKind, Fence, Result, SliceMut, Stream};
 
 use super::plan::Copies;
 use crate::Queue;
 use crate::host::Crew;
-use crate::queue::Direction;
+use crate::queue::{Direction, SMALLEST_CHUNK};
 use crate::support::{bytes_of, invalid, total};
 
 /// Buffers that share an allocation are as aligned as any other.
@@ -122,21 +122,27 @@ impl Queue {
             self.crew(bytes),
         );
         // Each chunk costs a launch, so they are larger than those of a plain transfer.
-        let chunk = self
+        let mut chunk = self
             .options()
             .chunk_for(bytes.saturating_mul(2))
             .max(WIDEST_ACCESS);
         let (mut dst, mut rest, mut fence) = (dst.into_bytes(), &mut pieces[..], Fence::default());
         while !rest.is_empty() {
-            let done;
-            (done, fence) = self.scatter_chunk(stream, crew, chunk, dst.reborrow(), rest)?;
-            rest = &mut rest[done..];
+            match self.scatter_chunk(stream, crew, chunk, dst.reborrow(), rest) {
+                Ok((done, sent)) => (rest, fence) = (&mut rest[done..], sent),
+                // Pinned memory is short.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && chunk > SMALLEST_CHUNK => {
+                    chunk /= 2
+                }
+                Err(error) => return Err(error),
+            }
         }
         Ok(fence)
     }
 
     /// Sends as much of `pieces` as fits in one chunk and one window. Returns how many are done, and
-    /// leaves the unsent end of the next in its place. The pieces are disjoint and within `dst`.
+    /// leaves the unsent end of the next in its place; a failure leaves them as they were. The pieces
+    /// are disjoint and within `dst`.
     fn scatter_chunk(
         &self,
         stream: &Stream,
@@ -149,16 +155,21 @@ impl Queue {
         let mut dst = dst;
         let skew = (stream.operation().write(&mut dst)? % WIDEST_ACCESS as u64) as usize;
         let (mut packed, mut targets, mut used, mut done) = (Vec::new(), Vec::new(), 0, 0);
-        for (offset, bytes) in pieces.iter_mut().take(self.window()) {
-            let at = used + (skew + *offset).wrapping_sub(used) % WIDEST_ACCESS;
+        let mut unsent = None;
+        for &(offset, bytes) in pieces.iter().take(self.window()) {
+            let at = used + (skew + offset).wrapping_sub(used) % WIDEST_ACCESS;
             if at >= chunk {
                 break;
             }
             let (now, later) = bytes.split_at(bytes.len().min(chunk - at));
             packed.push((at, now));
-            targets.push(*offset);
-            (used, *offset, *bytes) = (at + now.len(), *offset + now.len(), later);
-            done += usize::from(later.is_empty());
+            targets.push(offset);
+            used = at + now.len();
+            if later.is_empty() {
+                done += 1;
+            } else {
+                unsent = Some((offset + now.len(), later));
+            }
         }
 
         let mut slot = self.stage::<u8>(stream, used)?;
@@ -177,6 +188,10 @@ impl Queue {
             );
         }
         // SAFETY: the sources lie in the slot, and the destinations are disjoint parts of `dst`.
-        Ok((done, unsafe { self.run(stream, operation, route, copies) }?))
+        let fence = unsafe { self.run(stream, operation, route, copies) }?;
+        if let Some(unsent) = unsent {
+            pieces[done] = unsent;
+        }
+        Ok((done, fence))
     }
 }

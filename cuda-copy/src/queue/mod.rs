@@ -20,6 +20,9 @@ use crate::QueueOptions;
 use crate::host::{Crew, workers};
 use crate::staging::{Slot, Staging};
 
+/// Where pinned memory is short, chunks are halved down to this many bytes before a transfer fails.
+pub(crate) const SMALLEST_CHUNK: usize = 4096;
+
 /// Transfers, batches and products on one device, in program order.
 ///
 /// Clones are the same queue, and any thread may use it. Large transfers run on the queue's own
@@ -280,7 +283,7 @@ impl Queue {
                 Err(error)
                     if error.kind() == ErrorKind::OutOfMemory
                         && len > 1
-                        && len * size_of::<T>() > 4096 =>
+                        && len * size_of::<T>() > SMALLEST_CHUNK =>
                 {
                     len /= 2
                 }
