@@ -84,7 +84,6 @@ export!(
         len: u64,
     ) -> BlasOutcome {
         let blas = blas(call, handle)?;
-        check(address.is_multiple_of(256))?;
         blas.workspace = (address != 0 && len > 0).then(|| address..address.saturating_add(len));
         Ok(())
     }

@@ -43,9 +43,10 @@ impl Kind {
         }
     }
 
-    /// Simulators share nothing, so no test needs a process of its own there.
+    /// Simulators share nothing, so no test needs a process of its own there. Nor does a hold: a
+    /// worker runs one test at a time, and drains the device after each.
     pub(super) fn needs_own_process(self, backend: Backend) -> bool {
-        backend == Backend::Gpu && matches!(self, Self::Held | Self::Alone | Self::Huge)
+        backend == Backend::Gpu && matches!(self, Self::Alone | Self::Huge)
     }
 
     /// How long a test may take before it counts as hung.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::num::NonZero;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, RwLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -16,6 +16,9 @@ use super::{Kind, Test};
 
 /// Processes take turns on a GPU, so more workers than this only slow each other down.
 const MAX_GPU_WORKERS: usize = 6;
+
+/// A test that takes longer is named, since time on a GPU is dear.
+const SLOW: Duration = Duration::from_secs(3);
 
 /// Covers the driver's start on a machine that has just booted.
 const PROBE_TIME_LIMIT: Duration = Duration::from_secs(90);
@@ -106,10 +109,14 @@ impl Runner {
             self.idle.lock().unwrap().pop()
         };
         let mut worker = warm.map_or_else(Worker::start, Ok)?;
+        let start = Instant::now();
         let reply = worker.ask(
             test.name(),
             timeout.unwrap_or(test.kind.time_limit(backend)),
         )?;
+        if start.elapsed() > SLOW {
+            println!("slow: {} took {:.1?}", test.name(), start.elapsed());
+        }
         if self.echo && !reply.output.is_empty() {
             println!("---- {} ----\n{}", test.name(), reply.output);
         }

@@ -191,11 +191,11 @@ fn a_handle_remembers_its_stream_and_its_math_mode(env: &Env) -> Result<()> {
     Ok(())
 }
 
-fn a_workspace_must_be_aligned(env: &Env) -> Result<()> {
+fn a_workspace_may_be_misaligned(env: &Env) -> Result<()> {
     let rig = Rig::new(env)?;
     let (workspace, (cublas, handle)) = (rig.alloc(2 * MIB), rig.blas(rig.stream())?);
-    returns!(
-        INVALID_VALUE,
+    // The manual says otherwise.
+    ok!(
         cublas,
         cublasSetWorkspace_v2(handle, (workspace + 4) as _, MIB)
     );
@@ -215,6 +215,6 @@ register! {
         a_stride_of_zero_repeats_an_input,
         tables_and_device_scalars_are_read_in_stream_order,
         a_handle_remembers_its_stream_and_its_math_mode,
-        a_workspace_must_be_aligned,
+        a_workspace_may_be_misaligned,
     ],
 }
