@@ -8,6 +8,7 @@ mod model;
 mod queue;
 mod raw_hazards;
 mod raw_kernels;
+mod rt;
 mod simulator;
 mod threads;
 
