@@ -16,13 +16,13 @@ impl Queue {
     ///
     /// Does not block. Fails, before anything moves, if the lengths of a pair differ.
     #[doc(alias = "cudaMemcpyBatchAsync")]
-    pub fn copy_many<'a, T: Pod, D, S>(
+    pub fn copy_many<'a, 'b, T: Pod, D, S>(
         &self,
         pairs: impl IntoIterator<Item = (D, S)>,
     ) -> Result<Fence>
     where
         D: Into<SliceMut<'a, T>>,
-        S: Into<Slice<'a, T>>,
+        S: Into<Slice<'b, T>>,
     {
         let pairs = pairs.into_iter().enumerate().map(|(index, (dst, src))| {
             let (dst, src) = (dst.into(), src.into());
