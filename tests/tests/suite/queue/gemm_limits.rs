@@ -1,7 +1,5 @@
 //! `gemm_batched` at the edges: of its sizes, of its number formats, and of threads and devices.
 
-use std::thread;
-
 use anyhow::Result;
 use cuda_copy::{Buffer, Queue, QueueOptions, Space, f16};
 use cuda_copy_tests::{Env, register};
@@ -133,24 +131,18 @@ fn a_batch_download_straight_after_a_gemm_gets_its_result(env: &Env) -> Result<(
 }
 
 fn eight_threads_multiply_on_eight_streams(env: &Env) -> Result<()> {
-    let work = |seed: u64| {
+    on_threads(8, |thread| {
         let queue = Queue::new(&env.device())?;
         (0..12).try_for_each(|round| {
             let case = Case::new(6, [8, 8, 24], PLACEMENTS[round % 3]);
             check::<f32, f32>(
                 &queue,
                 &Case {
-                    seed: 100 * seed + round as u64,
+                    seed: (100 * thread + round) as u64,
                     ..case
                 },
             )
         })
-    };
-    thread::scope(|scope| {
-        let threads: Vec<_> = (0..8).map(|seed| scope.spawn(move || work(seed))).collect();
-        threads
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap())
     })
 }
 

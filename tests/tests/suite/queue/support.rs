@@ -2,6 +2,8 @@
 
 use std::fmt::Debug;
 use std::sync::OnceLock;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use cuda_copy::{
@@ -169,4 +171,35 @@ pub fn stack(queue: &Queue, parts: &[&Buffer<u32>], len: usize) -> Result<Buffer
     // SAFETY: the dims describe the table, its targets and the destination.
     unsafe { launch(queue, kernels::STACK_U32, (&mut stacked, &table, &dims[0])) }?;
     Ok(stacked)
+}
+
+/// Runs `work` on `count` threads at once, each with its number.
+pub fn on_threads(count: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..count)
+            .map(|number| scope.spawn(move || work(number)))
+            .collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap())
+    })
+}
+
+/// Returns once another thread has made `condition` true.
+pub fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+/// The calls so far that pin, unpin or stall the device to free.
+pub fn costly_calls(sim: &Sim) -> [u64; 4] {
+    [
+        "cuMemHostAlloc",
+        "cuMemFreeHost",
+        "cuMemAlloc_v2",
+        "cuMemFree_v2",
+    ]
+    .map(|name| sim.calls_to(name))
 }
