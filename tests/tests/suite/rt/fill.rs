@@ -46,13 +46,13 @@ fn any_value_fills_its_slice_and_no_more(env: &Env) -> Result<()> {
 }
 
 /// Wide values are set as the columns of a matrix, and this one has more rows than a grid has.
-fn a_wide_value_fills_a_million_elements(env: &Env) -> Result<()> {
+fn a_wide_value_fills_more_than_65_535_elements(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let mut buffer = Buffer::new(&stream, Space::Device, MIB + 1)?;
+    let mut buffer = Buffer::new(&stream, Space::Device, 140_001)?;
     stream.fill(&mut buffer, 0x0102_0304_0506_0708_u64)?;
     holds_only(&stream, &buffer, 0x0102_0304_0506_0708)
 }
 
 register! {
-    both: [any_value_fills_its_slice_and_no_more, a_wide_value_fills_a_million_elements],
+    both: [any_value_fills_its_slice_and_no_more, a_wide_value_fills_more_than_65_535_elements],
 }

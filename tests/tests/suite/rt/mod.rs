@@ -1,15 +1,26 @@
 //! `cuda-rt` through its public API.
 
 mod buffers;
+mod callbacks;
+mod capture;
+mod contexts;
 mod copies;
+mod cudart;
 mod devices;
+mod dropping;
+mod failures;
 mod fill;
+mod foreign;
 mod gemm;
 mod gemm_edges;
+mod launches;
 mod loading;
+mod modules;
+mod ordering;
 mod peers;
 mod pitched;
 mod pools;
 mod sizes;
 mod streams;
 mod support;
+mod with_cudarc;

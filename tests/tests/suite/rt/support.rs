@@ -232,3 +232,16 @@ pub fn stream_of_each_device(env: &Env) -> Result<[Stream; 2]> {
         Stream::new(&env.platform().device(1)?)?,
     ])
 }
+
+/// Runs `body` on a new thread, which has no current context.
+pub fn on_another_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(body).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
+    runtime
+        .expect("a runtime with no drivers starts")
+        .block_on(future)
+}
