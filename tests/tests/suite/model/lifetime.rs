@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use cuda_copy::{Buffer, Space};
 
-use super::turn::{Turn, noise, pick, space};
+use super::turn::{Turn, length, noise, pick, place, space};
 use super::world::{Entry, Lane, QUEUES};
 
 /// Device blocks of up to 256 KiB are recycled without the driver, so some must be larger.
@@ -96,6 +96,25 @@ pub fn move_to(turn: &mut Turn<'_>) -> Result<()> {
     let (space, queue, buffer) = (space(&mut turn.rng), &turn.lane.queue, &mut turn.a.buffer);
     queue.move_to(space, buffer)?;
     ensure!(buffer.space() == space && buffer.device() == queue.device());
+    Ok(())
+}
+
+/// Temporaries that one queue makes and another reads, in enough rounds to overrun the retire budget.
+pub fn pipeline(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, b, .. } = turn;
+    let space = space(rng);
+    let len = length(rng, a.len().min(b.len()));
+    for _ in 0..rng.usize(4..7) {
+        let (to, from) = (place(rng, len, a.len()), place(rng, len, b.len()));
+        let temporary = turn
+            .lane
+            .queue
+            .copy_to(space, b.buffer.slice(from.clone())?)?;
+        turn.other
+            .queue
+            .copy(a.buffer.slice_mut(to.clone())?, &temporary)?;
+        a.bytes[to].copy_from_slice(&b.bytes[from]);
+    }
     Ok(())
 }
 

@@ -1,7 +1,8 @@
 //! The model check: random programs give the bytes that plain vectors do, with no report or leak.
 //!
 //! `CUDA_TEST_PROGRAMS` sets how many programs run, and `CUDA_TEST_PROGRAM_SEED` which ones. A
-//! failing program is shrunk before it is printed.
+//! failing program is shrunk before it is printed. A run of more than some 20,000 programs also
+//! needs a longer `CUDA_TEST_TIMEOUT`.
 
 mod batches;
 mod compute;

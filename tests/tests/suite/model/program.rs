@@ -40,6 +40,7 @@ ops! {
     lifetime::split_off, 1, 2;
     lifetime::copy_to, 1, 3;
     lifetime::move_to, 1, 2;
+    lifetime::pipeline, 2, 3;
     lifetime::trim, 0, 1;
     lifetime::synchronize, 0, 1;
     lifetime::replace_queue, 0, 2;
