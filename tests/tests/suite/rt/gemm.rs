@@ -132,7 +132,6 @@ fn multiply<I: Real<Scalar: Real>, O: Real + Output<I>>(
         }
         Call::Strided => drop(blas.gemm_strided_batched(alpha, a, b, beta, c)?),
         Call::Tables => {
-            let tables;
             let (mut operation, mut shape, mut addresses) =
                 (stream.operation(), None, [[0; BATCH]; 3]);
             // Backwards, which no stride could express.
@@ -142,7 +141,7 @@ fn multiply<I: Real<Scalar: Real>, O: Real + Output<I>>(
                 assert!(shape.suits_table(product));
                 (0..3).for_each(|operand| addresses[operand][index] = product[operand]);
             }
-            tables = upload(stream, Space::Device, &addresses)?;
+            let tables = upload(stream, Space::Device, &addresses)?;
             let first = operation.read(&tables)?;
             let tables = [0, 1, 2].map(|operand| first + operand * 8 * BATCH as u64);
             let batch = GemmBatch::tables(shape.expect("the batch is not empty"), tables, BATCH);
