@@ -146,8 +146,34 @@ fn any_order_of_drops_is_clean(env: &Env) -> Result<()> {
     })
 }
 
+fn tearing_a_device_down_waits_for_its_dropped_buffers(_: &Env) -> Result<()> {
+    on_every_profile(|env| {
+        for space in SPACES {
+            let device = env.platform().device(0)?;
+            let (home, user) = (Stream::new(&device)?, Stream::new(&device)?);
+            let mut buffer = filled(&home, space, 0)?;
+            let hold = env.hold(&user).allow_waits();
+            let fence = user.fill(&mut buffer, 1)?;
+            let machine = sim(env);
+            std::thread::scope(|scope| {
+                let teardown = scope.spawn(move || drop((buffer, home, user, device)));
+                while machine.usage().blocked_threads() == 0 && !teardown.is_finished() {
+                    std::thread::yield_now();
+                }
+                assert!(!teardown.is_finished());
+                drop(hold);
+            });
+            assert!(fence.is_ready()?);
+        }
+        Ok(())
+    })
+}
+
 register! {
     both: [each_step_may_run_on_a_thread_of_its_own, any_order_of_drops_is_clean],
     alone: [the_callers_context_stays_current],
-    sim: [calls_and_drops_alternate_between_two_devices],
+    sim: [
+        tearing_a_device_down_waits_for_its_dropped_buffers,
+        calls_and_drops_alternate_between_two_devices,
+    ],
 }

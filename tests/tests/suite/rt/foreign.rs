@@ -41,8 +41,7 @@ fn raw_work_is_ordered_with_ours(env: &Env) -> Result<()> {
 fn a_lent_cublas_handle_is_on_its_stream_and_reset_afterwards(env: &Env) -> Result<()> {
     let ([stream, other], libraries) = (streams(env), env.libraries());
     let (blas, cublas) = (Blas::new(&stream), libraries.cublas()?);
-    // TF32 would lose the last bit.
-    let value = 1.0 + f32::EPSILON;
+    let value = 3.0_f32;
     let (mut a, mut c) = (
         upload(&stream, Space::Device, &[value])?,
         upload(&stream, Space::Device, &[0.0_f32])?,
@@ -53,11 +52,13 @@ fn a_lent_cublas_handle_is_on_its_stream_and_reset_afterwards(env: &Env) -> Resu
         blas.submit(operation, |_, handle| {
             let (mut bound, mut mode) =
                 (null_mut(), cublasPointerMode_t::CUBLAS_POINTER_MODE_DEVICE);
+            let mut math = cublasMath_t::CUBLAS_DEFAULT_MATH;
             // SAFETY: the handle is lent for these calls, and the pointers are to locals.
             let statuses = unsafe {
                 [
                     cublas.cublasGetStream_v2(handle, &mut bound)?,
                     cublas.cublasGetPointerMode_v2(handle, &mut mode)?,
+                    cublas.cublasGetMathMode(handle, &mut math)?,
                     cublas.cublasSetStream_v2(handle, other.as_raw())?,
                     cublas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH)?,
                     cublas.cublasSetPointerMode_v2(
@@ -66,7 +67,11 @@ fn a_lent_cublas_handle_is_on_its_stream_and_reset_afterwards(env: &Env) -> Resu
                     )?,
                 ]
             };
-            assert_eq!(statuses, [cublasStatus_t::CUBLAS_STATUS_SUCCESS; 5]);
+            assert_eq!(statuses, [cublasStatus_t::CUBLAS_STATUS_SUCCESS; 6]);
+            assert_eq!(
+                math,
+                cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+            );
             assert_eq!(
                 (bound, mode),
                 (

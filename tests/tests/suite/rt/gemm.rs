@@ -360,7 +360,31 @@ fn parts_of_matrices_multiply_in_any_space(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn each_product_runs_on_its_own_stream(env: &Env) -> Result<()> {
+    let [slow, quick] = streams(env);
+    let ones = constant::<f32>(&quick, 64, 1.0)?;
+    let (mut late, mut early) = (
+        constant::<f32>(&quick, 64, 0.0)?,
+        constant::<f32>(&quick, 64, 0.0)?,
+    );
+    let add_square = |stream, c: &mut Buffer<f32>| {
+        let ones = ones.matrix(8, 8)?;
+        Blas::new(stream).gemm(1.0, ones, ones, 1.0, c.matrix_mut(8, 8)?)
+    };
+    add_square(&slow, &mut late)?.wait()?;
+    add_square(&quick, &mut early)?.wait()?;
+    let hold = env.hold(&slow);
+    let held = add_square(&slow, &mut late)?;
+    add_square(&quick, &mut early)?;
+    holds_only(&quick, &early, 16.0)?;
+    pending(env, || held.is_ready());
+    drop(hold);
+    assert!(env.sim().is_none_or(|sim| sim.usage().blas_handles() == 2));
+    holds_only(&quick, &late, 16.0)
+}
+
 register! {
+    held: [each_product_runs_on_its_own_stream],
     both: [
         tf32_rounds_only_on_request,
         the_heads_of_one_buffer_are_separate_outputs,

@@ -176,6 +176,11 @@ fn every_entry_of_a_batch_past_65_535_is_right(env: &Env) -> Result<()> {
         1.0,
         c.matrices_mut(1, 2)?,
     )?;
+    // The simulator takes a batch of any length, so there the split is counted.
+    assert!(
+        env.sim()
+            .is_none_or(|sim| sim.calls_to("cublasGemmStridedBatchedEx") == 3)
+    );
     let expected: Vec<f32> = (0..numbers.len())
         .map(|index| numbers[index ^ 1] + 0.5)
         .collect();
