@@ -11,12 +11,30 @@ use crate::support::lock;
 /// A thread's share of a copy is at least this, so that claiming it costs little beside copying it.
 const SMALLEST_SHARE: usize = 64 << 10;
 
+/// A smaller transfer is likely to be in the cache, or wanted there.
+const WIDE_FROM: usize = 64 << 10;
+/// With this many workers the link is the limit, so the method is chosen to suit the link.
+const AMPLE_WORKERS: usize = 7;
+/// More than all the workers' own caches hold.
+const BEYOND_CORE_CACHES: usize = 48 << 20;
+
+/// How bytes are copied on the host. Besides its own speed, each leaves staging in another place in
+/// the caches, and the link runs at half its rate on lines that are in a core's own cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    /// `memcpy`.
+    Plain,
+    /// The fastest for one thread, on data that is not in the cache.
+    Wide,
+    /// As `Wide` at half the speed, and pushes the source out of the core's cache.
+    WideEvicting,
+}
+
 /// How the host's part of one transfer is done.
 #[derive(Clone, Copy)]
 pub(crate) struct Crew {
     pub(crate) workers: usize,
-    /// Whether the transfer is too large to be worth keeping in the CPU's cache.
-    pub(crate) streaming: bool,
+    method: Method,
     /// The fewest bytes in a share.
     pub(crate) share: usize,
 }
@@ -26,8 +44,39 @@ impl Crew {
         let share = SMALLEST_SHARE.min(options.large_from / 4).max(1);
         Self {
             workers: options.workers_for(bytes),
-            streaming: bytes >= options.large_from,
+            method: if bytes >= options.large_from.min(WIDE_FROM) {
+                Method::Wide
+            } else {
+                Method::Plain
+            },
             share,
+        }
+    }
+
+    /// Suits the method to copying `bytes` into staging. In a long upload the workers get so far ahead
+    /// that their lines reach the shared cache first, and the link reads those fastest of all.
+    pub(crate) fn filling(self, bytes: usize) -> Self {
+        let far_ahead = self.workers > AMPLE_WORKERS && bytes >= 2 * BEYOND_CORE_CACHES;
+        if far_ahead {
+            Self {
+                method: Method::Plain,
+                ..self
+            }
+        } else {
+            self
+        }
+    }
+
+    /// Suits the method to copying out of staging that is written again every `ring` bytes.
+    pub(crate) fn draining(self, ring: usize) -> Self {
+        let lingers = self.workers >= AMPLE_WORKERS && ring < BEYOND_CORE_CACHES;
+        if lingers {
+            Self {
+                method: Method::WideEvicting,
+                ..self
+            }
+        } else {
+            self
         }
     }
 
@@ -53,10 +102,10 @@ impl Crew {
     /// Copies on this thread alone.
     #[inline]
     pub(crate) fn copy_here(self, dst: &mut [u8], src: &[u8]) {
-        if self.streaming {
-            wide::copy(dst, src)
-        } else {
-            dst.copy_from_slice(src)
+        match self.method {
+            Method::Plain => dst.copy_from_slice(src),
+            Method::Wide => wide::copy::<false>(dst, src),
+            Method::WideEvicting => wide::copy::<true>(dst, src),
         }
     }
 

@@ -1,12 +1,13 @@
 //! The wide copy: twice the speed of `memcpy` on data that is not in the cache.
 
-/// Copies `src` to `dst`, which is as long, without filling the cache with either.
+/// Copies `src` to `dst`, which is as long, with stores that bypass the cache. `EVICT` also
+/// moves what was read from the core's own cache to the shared one, where the CPU can.
 #[inline]
-pub(crate) fn copy(dst: &mut [u8], src: &[u8]) {
+pub(crate) fn copy<const EVICT: bool>(dst: &mut [u8], src: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if dst.len() >= x86::SMALLEST && std::is_x86_feature_detected!("avx") {
         // SAFETY: the CPU has AVX.
-        return unsafe { x86::copy(dst, src) };
+        return unsafe { x86::copy::<EVICT>(dst, src) };
     }
     dst.copy_from_slice(src);
 }
@@ -23,7 +24,7 @@ mod x86 {
     const GROUP: usize = 4 * PAGE;
 
     #[target_feature(enable = "avx")]
-    pub(super) fn copy(dst: &mut [u8], src: &[u8]) {
+    pub(super) fn copy<const EVICT: bool>(dst: &mut [u8], src: &[u8]) {
         assert_eq!(dst.len(), src.len());
         let start = dst.as_ptr().align_offset(LINE).min(dst.len());
         let end = start + (dst.len() - start) / LINE * LINE;
@@ -42,14 +43,20 @@ mod x86 {
                 _mm256_stream_si256(to.add(at).cast(), halves[0]);
                 _mm256_stream_si256(to.add(at + 32).cast(), halves[1]);
             }
+            if EVICT {
+                // SAFETY: this is a hint with no visible effect, and a no-op on CPUs that lack it.
+                unsafe {
+                    std::arch::asm!("cldemote [{}]", in(reg) from.wrapping_add(at), options(nostack, readonly, preserves_flags))
+                };
+            }
         };
         let mut at = start;
         while end - at >= GROUP {
             for offset in (at..at + PAGE).step_by(2 * LINE) {
                 for page in [offset, offset + PAGE, offset + 2 * PAGE, offset + 3 * PAGE] {
                     // A prefetch past the end is harmless: it never faults.
-                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(page + GROUP).cast());
-                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(page + GROUP + LINE).cast());
+                    _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + GROUP).cast());
+                    _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + GROUP + LINE).cast());
                     line(page);
                     line(page + LINE);
                 }
@@ -77,7 +84,12 @@ mod tests {
                 random.usize(..69_000),
             );
             let (mut dst, mut expected) = (vec![0; src.len()], vec![0; src.len()]);
-            super::copy(&mut dst[to..][..len], &src[from..][..len]);
+            let copy = if random.bool() {
+                super::copy::<true>
+            } else {
+                super::copy::<false>
+            };
+            copy(&mut dst[to..][..len], &src[from..][..len]);
             expected[to..][..len].copy_from_slice(&src[from..][..len]);
             assert!(dst == expected, "{len} bytes from {from} to {to}");
         }

@@ -10,7 +10,7 @@ use super::{Direction, Queue};
 use crate::host::pages;
 
 /// How many chunks are on their way while one is copied out.
-const AHEAD: usize = 4;
+const AHEAD: usize = 6;
 
 impl Queue {
     /// Copies a buffer of any space into ordinary memory. Blocks until that is complete, which takes
@@ -51,6 +51,7 @@ impl Queue {
         let stream = self.stream_for(Some(Direction::Down), bytes)?;
         let chunk = self.options().chunk_for(bytes);
         let ahead = (self.options().staging_cap / chunk).clamp(1, AHEAD);
+        let crew = crew.draining(bytes.min(chunk * ahead));
         let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
         while received < bytes {
             while asked < bytes && slots.len() < ahead {

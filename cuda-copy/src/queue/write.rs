@@ -34,7 +34,7 @@ impl Queue {
         let dst = dst.into();
         check_lengths(dst.len(), src.len())?;
         let src = bytes_of(src);
-        let crew = self.crew(src.len());
+        let crew = self.crew(src.len()).filling(src.len());
         self.write_chunks(dst.into_bytes(), |offset, chunk| {
             crew.copy(chunk, &src[offset..][..chunk.len()]);
             Ok(())

@@ -74,7 +74,7 @@ impl Heap {
         size: usize,
     ) -> Result<(Block, Marks)> {
         let key = LaneKey::Pool(lane_of(stream));
-        let budget = self.sweep_for(stream, key, Space::Device);
+        let budget = self.sweep_for(stream, key, Space::Device, |_, _, budget| budget);
         loop {
             let mut state = self.state();
             let Some(oldest) = state.retired.pop_excess(key, budget) else {
@@ -116,7 +116,21 @@ impl Heap {
         let in_space = |key| matches!(key, LaneKey::Slab(_, other) if other == space);
         let take = || self.state().account(space).take_from_slabs(size);
 
-        let budget = self.sweep_for(stream, key, space);
+        // A steady loop gets back the block that it dropped last time, without touching the arena.
+        let (budget, recycled) = self.sweep_for(stream, key, space, |state, released, budget| {
+            let fitting = released
+                .iter()
+                .position(|block| block.size == size && block.lane() == key);
+            let recycled = fitting.map(|index| released.swap_remove(index).address);
+            if recycled.is_some() {
+                state.account(space).retired -= size;
+                state.account(space).add_live(size);
+            }
+            (budget, recycled)
+        });
+        if let Some(address) = recycled {
+            return Ok(address);
+        }
         loop {
             // Back-pressure: the host waits for the oldest block.
             let Some(oldest) = self.state().retired.excess(key, budget) else {

@@ -145,15 +145,23 @@ impl Heap {
         }
     }
 
-    /// The sweep that starts an allocation. Returns the space's retire budget.
-    pub(super) fn sweep_for(&self, stream: &StreamCore, key: LaneKey, space: Space) -> usize {
+    /// The sweep that starts an allocation. `then` runs under the same lock, and gets the blocks that
+    /// were released, to take one of them, and the space's retire budget.
+    pub(super) fn sweep_for<R>(
+        &self,
+        stream: &StreamCore,
+        key: LaneKey,
+        space: Space,
+        then: impl FnOnce(&mut State, &mut Released, usize) -> R,
+    ) -> R {
         let mut state = self.state();
         let budget = state.account(space).retire_budget;
-        let released = state.retired.sweep_for(key, budget);
+        let mut released = state.retired.sweep_for(key, budget);
+        let result = then(&mut state, &mut released, budget);
         let released = state.settle(released);
         drop(state);
         self.dispose(Some(stream), released);
-        budget
+        result
     }
 
     pub(super) fn sweep(&self, wanted: impl Fn(LaneKey) -> bool) {
