@@ -28,8 +28,8 @@ impl Env {
         Self::new(sim.platform(), Machine::Sim(sim))
     }
 
-    pub(super) fn on_gpu(gpu: &'static Gpu, holding: bool) -> Self {
-        Self::new(Platform::system(), Machine::Gpu { gpu, holding })
+    pub(super) fn on_gpu(gpu: &'static Gpu, platform: Platform, holding: bool) -> Self {
+        Self::new(platform, Machine::Gpu { gpu, holding })
     }
 
     fn new(platform: Platform, machine: Machine) -> Self {

@@ -10,11 +10,13 @@ use std::time::Duration;
 use std::{ptr, slice, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cuda_rt::Platform;
 use cuda_sys::Libraries;
 use cuda_sys::driver::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUstream, CUstreamWaitValue_flags,
 };
 
+use super::worker::Verdict;
 use super::{Env, Kind, Test};
 use crate::raw::{Primary, check};
 
@@ -44,14 +46,22 @@ pub(super) struct Gate {
     _watchdog: Sender<()>,
 }
 
-pub(super) fn run(test: &Test) -> Result<()> {
+pub(super) fn run(test: &Test) -> Result<Verdict> {
     let gpu = Gpu::get()?;
+    let platform = if test.kind.needs_own_platform() {
+        Platform::new(Libraries::system())
+    } else {
+        Platform::system()
+    };
     if test.kind == Kind::Held {
         println!("on the GPU, warming up with holds switched off");
-        gpu.run_once(test, false)?;
+        // It keeps what the first pass has warmed.
+        let _device = platform.device(0)?;
+        gpu.run_once(test, &platform, false)?;
         println!("on the GPU, with holds");
+        return gpu.run_once(test, &platform, true);
     }
-    gpu.run_once(test, true)
+    gpu.run_once(test, &platform, true)
 }
 
 /// Opens the GPU, and names it and its driver.
@@ -101,8 +111,8 @@ impl Gpu {
         })
     }
 
-    fn run_once(&'static self, test: &Test, holding: bool) -> Result<()> {
-        let result = (test.body)(&Env::on_gpu(self, holding));
+    fn run_once(&'static self, test: &Test, platform: &Platform, holding: bool) -> Result<Verdict> {
+        let result = (test.body)(&Env::on_gpu(self, platform.clone(), holding));
         // SAFETY: the call takes no arguments.
         let drained = self
             .context
@@ -112,10 +122,11 @@ impl Gpu {
             "a hold timed out; the test itself gave {result:?}"
         );
         result?;
-        if test.kind == Kind::Alone {
-            return Ok(());
+        if test.kind == Kind::Alone && drained.is_err() {
+            return Ok(Verdict::PassedAndSpent);
         }
-        drained.context("the test left the context broken, which only an `alone` test may do")
+        drained.context("the test left the context broken, which only an `alone` test may do")?;
+        Ok(Verdict::Passed)
     }
 
     pub fn hold(&'static self, stream: CUstream) -> Result<Gate> {

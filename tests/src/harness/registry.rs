@@ -17,8 +17,8 @@ pub enum Kind {
     /// Like [`Kind::Alone`], for a test that holds a stream. First uses of the driver wait for a
     /// held stream, so on a GPU the test runs twice: with its holds switched off, then on.
     Held,
-    /// Like [`Kind::Both`], but in a process of its own on a GPU: for a test that reads the pools'
-    /// statistics or kills the context.
+    /// Like [`Kind::Both`], but with pools of its own on a GPU: for a test that reads their
+    /// statistics, changes the device's settings or kills the context.
     Alone,
     /// On a GPU, and on the simulator under its late and its random schedule.
     Both,
@@ -26,7 +26,7 @@ pub enum Kind {
     Sim,
     /// On a GPU only.
     Gpu,
-    /// On a GPU only, in a process of its own, with many GiB of memory.
+    /// On a GPU only, with pools of its own, and many GiB of memory.
     Huge,
 }
 
@@ -43,10 +43,10 @@ impl Kind {
         }
     }
 
-    /// Simulators share nothing, so no test needs a process of its own there. Nor does a hold: a
-    /// worker runs one test at a time, and drains the device after each.
-    pub(super) fn needs_own_process(self, backend: Backend) -> bool {
-        backend == Backend::Gpu && matches!(self, Self::Alone | Self::Huge)
+    /// Whether the test gets a platform of its own on a GPU, and so new pools and settings. A new
+    /// process would take seconds, and a worker runs only one test at a time anyway.
+    pub(super) fn needs_own_platform(self) -> bool {
+        matches!(self, Self::Held | Self::Alone | Self::Huge)
     }
 
     /// How long a test may take before it counts as hung.

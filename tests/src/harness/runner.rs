@@ -15,7 +15,7 @@ use super::worker::{PROBE, Verdict};
 use super::{Kind, Test};
 
 /// Processes take turns on a GPU, so more workers than this only slow each other down.
-const MAX_GPU_WORKERS: usize = 6;
+const MAX_GPU_WORKERS: usize = 3;
 
 /// A test that takes longer is named, since time on a GPU is dear.
 const SLOW: Duration = Duration::from_secs(3);
@@ -84,7 +84,7 @@ impl Runner {
             }
             match runner.execute(test) {
                 Ok(Reply { verdict, output }) => match verdict {
-                    Verdict::Passed => Ok(Completion::Completed),
+                    Verdict::Passed | Verdict::PassedAndSpent => Ok(Completion::Completed),
                     Verdict::Skipped(reason) => Ok(Completion::ignored_with(reason)),
                     Verdict::Failed => Err(Failed::from(output)),
                 },
@@ -98,16 +98,11 @@ impl Runner {
 
     fn execute(&self, test: &Test) -> Result<Reply> {
         let Settings { backend, timeout } = self.settings;
-        let own_process = test.kind.needs_own_process(backend);
         let huge = test.kind == Kind::Huge;
         let _exclusive = huge.then(|| self.turns.write());
-        let _shared = (own_process && !huge).then(|| self.turns.read());
+        let _shared = (!huge).then(|| self.turns.read());
 
-        let warm = if own_process {
-            None
-        } else {
-            self.idle.lock().unwrap().pop()
-        };
+        let warm = self.idle.lock().unwrap().pop();
         let mut worker = warm.map_or_else(Worker::start, Ok)?;
         let start = Instant::now();
         let reply = worker.ask(
@@ -122,12 +117,8 @@ impl Runner {
         }
 
         // A worker whose test failed may be in any state, so it is dropped, which kills it.
-        if reply.verdict != Verdict::Failed {
-            if own_process {
-                worker.finish()?;
-            } else {
-                self.idle.lock().unwrap().push(worker);
-            }
+        if !matches!(reply.verdict, Verdict::Failed | Verdict::PassedAndSpent) {
+            self.idle.lock().unwrap().push(worker);
         }
         Ok(reply)
     }

@@ -23,6 +23,8 @@ const STACK_BYTES: usize = 8 << 20;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Passed,
+    /// The test passed, and killed the context on purpose.
+    PassedAndSpent,
     Failed,
     Skipped(String),
 }
@@ -32,6 +34,7 @@ impl Verdict {
     pub fn parse(line: &str) -> Option<Self> {
         Some(match line.strip_prefix(MARK)? {
             "passed" => Self::Passed,
+            "spent" => Self::PassedAndSpent,
             other => match other.strip_prefix("skipped: ") {
                 Some(reason) => Self::Skipped(reason.to_owned()),
                 None => Self::Failed,
@@ -44,6 +47,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Passed => write!(f, "{MARK}passed"),
+            Self::PassedAndSpent => write!(f, "{MARK}spent"),
             Self::Failed => write!(f, "{MARK}failed"),
             Self::Skipped(reason) => write!(f, "{MARK}skipped: {}", reason.replace('\n', " ")),
         }
@@ -87,7 +91,7 @@ fn answer(settings: &Settings, name: &str) -> Result<Verdict> {
         thread.map(|thread| thread.join())
     })?;
     let verdict = match joined {
-        Ok(Ok(())) => Verdict::Passed,
+        Ok(Ok(verdict)) => verdict,
         Ok(Err(error)) => match error.downcast::<Skip>() {
             Ok(Skip(reason)) => Verdict::Skipped(reason),
             Err(error) => {
@@ -102,16 +106,16 @@ fn answer(settings: &Settings, name: &str) -> Result<Verdict> {
     Ok(verdict)
 }
 
-fn run(settings: &Settings, name: &str) -> Result<()> {
+fn run(settings: &Settings, name: &str) -> Result<Verdict> {
     if name == PROBE {
         println!("{}", gpu::describe()?);
-        return Ok(());
+        return Ok(Verdict::Passed);
     }
     let test = Test::all().into_iter().find(|test| test.name() == name);
     let test = test.with_context(|| format!("no test is called `{name}`: see --list"))?;
     match settings.backend {
         backend if !test.kind.runs_on(backend) => skip("for the other back end"),
-        Backend::Sim => sim::run(test),
+        Backend::Sim => sim::run(test).map(|()| Verdict::Passed),
         Backend::Gpu => gpu::run(test),
     }
 }
