@@ -80,7 +80,9 @@ fn a_result_may_be_shared_or_abandoned_while_it_is_written(env: &Env) -> Result<
     drop(hold);
     let expected = plus(&values, 1);
     for consumer in consumers {
-        same(&consumer.join().unwrap()?, &expected);
+        let elements = consumer.join().unwrap()?;
+        assert_eq!(elements.buffer().space(), Space::Pinned);
+        same(&elements, &expected);
     }
     queue.synchronize()?;
     same(bystander.view()?, &vec![7; LARGE]);
