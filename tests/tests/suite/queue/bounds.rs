@@ -10,10 +10,15 @@ use super::products::{Case, Placement};
 use super::support::*;
 
 const BUDGET: usize = MIB;
+const DEFAULT_RETIRE_BUDGET: usize = 128 * MIB;
 
 /// Repeats `step` behind a stream that is kept slow, and checks the pools as it goes: a million
 /// times on a GPU, and fewer on the simulator, whose streams are as slow as can be anyway.
-fn flood(env: &Env, step: impl Fn(&Queue, &Buffer<u8>, &[u8]) -> Result<()>) -> Result<()> {
+fn flood(
+    env: &Env,
+    retire_budget: usize,
+    step: impl Fn(&Queue, &Buffer<u8>, &[u8]) -> Result<()>,
+) -> Result<()> {
     let (device, values) = (env.device(), noise::<u8>(1, 4096));
     let queue = QueueOptions::new().staging_cap(BUDGET).open(&device)?;
     let resident = queue.upload(&values)?;
@@ -21,7 +26,7 @@ fn flood(env: &Env, step: impl Fn(&Queue, &Buffer<u8>, &[u8]) -> Result<()>) -> 
     let spin = unsafe { Module::load(&device, kernels::PTX.to_bytes()) }?.kernel(kernels::SPIN)?;
     let pools = [Space::Device, Space::Pinned].map(|space| device.pool(space));
     for pool in &pools {
-        pool.set_retire_budget(BUDGET);
+        pool.set_retire_budget(retire_budget);
         pool.trim()?;
     }
     let before = [pools[0].usage()?, pools[1].usage()?];
@@ -53,19 +58,20 @@ fn flood(env: &Env, step: impl Fn(&Queue, &Buffer<u8>, &[u8]) -> Result<()>) -> 
     });
     pools
         .iter()
-        .for_each(|pool| pool.set_retire_budget(128 * MIB));
+        .for_each(|pool| pool.set_retire_budget(DEFAULT_RETIRE_BUDGET));
     same(&queue.to_vec(&resident)?, &values);
     outcome
 }
 
 fn a_flood_of_uploads_stays_within_the_budgets(env: &Env) -> Result<()> {
-    flood(env, |queue, _, values| {
+    // The staging cap has to do it alone.
+    flood(env, DEFAULT_RETIRE_BUDGET, |queue, _, values| {
         Ok(queue.upload(values).map(drop)?)
     })
 }
 
 fn a_flood_of_dropped_downloads_stays_within_the_budgets(env: &Env) -> Result<()> {
-    flood(env, |queue, resident, _| {
+    flood(env, BUDGET, |queue, resident, _| {
         Ok(queue.download(resident).map(drop)?)
     })
 }

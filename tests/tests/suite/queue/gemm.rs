@@ -165,9 +165,10 @@ fn matrices_may_be_in_foreign_memory(env: &Env) -> Result<()> {
     let mut batch = Case::new(5, [4, 6, 8], Placement::Separate).upload::<f32, f32>(&queue)?;
     for buffer in batch.a.iter_mut().chain(&mut batch.c).step_by(2) {
         let (context, len, mut address) = (Primary::retain(env.libraries())?, buffer.len(), 0);
-        // SAFETY: the pointer is to a local.
-        context
-            .with(|driver| raw::check(unsafe { driver.cuMemAlloc_v2(&mut address, 4 * len) }))?;
+        context.with(|driver| {
+            // SAFETY: the pointer is to a local.
+            raw::check(unsafe { driver.cuMemAlloc_v2(&mut address, 4 * len) })
+        })?;
         let owner = Owner(context, address);
         // SAFETY: the allocation is new, holds `len` elements, and lives as long as its owner.
         let mut foreign =

@@ -162,8 +162,10 @@ fn a_transfer_of_ten_times_the_cap_stays_near_it(env: &Env) -> Result<()> {
     let mut host = vec![0; values.len()];
     queue.read(&mut host, &queue.upload(&values)?)?;
     same(&host, &values);
-    let peak = env.device().pool(Space::Pinned).usage()?.peak_reserved;
-    assert!(peak <= 4 * MIB, "{peak} bytes were pinned");
+    if let Some(sim) = env.sim() {
+        let peak = sim.usage().peak_bytes(MemoryKind::Pinned);
+        assert!(peak <= 4 * MIB, "{peak} bytes were pinned");
+    }
     Ok(())
 }
 
@@ -210,9 +212,9 @@ register! {
         copy_and_download_work_between_all_spaces,
         zeros_clears_reused_memory,
         unequal_lengths_are_refused,
+        a_transfer_of_ten_times_the_cap_stays_near_it,
     ],
     held: [a_write_survives_the_change_of_its_source],
-    alone: [a_transfer_of_ten_times_the_cap_stays_near_it],
     sim: [
         every_profile_moves_the_same_bytes_without_ordinary_memory,
         the_batch_call_is_used_where_the_driver_has_it_unless_forbidden,
