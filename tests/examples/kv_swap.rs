@@ -8,7 +8,7 @@ mod common;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use cuda_copy::{Buffer, Kernel, LaunchConfig, Module, Queue, Space};
+use cuda_copy::{Buffer, Kernel, LaunchConfig, Queue, Space};
 use cuda_copy_tests::kernels;
 
 use common::Machine;
@@ -82,8 +82,7 @@ async fn round(cache: &mut Cache, rng: &mut fastrand::Rng) -> Result<()> {
 
 impl Cache {
     fn new(queue: &Queue) -> Result<Self> {
-        // SAFETY: the image is PTX text, which the driver checks.
-        let module = unsafe { Module::load(queue.device(), kernels::PTX.to_bytes()) }?;
+        let module = kernels::load(queue.device())?;
         let ramp: Vec<u32> = (0..).take(BLOCKS * BLOCK_LEN).collect();
         Ok(Self {
             queue: queue.clone(),

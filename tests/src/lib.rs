@@ -1,4 +1,4 @@
-//! The harness of the integration suite, and the kernels that tests, examples and benchmarks share.
+//! The harness of the integration suite, and the helpers that tests, examples and benchmarks share.
 //!
 //! A test is a plain function that takes an [`Env`]. Its file lists it in [`register!`] under the
 //! [`Kind`] that says where and how it runs.
@@ -9,10 +9,15 @@
 //! | `CUDA_SIM_SEED` | the seed of the simulator's schedules |
 //! | `CUDA_TEST_TIMEOUT` | the seconds after which a test is killed |
 
+pub mod data;
+pub mod expect;
 mod harness;
 pub mod kernels;
 mod manual;
+pub mod pieces;
 pub mod raw;
+pub mod real;
+pub mod threads;
 
 pub use harness::{Env, Hold, Kind, Test, main, simulate, skip};
 #[doc(hidden)]

@@ -59,10 +59,3 @@ impl Host {
         words
     }
 }
-
-/// The numbers below `count`, in an order that depends on `seed` alone.
-pub fn shuffled(count: usize, seed: u64) -> Vec<usize> {
-    let mut numbers: Vec<_> = (0..count).collect();
-    fastrand::Rng::with_seed(seed).shuffle(&mut numbers);
-    numbers
-}

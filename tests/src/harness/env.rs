@@ -76,6 +76,16 @@ impl Env {
         }
     }
 
+    /// The simulator of a `sim` test.
+    ///
+    /// # Panics
+    ///
+    /// On a GPU.
+    #[track_caller]
+    pub fn expect_sim(&self) -> &Sim {
+        self.sim().expect("the test is registered under `sim`")
+    }
+
     /// Whether holds hold. They do not in the warm-up pass of a `held` test on a GPU, so only
     /// assert that work is unfinished when this is true.
     pub fn is_holding(&self) -> bool {

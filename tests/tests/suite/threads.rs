@@ -1,10 +1,10 @@
 //! Eight threads share one queue and its buffers.
 
-use std::sync::{Barrier, Mutex, mpsc};
-use std::thread;
+use std::sync::{Mutex, mpsc};
 
 use anyhow::{Result, ensure};
 use cuda_copy::{Buffer, LaunchConfig, Queue, QueueOptions, Space};
+use cuda_copy_tests::threads::in_parallel;
 use cuda_copy_tests::{Env, register};
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
@@ -25,25 +25,6 @@ fn crowded_queue(env: &Env) -> Result<Queue> {
         .open(&env.device())?)
 }
 
-/// Gives each input to a thread of its own. They all start at once.
-fn in_parallel<T: Send>(
-    inputs: impl IntoIterator<Item = T>,
-    body: impl Fn(u32, T) -> Result<()> + Sync,
-) -> Result<()> {
-    let inputs: Vec<_> = inputs.into_iter().collect();
-    let (start, body) = (&Barrier::new(inputs.len()), &body);
-    thread::scope(|scope| {
-        let spawn = |(id, input)| {
-            scope.spawn(move || {
-                start.wait();
-                body(id, input)
-            })
-        };
-        let threads: Vec<_> = (0..).zip(inputs).map(spawn).collect();
-        (threads.into_iter()).try_for_each(|thread| thread.join().expect("no thread panics"))
-    })
-}
-
 /// The shared queue for even threads, and a new one for odd threads.
 fn shared_or_own(shared: &Queue, id: u32) -> Result<Queue> {
     Ok(match id % 2 {
@@ -59,17 +40,20 @@ fn words(tag: u32) -> Vec<u32> {
 fn threads_write_parts_of_one_buffer(env: &Env) -> Result<()> {
     let shared = crowded_queue(env)?;
     let mut buffer = shared.alloc::<u32>(THREADS * LEN)?;
-    in_parallel(buffer.as_slice_mut().chunks(LEN)?, |id, mut part| {
-        let queue = shared_or_own(&shared, id)?;
-        for round in 0..ROUNDS {
-            let tag = id * ROUNDS + round;
-            queue.write(&mut part, &words(tag))?;
-            if round % 5 == 0 {
-                ensure!(shared.to_vec(&part)? == words(tag));
+    in_parallel(
+        (0..).zip(buffer.as_slice_mut().chunks(LEN)?),
+        |(id, mut part)| {
+            let queue = shared_or_own(&shared, id)?;
+            for round in 0..ROUNDS {
+                let tag = id * ROUNDS + round;
+                queue.write(&mut part, &words(tag))?;
+                if round % 5 == 0 {
+                    ensure!(shared.to_vec(&part)? == words(tag));
+                }
             }
-        }
-        Ok(())
-    })?;
+            Ok(())
+        },
+    )?;
     let last_tags = (1..=THREADS as u32).map(|id| id * ROUNDS - 1);
     let found = Queue::new(shared.device())?.to_vec(&buffer)?;
     ensure!(found.into_iter().eq(last_tags.flat_map(words)));
@@ -81,7 +65,7 @@ fn a_write_waits_for_the_reads_of_every_thread(env: &Env) -> Result<()> {
     let (mut buffer, downloads) = (shared.alloc::<u32>(LEN)?, Mutex::new(Vec::new()));
     for round in 0..ROUNDS {
         shared.write(&mut buffer, &words(round))?;
-        in_parallel(0..THREADS, |id, _| {
+        in_parallel(0..THREADS as u32, |id| {
             let download = shared_or_own(&shared, id)?.download(&buffer)?;
             downloads.lock().unwrap().push((round, download));
             Ok(())
@@ -97,7 +81,7 @@ fn a_write_waits_for_the_reads_of_every_thread(env: &Env) -> Result<()> {
 fn threads_take_turns_at_one_counter(env: &Env) -> Result<()> {
     let (shared, machine) = (crowded_queue(env)?, Machine::open(&env.platform())?);
     let counters = Mutex::new(shared.zeros::<u32>(LEN)?);
-    in_parallel(0..THREADS, |id, _| {
+    in_parallel(0..THREADS as u32, |id| {
         let queue = shared_or_own(&shared, id)?;
         for _ in 0..ROUNDS {
             let (mut next, mut counters) = (queue.alloc::<u32>(LEN)?, counters.lock().unwrap());
@@ -115,7 +99,7 @@ fn threads_take_turns_at_one_counter(env: &Env) -> Result<()> {
 fn threads_on_one_queue_keep_their_own_pointer_tables(env: &Env) -> Result<()> {
     let queue = crowded_queue(env)?;
     let identity = queue.upload(&[1.0_f32, 0.0, 0.0, 1.0])?;
-    in_parallel(0..THREADS, |id, _| {
+    in_parallel(0..THREADS as u32, |id| {
         let mut results = Vec::new();
         for round in 0..ROUNDS {
             let first = 12 * (id * ROUNDS + round);
@@ -138,18 +122,21 @@ fn buffers_travel_round_a_ring_of_threads(env: &Env) -> Result<()> {
     let channels = (0..THREADS).map(|_| mpsc::channel::<(u32, Buffer<u32>)>());
     let (mut senders, receivers): (Vec<_>, Vec<_>) = channels.unzip();
     senders.rotate_left(1);
-    in_parallel(senders.into_iter().zip(receivers), |id, (next, inbox)| {
-        let queue = shared_or_own(&shared, id)?;
-        let mut parcel = (id, shared.upload(&words(id))?);
-        for round in 0..ROUNDS {
-            next.send(parcel)?;
-            parcel = inbox.recv()?;
-            let space = [Space::Pinned, Space::Device, Space::Managed][round as usize % 3];
-            queue.move_to(space, &mut parcel.1)?;
-        }
-        ensure!(shared.to_vec(&parcel.1)? == words(parcel.0));
-        Ok(())
-    })
+    in_parallel(
+        (0..).zip(senders.into_iter().zip(receivers)),
+        |(id, (next, inbox))| {
+            let queue = shared_or_own(&shared, id)?;
+            let mut parcel = (id, shared.upload(&words(id))?);
+            for round in 0..ROUNDS {
+                next.send(parcel)?;
+                parcel = inbox.recv()?;
+                let space = [Space::Pinned, Space::Device, Space::Managed][round as usize % 3];
+                queue.move_to(space, &mut parcel.1)?;
+            }
+            ensure!(shared.to_vec(&parcel.1)? == words(parcel.0));
+            Ok(())
+        },
+    )
 }
 
 fn threads_run_random_programs_on_shared_queues(env: &Env) -> Result<()> {
@@ -159,7 +146,7 @@ fn threads_run_random_programs_on_shared_queues(env: &Env) -> Result<()> {
         let programs = programs.new_tree(&mut runner).expect("programs").current();
         let setup = programs[0].setup.clone();
         let lanes = World::new(machine.clone(), &setup)?.around.lanes;
-        in_parallel(programs, |_, mut program| {
+        in_parallel((0..).zip(programs), |(_, mut program)| {
             // That step expects an idle queue after its wait.
             program.steps.retain(|step| step.op.name != "synchronize");
             let mut world = World::new(machine.clone(), &setup)?;

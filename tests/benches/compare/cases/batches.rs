@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use cuda_copy::{Queue, QueueOptions, Space};
+use cuda_copy_tests::data::shuffled;
 
 use super::transfers::link;
 use crate::KIB;
 use crate::bench::{Bench, Peer};
-use crate::host::shuffled;
 use crate::rig::{POISON, Target};
 use crate::row::Figure;
 use crate::row::Goal::{self, Record, Speed};
@@ -24,7 +24,7 @@ struct Scatter {
 impl Scatter {
     fn random(b: &Bench, count: usize, size: usize) -> Self {
         let count = b.scale(count, 300);
-        let blocks = |seed| shuffled(count, seed).into_iter().map(|block| 2 * block);
+        let blocks = |seed| shuffled(seed, count).into_iter().map(|block| 2 * block);
         Self {
             pairs: blocks(1).zip(blocks(2)).collect(),
             size,

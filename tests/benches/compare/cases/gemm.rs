@@ -4,11 +4,11 @@ use std::ptr::{null_mut, without_provenance, without_provenance_mut};
 
 use anyhow::Result;
 use cuda_copy::{Buffer, Space};
+use cuda_copy_tests::data::shuffled;
 use cuda_copy_tests::raw::check;
 use cuda_sys::cublas::{Cublas, cublasHandle_t, cublasOperation_t};
 
 use crate::bench::{Bench, Ours};
-use crate::host::shuffled;
 use crate::peers::check_blas;
 use crate::rig::{Rig, Target};
 use crate::row::Goal;
@@ -56,14 +56,14 @@ impl Inputs {
 /// Matrices at random places in three buffers, and at other places in each call.
 pub fn scattered(b: &Bench, batch: usize, goals: [Goal; 2]) -> Result<()> {
     let batch = b.scale(batch, 64);
-    let layout = |seed: u64| {
+    let layout = |seed: usize| {
         let mut slots =
-            [0, 1, 2].map(|operand| shuffled(2 * batch, 3 * seed + operand)[..batch].to_vec());
+            [0, 1, 2].map(|operand| shuffled(3 * seed + operand, 2 * batch)[..batch].to_vec());
         // In rising order, safe code can borrow them all from one buffer.
         slots[2].sort_unstable();
         slots
     };
-    let layouts: Vec<_> = (0..LAYOUTS as u64).map(layout).collect();
+    let layouts: Vec<_> = (0..LAYOUTS).map(layout).collect();
     let inputs = Inputs::new(2 * batch);
     let [(left, left_at), (right, right_at)] = inputs.place(b)?;
     let mut out = Target::new(b, Space::Device, 2 * batch * LEN, |found, turn| {
@@ -111,8 +111,8 @@ pub fn scattered(b: &Bench, batch: usize, goals: [Goal; 2]) -> Result<()> {
 /// Every matrix in a buffer of its own, paired differently in each call.
 pub fn separate(b: &Bench, batch: usize) -> Result<()> {
     let inputs = &Inputs::new(batch);
-    let layouts: Vec<_> = (0..LAYOUTS as u64)
-        .map(|seed| [0, 1].map(|operand| shuffled(batch, 2 * seed + operand)))
+    let layouts: Vec<_> = (0..LAYOUTS)
+        .map(|seed| [0, 1].map(|operand| shuffled(2 * seed + operand, batch)))
         .collect();
     let layouts = &layouts;
     let place = |values: &[f32]| {

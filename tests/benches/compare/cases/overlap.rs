@@ -5,11 +5,11 @@ use std::ptr::without_provenance_mut;
 
 use anyhow::Result;
 use cuda_copy::{Buffer, Downloaded, LaunchConfig, Queue, Space};
+use cuda_copy_tests::data::shuffled;
 use cuda_copy_tests::kernels::SPIN_THEN_ADD;
 
 use super::gemm::{PLAIN, integers};
 use crate::bench::{Bench, Peer};
-use crate::host::shuffled;
 use crate::peers::check_blas;
 use crate::rig::{POISON, Rig, Target};
 use crate::row::{Figure, Goal};
@@ -98,7 +98,7 @@ pub fn pipeline(b: &Bench) -> Result<()> {
     b.record("-gemm", "", &product, None);
 
     // The whole product would take the CPU too long, so one element of each row and column stands in.
-    let columns = shuffled(side, 4);
+    let columns = shuffled(4, side);
     let is_right = |found: &[f32], turn: usize| {
         let input = [&even, &odd][(turn + steps - 1) % 2];
         columns.iter().enumerate().all(|(row, col)| {
@@ -204,9 +204,9 @@ pub fn kv_swap(b: &Bench) -> Result<()> {
     let (bytes, steps) = (b.scale(256 * MIB, MIB), b.scale(16, 3));
     let start: &[u32] = bytemuck::cast_slice(b.host.source(2 * bytes, 0));
     let blocks = start.len() / BLOCK;
-    let pairs: Vec<_> = shuffled(blocks / 2, 1)
+    let pairs: Vec<_> = shuffled(1, blocks / 2)
         .into_iter()
-        .zip(shuffled(blocks, 2))
+        .zip(shuffled(2, blocks))
         .collect();
     let mut cache = Cache {
         start,

@@ -1,9 +1,9 @@
 //! What breaks a graph capture, and what does not.
 
 use std::ptr::null_mut;
-use std::thread;
 
 use anyhow::Result;
+use cuda_copy_tests::threads::on_another_thread;
 use cuda_copy_tests::{Env, register};
 use cuda_sys::driver::{CUstreamCaptureMode as Mode, *};
 
@@ -32,7 +32,7 @@ fn during_capture(
         assert_eq!(mode, Mode::CU_STREAM_CAPTURE_MODE_GLOBAL);
         call(driver, event as CUevent)
     };
-    let called = thread::scope(|scope| scope.spawn(other_thread).join().expect("no panic"));
+    let called = on_another_thread(other_thread);
     let ended = status!(rig, cuStreamEndCapture(stream, &mut graph));
     if !graph.is_null() {
         ok!(rig, cuGraphDestroy(graph));

@@ -1,9 +1,9 @@
 //! Devices, contexts, and libcudart's view of them.
 
 use std::ptr::null_mut;
-use std::thread;
 
 use anyhow::Result;
+use cuda_copy_tests::threads::on_another_thread;
 use cuda_copy_tests::{Env, register};
 use cuda_sim::ReportKind;
 use cuda_sys::driver::{CUdevice_attribute as Attribute, *};
@@ -13,10 +13,6 @@ use super::rig::*;
 
 fn current(driver: &Driver) -> CUcontext {
     get!(driver, cuCtxGetCurrent())
-}
-
-fn on_new_thread(body: impl FnOnce() + Send) {
-    thread::scope(|scope| _ = scope.spawn(body));
 }
 
 fn an_ordinal_past_the_last_is_an_invalid_device(env: &Env) -> Result<()> {
@@ -61,7 +57,7 @@ fn a_device_is_not_its_own_peer(env: &Env) -> Result<()> {
 fn a_new_thread_has_no_context(env: &Env) -> Result<()> {
     let rig = Rig::new(env)?;
     let driver: &Driver = &rig;
-    on_new_thread(|| {
+    on_another_thread(|| {
         assert!(current(driver).is_null());
         returns!(INVALID_CONTEXT, driver, cuCtxGetDevice(&mut 0));
         returns!(INVALID_CONTEXT, driver, cuCtxPopCurrent_v2(&mut null_mut()));
@@ -77,7 +73,7 @@ fn waiting_for_an_event_or_a_stream_needs_no_context(env: &Env) -> Result<()> {
     let (stream, event) = (rig.stream(), rig.event());
     ok!(rig, cuEventRecord(event, stream));
     let (driver, stream, event): (&Driver, _, _) = (&rig, stream as usize, event as usize);
-    on_new_thread(|| {
+    on_another_thread(|| {
         ok!(driver, cuEventSynchronize(event as CUevent));
         ok!(driver, cuEventQuery(event as CUevent));
         ok!(driver, cuStreamSynchronize(stream as CUstream));
@@ -123,8 +119,8 @@ fn an_event_is_refused_on_a_stream_of_another_context(env: &Env) -> Result<()> {
 fn the_runtime_binds_the_primary_context_and_shares_its_memory(env: &Env) -> Result<()> {
     let (rig, libraries) = (Rig::new(env)?, env.libraries());
     let (driver, runtime): (&Driver, _) = (&rig, libraries.runtime()?);
-    let (primary, data) = (current(driver) as usize, pattern(1, 1000));
-    on_new_thread(|| {
+    let (primary, data) = (current(driver) as usize, noise::<u8>(1, 1000));
+    on_another_thread(|| {
         let (block, mut back) = (get!(runtime, cudaMalloc(1000)), vec![0_u8; 1000]);
         assert_eq!(current(driver) as usize, primary);
         ok!(
@@ -149,7 +145,7 @@ fn the_runtime_binds_the_primary_context_and_shares_its_memory(env: &Env) -> Res
 fn the_runtime_remembers_its_last_error_once(env: &Env) -> Result<()> {
     let libraries = env.libraries();
     let runtime = libraries.runtime()?;
-    on_new_thread(|| {
+    on_another_thread(|| {
         returns!(InvalidDevice, runtime, cudaSetDevice(1000));
         returns!(InvalidDevice, runtime, cudaGetLastError());
         ok!(runtime, cudaGetLastError());

@@ -20,7 +20,7 @@ fn bytes_survive_every_pair_of_memory_kinds(env: &Env) -> Result<()> {
     let rig = Rig::new(env)?;
     let (stream, makers) = (rig.stream(), [Rig::device::<u8>, Rig::pinned, Rig::managed]);
     for pair in 0..9 {
-        let data = pattern(pair as u64, 5001);
+        let data = noise::<u8>(pair, 5001);
         let (dst, src) = (
             makers[pair / 3](&rig, &[0; 5001]),
             makers[pair % 3](&rig, &data),

@@ -136,7 +136,7 @@ fn pinned_memory_has_one_address_on_both_sides(env: &Env) -> Result<()> {
 }
 
 fn prefetching_keeps_the_bytes_and_is_for_managed_memory(env: &Env) -> Result<()> {
-    let (rig, data) = (Rig::new(env)?, pattern(1, 9000));
+    let (rig, data) = (Rig::new(env)?, noise::<u8>(1, 9000));
     let (stream, managed) = (rig.stream(), rig.managed(&data));
     ok!(rig, cuMemPrefetchAsync(managed, 9000, 0, stream));
     ok!(

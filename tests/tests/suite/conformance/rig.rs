@@ -6,6 +6,7 @@ use std::ptr::{self, null_mut};
 
 use anyhow::Result;
 use bytemuck::Pod;
+pub use cuda_copy_tests::data::{MIB, noise};
 use cuda_copy_tests::raw::Primary;
 use cuda_copy_tests::{Env, kernels};
 use cuda_sim::{ReportKind, Sim};
@@ -55,7 +56,6 @@ macro_rules! get {
 
 pub(crate) use {get, ok, returns, status};
 
-pub const MIB: usize = 1 << 20;
 pub const LEGACY: CUstream = null_mut();
 pub const PLAIN: cublasOperation_t = cublasOperation_t::CUBLAS_OP_N;
 
@@ -347,11 +347,4 @@ pub fn store<T: Pod>(address: u64, data: &[T]) {
 pub fn load<T: Pod>(address: u64, len: usize) -> Vec<T> {
     // SAFETY: as for `store`.
     unsafe { std::slice::from_raw_parts(address as *const T, len) }.to_vec()
-}
-
-/// Bytes that differ from their neighbours, and from those of another `seed`.
-pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
 }

@@ -1,13 +1,10 @@
 //! Work that checks its own result: the main job, and the entry points that the model leaves out.
 
-use std::thread;
-
 use anyhow::{Context, Result, ensure};
 use cuda_copy::cudart::Cudart;
-use cuda_copy::{Blas, Buffer, Error, ErrorKind, LaunchConfig, Module, Queue, Space, Stream};
+use cuda_copy::{Blas, Buffer, Error, ErrorKind, LaunchConfig, Queue, Space, Stream};
 use cuda_copy_tests::kernels;
-
-use super::block_on;
+use cuda_copy_tests::threads::{block_on, on_another_thread};
 
 /// Uploads in chunks, multiplies through pointer tables, and reads back in chunks.
 pub fn upload_multiply_and_read(queue: &Queue) -> Result<()> {
@@ -57,12 +54,10 @@ pub fn load_launch_and_unload(queue: &Queue) -> Result<()> {
     let mut data = queue.upload(&[1_u32, 2, 3])?;
     // Past 48 KiB, the kernel's limit has to be raised first.
     let config = LaunchConfig::new(1, 32).shared_memory(64 << 10);
-    // SAFETY: the image is PTX text, and the kernel takes an array and its length.
-    unsafe {
-        let module = Module::load(queue.device(), kernels::PTX.to_bytes())?;
-        let kernel = module.kernel(kernels::REVERSE_SHARED)?;
-        queue.launch(&kernel, config, (&mut data, 3_u32))?;
-    }
+    let kernel = kernels::load(queue.device())?.kernel(kernels::REVERSE_SHARED)?;
+    // SAFETY: the kernel takes an array and its length.
+    unsafe { queue.launch(&kernel, config, (&mut data, 3_u32)) }?;
+    drop(kernel);
     queue.device().pool(Space::Device).trim()?;
     ensure!(queue.to_vec(&data)? == [3, 2, 1]);
     Ok(())
@@ -93,7 +88,7 @@ impl Drop for Owner {
 
 /// On a thread of its own, since libcudart leaves its context current.
 pub fn trade_memory_with_other_code(queue: &Queue) -> Result<()> {
-    thread::scope(|scope| scope.spawn(|| trade_memory(queue)).join()).expect("no panic")
+    on_another_thread(|| trade_memory(queue))
 }
 
 fn trade_memory(queue: &Queue) -> Result<()> {

@@ -10,6 +10,7 @@ use std::task::{Context as TaskContext, Waker};
 
 use anyhow::{Context, Result, ensure};
 use cuda_copy::{Queue, QueueOptions};
+use cuda_copy_tests::threads::block_on;
 use cuda_copy_tests::{Env, register};
 use cuda_sim::Profile;
 use fastrand::Rng;
@@ -18,11 +19,6 @@ use self::sweep::{Fault, Trial, expect_fault, sweep};
 use crate::model::program::{OPS, Setup, Step};
 use crate::model::setting;
 use crate::model::world::{Machine, QUEUES, World};
-
-fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    let runtime = tokio::runtime::Builder::new_current_thread().build();
-    runtime.expect("a runtime").block_on(future.into_future())
-}
 
 type Job = fn(&Queue) -> Result<()>;
 
@@ -121,10 +117,7 @@ fn every_step_of_the_model_survives_any_failure(_: &Env) -> Result<()> {
 }
 
 fn a_fault_reaches_every_wait_for_earlier_work(env: &Env) -> Result<()> {
-    let (sim, queue) = (
-        env.sim().context("a simulator")?,
-        Queue::new(&env.device())?,
-    );
+    let (sim, queue) = (env.expect_sim(), Queue::new(&env.device())?);
     let hold = env.hold(queue.stream());
     let mut buffer = queue.alloc::<u32>(64)?;
     let fence = queue.fill(&mut buffer, 1)?;

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use anyhow::{Context, Result, ensure};
 use cuda_copy::{Error, Queue};
 use cuda_copy_tests::raw::check;
+use cuda_copy_tests::threads::block_on;
 use cuda_copy_tests::{Env, simulate};
 use cuda_sim::{Failure, MemoryKind, Profile, Schedule, Sim};
 use cuda_sys::driver::CUresult;
@@ -68,7 +69,7 @@ impl Trial<'_> {
             queue.synchronize(),
             queue.is_ready().map(drop),
             queue.fence().and_then(|fence| fence.wait()),
-            super::block_on(queue),
+            block_on(queue),
             queue.upload(&[1_u8]).map(drop),
         ];
         waits.into_iter().try_for_each(expect_fault)

@@ -1,27 +1,10 @@
 //! Steps that make many copies in one call.
 
-use std::ops::Range;
-
 use anyhow::Result;
-use cuda_copy::SliceMut;
+use cuda_copy_tests::pieces::{blocks_copied, carve};
 use fastrand::Rng;
 
 use super::turn::{Turn, noise, pick, pieces, place};
-
-/// Splits `slice` into `ranges`, which are disjoint and in order.
-pub fn carve<'a>(
-    mut slice: SliceMut<'a, u8>,
-    ranges: impl IntoIterator<Item = Range<usize>>,
-) -> Result<Vec<SliceMut<'a, u8>>> {
-    let (mut parts, mut done) = (Vec::new(), 0);
-    for range in ranges {
-        let part;
-        (part, slice) = slice.slice(range.start - done..)?.split_at(range.len())?;
-        parts.push(part);
-        done = range.end;
-    }
-    Ok(parts)
-}
 
 pub fn write_many(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, .. } = turn;
@@ -95,18 +78,12 @@ fn block_pairs(rng: &mut Rng, dst_len: usize, src_len: usize) -> (usize, Vec<(us
     (len, pairs.collect())
 }
 
-fn copy_model_blocks(dst: &mut [u8], src: &[u8], len: usize, pairs: &[(usize, usize)]) {
-    for (to, from) in pairs {
-        dst[to * len..][..len].copy_from_slice(&src[from * len..][..len]);
-    }
-}
-
 pub fn copy_blocks(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, b, .. } = turn;
     let (len, pairs) = block_pairs(rng, a.len(), b.len());
     let queue = &turn.lane.queue;
     queue.copy_blocks(&mut a.buffer, &b.buffer, len, pairs.clone())?;
-    copy_model_blocks(&mut a.bytes, &b.bytes, len, &pairs);
+    a.bytes = blocks_copied(&a.bytes, &b.bytes, len, &pairs);
     Ok(())
 }
 
@@ -115,7 +92,6 @@ pub fn copy_blocks_within(turn: &mut Turn<'_>) -> Result<()> {
     let (len, pairs) = block_pairs(rng, a.len(), a.len());
     let queue = &turn.lane.queue;
     queue.copy_blocks_within(&mut a.buffer, len, pairs.clone())?;
-    let before = a.bytes.clone();
-    copy_model_blocks(&mut a.bytes, &before, len, &pairs);
+    a.bytes = blocks_copied(&a.bytes, &a.bytes, len, &pairs);
     Ok(())
 }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use anyhow::Result;
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use cuda_copy::{LaunchConfig, MatRef, Slice};
+use cuda_copy_tests::pieces::carve;
 use fastrand::Rng;
 
-use super::batches::carve;
 use super::turn::{Turn, pick, place};
 use super::world::{Entry, Lane};
 

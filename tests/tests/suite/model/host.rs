@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use cuda_copy::{Buffer, Download, Error, Space};
+use cuda_copy_tests::expect::compare;
 
-use super::turn::{Turn, expect_bytes, noise, span};
+use super::turn::{Turn, noise, span};
 
 impl Turn<'_> {
     /// A range of the first buffer that is short enough to stage.
@@ -73,7 +74,7 @@ pub fn read(turn: &mut Turn<'_>) -> Result<()> {
     } else {
         found = queue.to_vec(src)?;
     }
-    expect_bytes(&found, &turn.a.bytes[range])
+    compare(&found, &turn.a.bytes[range])
 }
 
 fn is_viewable(buffer: &Buffer<u8>) -> bool {
@@ -89,7 +90,7 @@ pub fn view(turn: &mut Turn<'_>) -> Result<()> {
         ensure!(view.is_err(), "the host could view {:?}", turn.a.buffer);
         return Ok(());
     }
-    expect_bytes(view?, &turn.a.bytes)
+    compare(view?, &turn.a.bytes)
 }
 
 pub fn view_mut(turn: &mut Turn<'_>) -> Result<()> {
@@ -114,5 +115,5 @@ pub fn collect(turn: &mut Turn<'_>) -> Result<()> {
         return Ok(());
     }
     let (download, expected) = turn.around.downloads.remove(0);
-    expect_bytes(&download.wait()?, &expected)
+    compare(&download.wait()?, &expected)
 }

@@ -110,7 +110,7 @@ fn random_programs_match_the_model_on_every_profile(_: &Env) -> Result<()> {
         let (profile, schedule, seed) = machine;
         let builder = Sim::builder().profile(profile).schedule(schedule);
         simulate(builder.seed(seed.into()).build(), |env| {
-            let sim = env.sim().context("a simulator")?;
+            let sim = env.expect_sim();
             let machine = world::Machine::open(&env.platform())?;
             let loaded = sim.calls_to("cuModuleGetFunction");
             run(&mut World::new(machine, &program.setup)?, &program)?;

@@ -3,13 +3,11 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail, ensure};
 use cuda_copy::Space;
+use cuda_copy_tests::data::{self, MIB, SPACES};
 use fastrand::Rng;
 
 use super::world::{Entry, Kernels, Lane, Surroundings};
-
-pub const SPACES: [Space; 3] = [Space::Device, Space::Pinned, Space::Managed];
 
 /// Ranges start within this many bytes, so that those of a large buffer overlap often.
 const BUSY_BYTES: usize = 2048;
@@ -37,12 +35,8 @@ pub fn space(rng: &mut Rng) -> Space {
 
 /// `len` random bytes, up to 1 MiB.
 pub fn noise(rng: &mut Rng, len: usize) -> &'static [u8] {
-    static TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-        let mut tape = vec![0; 2 << 20];
-        Rng::with_seed(1).fill(&mut tape);
-        tape
-    });
-    &TAPE[rng.usize(..1 << 20)..][..len]
+    static TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| data::noise(1, 2 * MIB));
+    &TAPE[rng.usize(..MIB)..][..len]
 }
 
 /// A length of at most `most`, and often just that.
@@ -75,19 +69,4 @@ pub fn pieces(rng: &mut Rng, total: usize) -> Vec<Range<usize>> {
     cuts.sort_unstable();
     let ranges = cuts.array_windows().map(|&[start, end]| start..end);
     ranges.filter(|_| rng.u8(..4) > 0).collect()
-}
-
-pub fn expect_bytes(found: &[u8], expected: &[u8]) -> Result<()> {
-    let (len, wanted) = (found.len(), expected.len());
-    ensure!(len == wanted, "{len} bytes, but the model has {wanted}");
-    if found != expected {
-        let at = found
-            .iter()
-            .zip(expected)
-            .take_while(|(a, b)| a == b)
-            .count();
-        let (found, expected) = (found[at], expected[at]);
-        bail!("byte {at} of {len} is {found:#04x}, but the model has {expected:#04x}");
-    }
-    Ok(())
 }

@@ -4,14 +4,16 @@ use std::any::Any;
 
 use anyhow::{Context, Result};
 use cuda_copy::{
-    Buffer, Device, Download, Error, ErrorKind, Kernel, Module, Platform, Queue, QueueOptions,
-    Space, Stream,
+    Buffer, Device, Download, Error, ErrorKind, Kernel, Platform, Queue, QueueOptions, Space,
+    Stream,
 };
+use cuda_copy_tests::data::SPACES;
+use cuda_copy_tests::expect::compare;
 use cuda_copy_tests::kernels;
 use fastrand::Rng;
 
 use super::program::{Setup, Step};
-use super::turn::{SPACES, Turn, expect_bytes, pick};
+use super::turn::{Turn, pick};
 
 pub const QUEUES: usize = 3;
 pub const SLOTS: usize = 5;
@@ -36,8 +38,7 @@ impl Machine {
         let (mut devices, mut kernels) = (Vec::new(), Vec::new());
         for ordinal in 0..platform.device_count()?.min(2) {
             let device = platform.device(ordinal)?;
-            // SAFETY: the image is PTX text.
-            let module = unsafe { Module::load(&device, kernels::PTX.to_bytes()) }?;
+            let module = kernels::load(&device)?;
             kernels.push(Kernels {
                 add: module.kernel(kernels::ADD_U32)?,
                 stack: module.kernel(kernels::STACK_U32)?,
@@ -248,12 +249,12 @@ impl World {
     pub fn verify(&mut self) -> Result<()> {
         for (slot, entry) in self.entries.iter().enumerate() {
             if entry.len() > 0 {
-                expect_bytes(&entry.contents()?, &entry.bytes)
+                compare(&entry.contents()?, &entry.bytes)
                     .with_context(|| format!("slot {slot}"))?;
             }
         }
         for (download, expected) in self.around.downloads.drain(..) {
-            expect_bytes(&download.wait()?, &expected).context("a download")?;
+            compare(&download.wait()?, &expected).context("a download")?;
         }
         Ok(())
     }

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::ptr;
 
 use anyhow::Result;
-use cuda_copy::{Queue, QueueOptions, SliceMut, Space, Stream};
+use cuda_copy::{Queue, QueueOptions, Space, Stream};
+use cuda_copy_tests::pieces::{blocks_copied, carve};
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{Failure, Profile};
 
@@ -34,10 +35,7 @@ fn routes(env: &Env) -> Result<Vec<Queue>> {
 /// Calls `body` on every route with every destination space and source space.
 fn everywhere(env: &Env, body: impl Fn(&Queue, Space, Space) -> Result<()>) -> Result<()> {
     for (route, queue) in routes(env)?.iter().enumerate() {
-        for (to, from) in SPACES
-            .into_iter()
-            .flat_map(|to| SPACES.map(|from| (to, from)))
-        {
+        for (to, from) in pairs_of_spaces() {
             println!("route {route}, {from} to {to}");
             body(queue, to, from)?;
         }
@@ -48,7 +46,7 @@ fn everywhere(env: &Env, body: impl Fn(&Queue, Space, Space) -> Result<()>) -> R
 const LENGTHS: [usize; 13] = [1, 0, 2, 3, 15, 16, 17, 31, 64, 100, 255, 517, 4099];
 const ARENA: usize = 32 << 10;
 
-/// Ranges in order, with guard bytes between them. Number `i` starts `skew(i)` past a multiple of 16.
+/// Ranges in order, with guard bytes between them. Real `i` starts `skew(i)` past a multiple of 16.
 fn ranges(skew: impl Fn(usize) -> usize) -> Vec<Range<usize>> {
     let mut end = 0_usize;
     let next = |index| {
@@ -57,16 +55,6 @@ fn ranges(skew: impl Fn(usize) -> usize) -> Vec<Range<usize>> {
         start..end
     };
     (0..64).map(next).collect()
-}
-
-fn cut<'a>(mut rest: SliceMut<'a, u8>, ranges: &[Range<usize>]) -> Result<Vec<SliceMut<'a, u8>>> {
-    let mut parts = Vec::new();
-    for range in ranges.iter().rev() {
-        let tail;
-        (rest, tail) = rest.split_at(range.start)?;
-        parts.insert(0, tail.slice(..range.len())?);
-    }
-    Ok(parts)
 }
 
 fn copy_many_touches_only_its_ranges(env: &Env) -> Result<()> {
@@ -81,7 +69,11 @@ fn copy_many_touches_only_its_ranges(env: &Env) -> Result<()> {
         let sources = sources
             .iter()
             .map(|range| src.slice(range.clone()).unwrap());
-        queue.copy_many(cut(dst.as_slice_mut(), &targets)?.into_iter().zip(sources))?;
+        queue.copy_many(
+            carve(dst.as_slice_mut(), targets.iter().cloned())?
+                .into_iter()
+                .zip(sources),
+        )?;
         same(&queue.to_vec(&dst)?, &expected);
         Ok(())
     })
@@ -164,14 +156,6 @@ fn upload_many_gives_aligned_buffers_of_one_allocation(env: &Env) -> Result<()> 
     Ok(())
 }
 
-fn blocks_copied(dst: &[u8], src: &[u8], len: usize, pairs: &[(usize, usize)]) -> Vec<u8> {
-    let mut result = dst.to_vec();
-    for (to, from) in pairs {
-        result[to * len..][..len].copy_from_slice(&src[from * len..][..len]);
-    }
-    result
-}
-
 fn copy_blocks_touches_only_its_blocks(env: &Env) -> Result<()> {
     let sources = shuffled(2, 40).into_iter().map(|block| block / 2);
     let pairs: Vec<_> = shuffled(1, 40).into_iter().zip(sources).take(25).collect();
@@ -219,12 +203,12 @@ fn a_bad_entry_is_refused_before_anything_moves(env: &Env) -> Result<()> {
             ((usize::MAX, 0), "pair 99"),
             ((7, 0), "block 7 is the destination of two pairs"),
         ] {
-            refused(queue.copy_blocks(&mut dst, &src, 4, blocks(last)), text);
-            refused(queue.copy_blocks_within(&mut dst, 4, blocks(last)), text);
+            invalid(queue.copy_blocks(&mut dst, &src, 4, blocks(last)), &[text]);
+            invalid(queue.copy_blocks_within(&mut dst, 4, blocks(last)), &[text]);
         }
-        refused(
+        invalid(
             queue.copy_blocks(&mut dst, &src, usize::MAX, [(0, 0)]),
-            "has 0 blocks",
+            &["has 0 blocks"],
         );
 
         for (last, text) in [
@@ -239,12 +223,12 @@ fn a_bad_entry_is_refused_before_anything_moves(env: &Env) -> Result<()> {
                 .map(|i| 4 * i)
                 .chain([last])
                 .map(|at| (at, &[1_u32; 4]));
-            refused(queue.write_many(&mut dst, writes), text);
+            invalid(queue.write_many(&mut dst, writes), &[text]);
         }
         let sources = src.as_slice().chunks(4)?.chain([src.slice(..3)?]);
-        refused(
+        invalid(
             queue.copy_many(dst.as_slice_mut().chunks(4)?.zip(sources)),
-            "copy 100 has a destination of 2 elements but a source of 3",
+            &["copy 100 has a destination of 2 elements but a source of 3"],
         );
         same(&queue.to_vec(&dst)?, &[0; 402]);
     }
@@ -276,7 +260,7 @@ fn batches_are_right_on_lesser_machines(_: &Env) -> Result<()> {
 
 fn batches_use_the_driver_when_the_module_cannot_load(env: &Env) -> Result<()> {
     const JIT_COMPILER_NOT_FOUND: u32 = 221;
-    let sim = env.sim().unwrap();
+    let sim = env.expect_sim();
     sim.inject(Failure::every("cuModuleLoadDataEx").code(JIT_COMPILER_NOT_FOUND));
     Queue::new(&env.device())?.warm_up()?;
     every_batch(env)?;

@@ -3,7 +3,7 @@
 use std::thread;
 
 use anyhow::Result;
-use cuda_copy::{Buffer, LaunchConfig, Module, Queue, QueueOptions, Space, Stream};
+use cuda_copy::{Buffer, LaunchConfig, Queue, QueueOptions, Space, Stream};
 use cuda_copy_tests::{Env, kernels, register};
 
 use super::products::{Case, Placement};
@@ -22,8 +22,7 @@ fn flood(
     let (device, values) = (env.device(), noise::<u8>(1, 4096));
     let queue = QueueOptions::new().staging_cap(BUDGET).open(&device)?;
     let resident = queue.upload(&values)?;
-    // SAFETY: the image is PTX text.
-    let spin = unsafe { Module::load(&device, kernels::PTX.to_bytes()) }?.kernel(kernels::SPIN)?;
+    let spin = kernels::load(&device)?.kernel(kernels::SPIN)?;
     let pools = [Space::Device, Space::Pinned].map(|space| device.pool(space));
     for pool in &pools {
         pool.set_retire_budget(retire_budget);
@@ -95,7 +94,7 @@ fn uploads_far_ahead_of_their_kernels_stay_within_the_budget(env: &Env) -> Resul
 }
 
 fn a_steady_loop_makes_no_pinning_or_freeing_call(env: &Env) -> Result<()> {
-    let (sim, queue, values) = (env.sim().unwrap(), warm_queue(env)?, noise::<u32>(1, LARGE));
+    let (sim, queue, values) = (env.expect_sim(), warm_queue(env)?, noise::<u32>(1, LARGE));
     let case = |count| Case::new(count, [2; 3], Placement::Scattered).upload::<f32, f32>(&queue);
     let mut batches = [case(8)?, case(300)?];
     let mut step = || {
@@ -125,7 +124,7 @@ fn a_steady_loop_makes_no_pinning_or_freeing_call(env: &Env) -> Result<()> {
 }
 
 fn pointer_tables_reuse_their_storage(env: &Env) -> Result<()> {
-    let (sim, queue) = (env.sim().unwrap(), Queue::new(&env.device())?);
+    let (sim, queue) = (env.expect_sim(), Queue::new(&env.device())?);
     let mut batch = Case::new(200, [1; 3], Placement::Scattered).upload::<f32, f32>(&queue)?;
     batch.multiply(&queue)?.wait()?;
     let warm = costly_calls(sim);
@@ -144,7 +143,7 @@ fn stalled(
     second: &Queue,
     meanwhile: impl Fn() -> Result<()>,
 ) -> Result<()> {
-    let (sim, values) = (env.sim().unwrap(), noise::<u8>(1, 4 * MIB));
+    let (sim, values) = (env.expect_sim(), noise::<u8>(1, 4 * MIB));
     let (mut full, mut extra) = (first.alloc(4 * MIB)?, second.alloc(MIB)?);
     let hold = hold_buffer(env, &mut full)?;
     first.write(&mut full, &values)?;

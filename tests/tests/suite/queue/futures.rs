@@ -209,7 +209,7 @@ fn no_future_hangs_once_every_call_returns_700(env: &Env) -> Result<()> {
     let _hold = hold_buffer(env, &mut buffer)?;
     let tasks = waiters(&queue, &buffer)?;
     assert!(tasks.iter().all(|task| task.first.is_pending()));
-    env.sim().unwrap().fault();
+    env.expect_sim().fault();
     for task in tasks {
         assert_eq!(task.finish().unwrap_err().code(), Some(700));
     }

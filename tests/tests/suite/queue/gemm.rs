@@ -181,7 +181,7 @@ fn matrices_may_be_in_foreign_memory(env: &Env) -> Result<()> {
 }
 
 fn each_shape_takes_one_call_strided_if_evenly_spaced(env: &Env) -> Result<()> {
-    let (queue, sim) = (Queue::new(&env.device())?, env.sim().unwrap());
+    let (queue, sim) = (Queue::new(&env.device())?, env.expect_sim());
     let calls = || {
         [
             "cublasGemmStridedBatchedEx",
@@ -223,23 +223,23 @@ fn a_bad_batch_is_refused_by_index_and_shapes_before_anything_runs(env: &Env) ->
         queue.gemm_batched::<f32, f32>(1.0, a.to_vec(), b.to_vec(), 0.0, c.matrices_mut(32, 32)?)
     };
     let (a, mut b) = ([matrix(32, 48)], [matrix(48, 32); 18]);
-    refused(
+    invalid(
         multiply(&a, &b[..5]),
-        "the batch has 18 products, but B has 5 matrices",
+        &["the batch has 18 products, but B has 5 matrices"],
     );
-    refused(
+    invalid(
         multiply(&[], &b),
-        "the batch has 18 products, but A has 0 matrices",
+        &["the batch has 18 products, but A has 0 matrices"],
     );
     b[17] = matrix(64, 32);
-    refused(
+    invalid(
         multiply(&a, &b),
-        "matrix 17 of B is 64×32, but A's is 32×48: B needs 48 rows",
+        &["matrix 17 of B is 64×32, but A's is 32×48: B needs 48 rows"],
     );
     b[17] = matrix(48, 31);
-    refused(
+    invalid(
         multiply(&a, &b),
-        "matrix 17 of C is 32×32, but A's is 32×48 and B's is 48×31",
+        &["matrix 17 of C is 32×32, but A's is 32×48 and B's is 48×31"],
     );
     same(&queue.to_vec(&c)?, &[0.0; 18 * 32 * 32]);
     Ok(())

@@ -46,9 +46,9 @@ fn a_stride_past_i32_is_right_and_such_a_dimension_is_refused(env: &Env) -> Resu
 
     let row = wide.matrix(1, FAR + 64)?;
     let c = c.slice_mut(..1)?.matrices_mut(1, 1)?;
-    refused(
+    invalid(
         queue.gemm_batched(1.0, [row], [row.transpose()], 0.0, c),
-        "at most 2147483647",
+        &["at most 2147483647"],
     );
     Ok(())
 }
@@ -131,7 +131,7 @@ fn a_batch_download_straight_after_a_gemm_gets_its_result(env: &Env) -> Result<(
 }
 
 fn eight_threads_multiply_on_eight_streams(env: &Env) -> Result<()> {
-    on_threads(8, |thread| {
+    in_parallel(0..8, |thread| {
         let queue = Queue::new(&env.device())?;
         (0..12).try_for_each(|round| {
             let case = Case::new(6, [8, 8, 24], PLACEMENTS[round % 3]);
@@ -157,8 +157,8 @@ fn an_operand_on_another_device_is_refused(_: &Env) -> Result<()> {
             there.move_to(Space::Device, stray)?;
             let outcome = batch
                 .multiply(&here)
-                .map_err(|error| error.downcast().unwrap());
-            refused(outcome, &format!("a matrix of {name} is on device 1"));
+                .map_err(|error| error.downcast::<cuda_copy::Error>().unwrap());
+            invalid(outcome, &[&format!("a matrix of {name} is on device 1")]);
         }
         assert_eq!(sim.calls_to("cublasCreate_v2"), 0);
         Ok(())

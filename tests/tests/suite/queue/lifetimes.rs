@@ -134,7 +134,7 @@ fn dropping_a_busy_queue_does_not_wait_and_its_work_completes(env: &Env) -> Resu
 
 fn four_threads_create_copy_multiply_and_drop_in_turn(env: &Env) -> Result<()> {
     fn elsewhere<T: Send>(work: impl FnOnce() -> cuda_copy::Result<T> + Send) -> Result<T> {
-        Ok(thread::scope(|scope| scope.spawn(work).join()).unwrap()?)
+        Ok(on_another_thread(work)?)
     }
 
     let (queue, mut a, mut c): (_, Buffer<f32>, Buffer<f32>) = elsewhere(|| {

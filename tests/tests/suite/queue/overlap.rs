@@ -144,7 +144,7 @@ fn a_queue_over_a_foreign_stream_keeps_its_order(env: &Env) -> Result<()> {
 }
 
 fn streams_are_made_on_first_need_and_never_for_a_foreign_queue(env: &Env) -> Result<()> {
-    let (sim, queue) = (env.sim().unwrap(), Queue::new(&env.device())?);
+    let (sim, queue) = (env.expect_sim(), Queue::new(&env.device())?);
     let calls = sim.calls();
     let foreign = Queue::from_stream(queue.stream());
     drop(Queue::from_stream(queue.stream()));

@@ -9,7 +9,7 @@ use super::support::*;
 
 /// The launches, batch calls and plain copies that `body` makes.
 fn calls_of<T>(env: &Env, body: impl FnOnce() -> cuda_copy::Result<T>) -> Result<[u64; 3]> {
-    let sim = env.sim().unwrap();
+    let sim = env.expect_sim();
     let count = || {
         [
             sim.calls_to("cuLaunchKernel"),
@@ -117,7 +117,7 @@ fn calls_and_memory_grow_in_line_with_a_batch(_: &Env) -> Result<()> {
         let mut cost = [0; 3];
         simulate(Sim::new(), |env| {
             reverse(&Queue::new(&env.device())?, count)?;
-            let sim = env.sim().unwrap();
+            let sim = env.expect_sim();
             let peak = |kind| sim.usage().peak_bytes(kind);
             cost = [
                 sim.calls() as usize,

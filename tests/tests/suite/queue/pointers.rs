@@ -79,13 +79,13 @@ fn a_table_is_only_for_memory_and_launches_of_its_device(_: &Env) -> Result<()> 
             place(&here, Space::Pinned, &[0_u32])?,
             there.zeros::<u32>(1)?,
         );
-        refused(here.pointer_array([&near, &far]), "device 1");
+        invalid(here.pointer_array([&near, &far]), &["device 1"]);
         let table = here.pointer_array_mut([&mut near])?;
         // SAFETY: the table has one target of one element.
         let outcome = unsafe { launch(&there, kernels::BUMP_EACH, (&table, 1_u64, 1_u64, 1_u32)) };
-        refused(
-            outcome.map_err(|error| error.downcast().unwrap()),
-            "device 0",
+        invalid(
+            outcome.map_err(|error| error.downcast::<cuda_copy::Error>().unwrap()),
+            &["device 0"],
         );
         Ok(())
     })

@@ -5,24 +5,10 @@
 use std::fmt::Debug;
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Element, Fence, MatMut, MatRef, Output, Queue, Space, bf16, f16};
+use cuda_copy::{Buffer, Fence, MatMut, MatRef, Output, Queue, Space};
+use cuda_copy_tests::real::Real;
 
 use super::support::{place, same};
-
-pub trait Number: Element + Debug {
-    fn of(value: f64) -> Self;
-}
-
-macro_rules! numbers {
-    ($($number:ty: $convert:expr),*) => {$(
-        impl Number for $number {
-            fn of(value: f64) -> Self {
-                ($convert)(value)
-            }
-        }
-    )*};
-}
-numbers!(f16: f16::from_f64, bf16: bf16::from_f64, f32: |x| x as f32, f64: |x| x);
 
 /// Calls a function that is generic over input and output with every pair that a GEMM takes.
 macro_rules! for_every_type {
@@ -86,16 +72,16 @@ impl Matrix {
         (0..self.rows).flat_map(row).collect()
     }
 
-    fn elements<T: Number>(&self) -> Vec<T> {
+    fn elements<T: Real>(&self) -> Vec<T> {
         self.values.iter().map(|&value| T::of(value)).collect()
     }
 
-    fn view<'a, T: Number>(&self, buffer: &'a Buffer<T>) -> MatRef<'a, T> {
+    fn view<'a, T: Real>(&self, buffer: &'a Buffer<T>) -> MatRef<'a, T> {
         let (slice, [down, across]) = (buffer.slice(self.skew..).unwrap(), self.strides);
         MatRef::with_strides(slice, self.rows, self.cols, down, across).unwrap()
     }
 
-    fn view_mut<'a, T: Number>(&self, buffer: &'a mut Buffer<T>) -> MatMut<'a, T> {
+    fn view_mut<'a, T: Real>(&self, buffer: &'a mut Buffer<T>) -> MatMut<'a, T> {
         let (slice, [down, across]) = (buffer.slice_mut(self.skew..).unwrap(), self.strides);
         MatMut::with_strides(slice, self.rows, self.cols, down, across).unwrap()
     }
@@ -175,7 +161,7 @@ impl Case {
             .collect()
     }
 
-    fn buffers<T: Number>(&self, queue: &Queue, matrices: &[Matrix]) -> Result<Vec<Buffer<T>>> {
+    fn buffers<T: Real>(&self, queue: &Queue, matrices: &[Matrix]) -> Result<Vec<Buffer<T>>> {
         let parts: Vec<Vec<T>> = matrices.iter().map(Matrix::elements).collect();
         if self.placement == Placement::Separate {
             return parts
@@ -191,7 +177,7 @@ impl Case {
         parts.iter().map(next).collect()
     }
 
-    pub fn upload<I: Number, O: Number>(&self, queue: &Queue) -> Result<Batch<I, O>> {
+    pub fn upload<I: Real, O: Real>(&self, queue: &Queue) -> Result<Batch<I, O>> {
         let host = [0, 1, 2].map(|operand| self.matrices(operand));
         Ok(Batch {
             a: self.buffers(queue, &host[0])?,
@@ -203,18 +189,18 @@ impl Case {
     }
 }
 
-impl<I: Number<Scalar: Number>, O: Number + Output<I>> Batch<I, O> {
+impl<I: Real<Scalar: Real>, O: Real + Output<I>> Batch<I, O> {
     pub fn multiply(&mut self, queue: &Queue) -> Result<Fence> {
         let [a, b, c] = &self.host;
         Ok(queue.gemm_batched::<I, O>(
-            Number::of(ALPHA),
+            Real::of(ALPHA),
             a.iter()
                 .zip(&self.a)
                 .map(|(matrix, buffer)| matrix.view(buffer)),
             b.iter()
                 .zip(&self.b)
                 .map(|(matrix, buffer)| matrix.view(buffer)),
-            Number::of(self.beta),
+            Real::of(self.beta),
             c.iter()
                 .zip(&mut self.c)
                 .map(|(matrix, buffer)| matrix.view_mut(buffer)),
@@ -257,10 +243,7 @@ impl<I: Number<Scalar: Number>, O: Number + Output<I>> Batch<I, O> {
 }
 
 /// Runs a case and checks its result.
-pub fn check<I: Number<Scalar: Number>, O: Number + Output<I>>(
-    queue: &Queue,
-    case: &Case,
-) -> Result<()> {
+pub fn check<I: Real<Scalar: Real>, O: Real + Output<I>>(queue: &Queue, case: &Case) -> Result<()> {
     let shapes = case.shapes.iter().copied().take(3).collect();
     println!(
         "{}: {:?}",

@@ -30,7 +30,7 @@ fn threads_on_one_queue_never_swap_tables(env: &Env) -> Result<()> {
             .map(|_| Mutex::new(queue.zeros::<u32>(64).unwrap()))
             .collect();
         let (hold, start) = (env.hold(queue.stream()), Barrier::new(4));
-        on_threads(4, |thread| {
+        in_parallel(0..4, |thread| {
             start.wait();
             for index in (thread..12).step_by(4) {
                 batches[index].lock().unwrap().multiply(&queue)?;
@@ -110,7 +110,7 @@ fn a_transfer_needs_no_free_worker(env: &Env) -> Result<()> {
 
 fn threads_that_hold_the_whole_cap_unsent_can_all_stage_more(env: &Env) -> Result<()> {
     let (queue, all_hold_a_slot) = (miniature().workers(0).open(&env.device())?, Barrier::new(6));
-    on_threads(6, |thread| {
+    in_parallel(0..6, |thread| {
         let (values, mut outer) = (noise::<u8>(thread, 10_000), queue.alloc::<u8>(500)?);
         let mut large = queue.alloc::<[u8; 2048]>(1)?;
         queue.write_with(&mut large, |_, _| {

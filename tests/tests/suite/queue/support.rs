@@ -1,76 +1,29 @@
-//! What the queue's tests share: data, comparisons, held buffers and launches.
+//! What the queue's tests share: queues, held buffers and launches.
 
-use std::fmt::Debug;
 use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
 use cuda_copy::{
-    Argument, Buffer, ErrorKind, Fence, Kernel, LaunchConfig, Module, Pod, Queue, QueueOptions,
-    Space, Stream,
+    Argument, Buffer, Fence, Kernel, LaunchConfig, Pod, Queue, QueueOptions, Space, Stream,
 };
-use cuda_copy_tests::{Env, Hold, kernels, simulate};
+pub use cuda_copy_tests::data::{MIB, SPACES, noise, pairs_of_spaces, shuffled};
+pub use cuda_copy_tests::expect::{invalid, same};
+pub use cuda_copy_tests::threads::{in_parallel, on_another_thread};
+use cuda_copy_tests::{Env, Hold, expect, kernels, simulate};
 use cuda_sim::{Profile, Sim};
 
-pub const MIB: usize = 1 << 20;
 /// The `u32`s in a transfer that just counts as large.
 pub const LARGE: usize = MIB / 4;
-pub const SPACES: [Space; 3] = [Space::Device, Space::Pinned, Space::Managed];
-
-/// Seeded random elements.
-pub fn noise<T: Pod>(seed: usize, len: usize) -> Vec<T> {
-    let mut elements = vec![T::zeroed(); len];
-    fastrand::Rng::with_seed(seed as u64).fill(bytemuck::cast_slice_mut(&mut elements));
-    elements
-}
-
-/// `0..len` in a seeded random order.
-pub fn shuffled(seed: usize, len: usize) -> Vec<usize> {
-    let mut indices: Vec<_> = (0..len).collect();
-    fastrand::Rng::with_seed(seed as u64).shuffle(&mut indices);
-    indices
-}
 
 pub fn plus(values: &[u32], addend: u32) -> Vec<u32> {
     values.iter().map(|x| x.wrapping_add(addend)).collect()
 }
 
-/// Compares bit for bit, and shows only the first difference.
-#[track_caller]
-pub fn same<T: Pod + Debug>(found: &[T], expected: &[T]) {
-    assert_eq!(found.len(), expected.len(), "the lengths differ");
-    if bytemuck::cast_slice::<T, u8>(found) != bytemuck::cast_slice::<T, u8>(expected) {
-        let differs =
-            |&at: &usize| bytemuck::bytes_of(&found[at]) != bytemuck::bytes_of(&expected[at]);
-        let at = (0..found.len()).find(differs).unwrap();
-        panic!(
-            "element {at} of {} is {:?}, not {:?}",
-            found.len(),
-            found[at],
-            expected[at]
-        );
-    }
-}
-
-/// Asserts that a call was refused as bad input, in words that include `text`.
-#[track_caller]
-pub fn refused<T: Debug>(outcome: cuda_copy::Result<T>, text: &str) {
-    let error = outcome.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
-    assert!(
-        error.to_string().contains(text),
-        "{text:?} is not in: {error}"
-    );
-}
-
-/// Asserts that held work has not finished.
 #[track_caller]
 pub fn pending(env: &Env, fence: &Fence) {
-    assert!(
-        !env.is_holding() || !fence.is_ready().unwrap(),
-        "held work has finished"
-    );
+    expect::pending(env, || fence.is_ready());
 }
 
 /// A queue that makes no first-use call while a test holds a stream and stages under 16 MiB.
@@ -112,7 +65,7 @@ pub fn hold_buffer<T: Pod>(env: &Env, buffer: &mut Buffer<T>) -> Result<Hold> {
 pub fn on(profile: Profile, body: impl FnOnce(&Env, &Sim) -> Result<()>) -> Result<()> {
     println!("profile {profile:?}");
     simulate(Sim::builder().profile(profile).build(), |env| {
-        body(env, env.sim().unwrap())
+        body(env, env.expect_sim())
     })
 }
 
@@ -133,8 +86,7 @@ fn kernel(queue: &Queue, name: &str) -> Result<Kernel> {
 
     let loaded = queue.device().local::<Loaded>();
     if loaded.0.get().is_none() {
-        // SAFETY: the image is PTX text.
-        let module = unsafe { Module::load(queue.device(), kernels::PTX.to_bytes()) }?;
+        let module = kernels::load(queue.device())?;
         let all = [ADD_U32, BUMP_EACH, EMPTY, FAULT, STACK_U32].map(|name| module.kernel(name));
         _ = loaded.0.set(all.into_iter().collect::<Result<_, _>>()?);
     }
@@ -171,19 +123,6 @@ pub fn stack(queue: &Queue, parts: &[&Buffer<u32>], len: usize) -> Result<Buffer
     // SAFETY: the dims describe the table, its targets and the destination.
     unsafe { launch(queue, kernels::STACK_U32, (&mut stacked, &table, &dims[0])) }?;
     Ok(stacked)
-}
-
-/// Runs `work` on `count` threads at once, each with its number.
-pub fn on_threads(count: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
-    thread::scope(|scope| {
-        let work = &work;
-        let threads: Vec<_> = (0..count)
-            .map(|number| scope.spawn(move || work(number)))
-            .collect();
-        threads
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap())
-    })
 }
 
 /// Returns once another thread has made `condition` true.

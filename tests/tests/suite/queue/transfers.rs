@@ -122,16 +122,16 @@ fn a_write_survives_the_change_of_its_source(env: &Env) -> Result<()> {
 fn unequal_lengths_are_refused(env: &Env) -> Result<()> {
     let queue = Queue::new(&env.device())?;
     let (mut three, four) = (queue.upload(&[7_u32; 3])?, queue.zeros::<u32>(4)?);
-    refused(
+    invalid(
         queue.write(&mut three, &[0; 4]),
-        "3 elements but the host slice has 4",
+        &["3 elements but the host slice has 4"],
     );
-    refused(
+    invalid(
         queue.read(&mut [0; 2], &three),
-        "3 elements but the host slice has 2",
+        &["3 elements but the host slice has 2"],
     );
-    refused(queue.copy(&mut three, &four), "4");
-    refused(queue.zeros::<u64>(usize::MAX / 4), "");
+    invalid(queue.copy(&mut three, &four), &["4"]);
+    invalid(queue.zeros::<u64>(usize::MAX / 4), &[""]);
     same(&queue.to_vec(&three)?, &[7; 3]);
     Ok(())
 }
@@ -181,7 +181,7 @@ fn a_gibibyte_goes_through_where_only_64_mib_can_be_pinned(_: &Env) -> Result<()
             let range = start..start + 80 * MIB;
             same(&queue.to_vec(buffer.slice(range.clone())?)?, &host[range]);
         }
-        assert!(env.sim().unwrap().usage().peak_bytes(MemoryKind::Pinned) <= 64 * MIB);
+        assert!(env.expect_sim().usage().peak_bytes(MemoryKind::Pinned) <= 64 * MIB);
 
         let error = Buffer::<u8>::new(queue.stream(), Space::Pinned, 128 * MIB).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::OutOfMemory);

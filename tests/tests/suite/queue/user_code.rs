@@ -80,9 +80,9 @@ fn iterators_may_use_the_queue_and_lie_about_their_length(env: &Env) -> Result<(
             unruly!(src.matrices(1, 1)?.take(2)),
             dst[0].matrices_mut(1, 1)?,
         );
-        refused(
+        invalid(
             queue.gemm_batched(1.0, a, src.matrices(1, 1)?, 0.0, c),
-            "A has 2 matrices",
+            &["A has 2 matrices"],
         );
     }
     Ok(())

@@ -186,13 +186,14 @@ fn prefetching_keeps_the_contents(env: &Env) -> Result<()> {
 fn prefetching_reaches_every_driver_that_allows_it(_: &Env) -> Result<()> {
     on_every_profile(|env| {
         prefetching_keeps_the_contents(env)?;
-        let expected = match sim(env).profile() {
+        let expected = match env.expect_sim().profile() {
             Profile::NoConcurrentManagedAccess => [0, 0],
             Profile::Cuda12_0 => [4, 0],
             _ => [0, 4],
         };
         assert_eq!(
-            ["cuMemPrefetchAsync", "cuMemPrefetchAsync_v2"].map(|call| sim(env).calls_to(call)),
+            ["cuMemPrefetchAsync", "cuMemPrefetchAsync_v2"]
+                .map(|call| env.expect_sim().calls_to(call)),
             expected
         );
         Ok(())

@@ -96,7 +96,7 @@ fn our_work_on_other_streams_spoils_no_capture(env: &Env) -> Result<()> {
             let mut buffer = Buffer::<u32>::new(&stream, space, 3 * WORDS)?;
             let fence = other.fill(&mut buffer, 1)?;
             while !fence.is_ready()? || !other.is_ready()? {}
-            block_on(other.fill(&mut buffer, 2)?.into_future())?;
+            block_on(other.fill(&mut buffer, 2)?)?;
             holds_only(&stream, buffer.slice(..9)?, 2)?;
             other.fill(&mut buffer, 3)?;
             drop(buffer);

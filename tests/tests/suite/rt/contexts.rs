@@ -154,7 +154,7 @@ fn tearing_a_device_down_waits_for_its_dropped_buffers(_: &Env) -> Result<()> {
             let mut buffer = filled(&home, space, 0)?;
             let hold = env.hold(&user).allow_waits();
             let fence = user.fill(&mut buffer, 1)?;
-            let machine = sim(env);
+            let machine = env.expect_sim();
             std::thread::scope(|scope| {
                 let teardown = scope.spawn(move || drop((buffer, home, user, device)));
                 while machine.usage().blocked_threads() == 0 && !teardown.is_finished() {

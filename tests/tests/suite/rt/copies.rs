@@ -148,10 +148,11 @@ fn host_to_host_order_holds_on_every_profile(_: &Env) -> Result<()> {
 }
 
 fn forbidding_the_batch_call_avoids_it(env: &Env) -> Result<()> {
-    sim(env).inject(Failure::every("cuMemcpyBatchAsync_v2"));
+    env.expect_sim()
+        .inject(Failure::every("cuMemcpyBatchAsync_v2"));
     env.device().allow_batch_copy(false);
     every_pair_of_spaces_copies_between_odd_offsets(env)?;
-    assert_eq!(sim(env).failures_injected(), 0);
+    assert_eq!(env.expect_sim().failures_injected(), 0);
     Ok(())
 }
 

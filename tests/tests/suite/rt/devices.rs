@@ -53,7 +53,7 @@ fn a_missing_ordinal_is_named_beside_the_count(env: &Env) -> Result<()> {
 
 fn abilities_follow_the_machine(_: &Env) -> Result<()> {
     on_every_profile(|env| {
-        let (profile, abilities) = (sim(env).profile(), *env.device().abilities());
+        let (profile, abilities) = (env.expect_sim().profile(), *env.device().abilities());
         assert_eq!(env.platform().device_count()?, profile.device_count());
         assert_eq!(abilities.memory_pools, profile != Profile::NoMemoryPools);
         assert_eq!(abilities.batch_copy, profile != Profile::Cuda12_0);
@@ -68,12 +68,13 @@ fn abilities_follow_the_machine(_: &Env) -> Result<()> {
 fn after_warm_up_small_work_takes_nothing_from_the_driver(_: &Env) -> Result<()> {
     on_every_profile(|env| {
         env.device().warm_up()?;
-        let costly = || ["cuMemHostAlloc", "cuMemAlloc_v2"].map(|call| sim(env).calls_to(call));
+        let costly =
+            || ["cuMemHostAlloc", "cuMemAlloc_v2"].map(|call| env.expect_sim().calls_to(call));
         let (before, [stream]) = (costly(), streams(env));
         let buffer = upload(&stream, Space::Device, &words(1000, 1))?;
         holds(&stream, &buffer, &words(1000, 1))?;
         assert_eq!(costly(), before);
-        assert!(!sim(env).is_loaded(cuda_sys::Library::Cublas));
+        assert!(!env.expect_sim().is_loaded(cuda_sys::Library::Cublas));
         Ok(())
     })
 }

@@ -100,7 +100,7 @@ fn a_steady_loop_reuses_its_memory(_: &Env) -> Result<()> {
         (0..100).try_for_each(|_| step())?;
         assert_eq!(reserved(), warm);
         assert_eq!(
-            ["cuMemFreeHost", "cuMemFree_v2"].map(|call| sim(env).calls_to(call)),
+            ["cuMemFreeHost", "cuMemFree_v2"].map(|call| env.expect_sim().calls_to(call)),
             [0, 0]
         );
         Ok(())

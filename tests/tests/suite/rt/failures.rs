@@ -49,7 +49,7 @@ fn a_buffer_whose_work_cannot_be_fenced_is_lost_and_leaks(_: &Env) -> Result<()>
                 filled(&stream, Space::Device, 0)?,
             );
             let start = address(&stream, &lost)?;
-            sim(env).inject(Failure::next("cuEventRecord"));
+            env.expect_sim().inject(Failure::next("cuEventRecord"));
             refused(
                 stream.fill(&mut lost, 1),
                 ErrorKind::Driver,
@@ -70,7 +70,7 @@ fn a_buffer_whose_work_cannot_be_fenced_is_lost_and_leaks(_: &Env) -> Result<()>
         }
         stream.synchronize()?;
         env.device().pool(Space::Device).trim()?;
-        assert!(sim(env).usage().live_bytes(MemoryKind::Device) >= MIB);
+        assert!(env.expect_sim().usage().live_bytes(MemoryKind::Device) >= MIB);
         Ok(())
     })
 }
@@ -84,7 +84,7 @@ fn a_failed_query_or_wait_passes_no_fence(env: &Env) -> Result<()> {
     let (start, hold) = (address(&stream, &buffer)?, env.hold(&stream));
     let fence = stream.fill(&mut buffer, 1)?;
     for call in ["cuEventQuery", "cuEventSynchronize", "cuStreamSynchronize"] {
-        sim(env).inject(Failure::every(call));
+        env.expect_sim().inject(Failure::every(call));
     }
     refused(fence.is_ready(), ErrorKind::Driver, &["cuEventQuery"]);
     refused(fence.wait(), ErrorKind::Driver, &["cuEventSynchronize"]);
@@ -99,7 +99,7 @@ fn a_failed_query_or_wait_passes_no_fence(env: &Env) -> Result<()> {
         address(&stream, &Buffer::<u32>::new(&stream, Space::Pinned, WORDS)?)?,
         start
     );
-    sim(env).clear_failures();
+    env.expect_sim().clear_failures();
     pending(env, || fence.is_ready());
     drop(hold);
     Ok(fence.wait()?)
@@ -125,7 +125,7 @@ fn after_a_fault_every_wait_fails_and_every_drop_is_quiet(env: &Env) -> Result<(
     drop(hold);
 
     let outcomes = [
-        block_on(fence.clone().into_future()),
+        block_on(fence.clone()),
         fence.wait(),
         fence.is_ready().map(drop),
         later.view().map(drop),
@@ -153,7 +153,7 @@ fn a_fault_wakes_a_future_that_is_already_waiting(env: &Env) -> Result<()> {
     let mut future = stream.fence()?.into_future();
     let outcome = block_on(std::future::poll_fn(|context| {
         let polled = std::pin::Pin::new(&mut future).poll(context);
-        sim(env).fault();
+        env.expect_sim().fault();
         polled
     }));
     assert_eq!(outcome.unwrap_err().code(), Some(700));

@@ -1,35 +1,14 @@
 //! Matrix products of every type and layout, by each of the three calls.
 
 use anyhow::Result;
+use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register};
 use cuda_rt::raw::{GemmBatch, GemmShape};
 use cuda_rt::{
-    Blas, Buffer, Element, MatMut, MatRef, Matrices, MatricesMut, Output, Space, Stream, bf16, f16,
+    Blas, Buffer, MatMut, MatRef, Matrices, MatricesMut, Output, Space, Stream, bf16, f16,
 };
 
 use super::support::*;
-
-/// An element as the reference sees it.
-pub trait Real: Element + PartialEq + std::fmt::Debug {
-    const EPSILON: f64;
-    fn of(value: f64) -> Self;
-    fn wide(self) -> f64;
-}
-
-macro_rules! reals {
-    ($($real:ty: $of:expr),*) => {$(
-        impl Real for $real {
-            const EPSILON: f64 = 1.0 / (1_u64 << (<$real>::MANTISSA_DIGITS - 1)) as f64;
-            fn of(value: f64) -> Self {
-                $of(value)
-            }
-            fn wide(self) -> f64 {
-                self.into()
-            }
-        }
-    )*};
-}
-reals!(f16: f16::from_f64, bf16: bf16::from_f64, f32: |value| value as f32, f64: std::convert::identity);
 
 const BATCH: usize = 3;
 const ALPHA: f64 = 0.5;

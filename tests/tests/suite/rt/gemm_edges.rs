@@ -1,11 +1,12 @@
 //! Matrix products that are empty, misshapen, misaligned or very large.
 
 use anyhow::Result;
+use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register};
 use cuda_rt::raw::GemmShape;
 use cuda_rt::{Blas, Buffer, MatMut, MatRef, Output, Space, bf16, f16};
 
-use super::gemm::{Real, constant};
+use super::gemm::constant;
 use super::support::*;
 
 fn scales_c<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas) -> Result<()> {

@@ -143,7 +143,7 @@ fn memory_arguments_of_every_kind_are_fenced(env: &Env) -> Result<()> {
 }
 
 fn shared_memory_past_48_kib_needs_no_set_up(env: &Env) -> Result<()> {
-    let ([stream], module) = (streams(env), suite_module(&env.device())?);
+    let ([stream], module) = (streams(env), kernels::load(&env.device())?);
     let [first, second] = [(); 2].map(|()| module.kernel(kernels::REVERSE_SHARED).unwrap());
     // The second handle's smaller request must not lower the limit that the first relies on.
     for (kernel, kib) in [(&first, 1), (&first, 64), (&second, 49), (&first, 64)] {

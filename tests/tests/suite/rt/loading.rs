@@ -14,7 +14,8 @@ use super::support::*;
 
 fn an_unknown_status_is_an_error_that_holds_the_number(env: &Env) -> Result<()> {
     let device = env.device();
-    sim(env).inject(Failure::next("cuStreamCreateWithPriority").code(31_337));
+    env.expect_sim()
+        .inject(Failure::next("cuStreamCreateWithPriority").code(31_337));
     let error = refused(
         Stream::new(&device),
         ErrorKind::Driver,
@@ -37,7 +38,7 @@ fn a_driver_that_cannot_start_says_what_to_do(env: &Env) -> Result<()> {
             "`compat` folder",
         ),
     ] {
-        sim(env).inject(Failure::next("cuInit").code(code));
+        env.expect_sim().inject(Failure::next("cuInit").code(code));
         let error = refused(
             env.platform().device(0),
             ErrorKind::Unavailable,
@@ -55,9 +56,9 @@ fn a_driver_that_cannot_start_says_what_to_do(env: &Env) -> Result<()> {
 
 fn asking_the_version_does_not_start_the_driver(env: &Env) -> Result<()> {
     assert_eq!(env.platform().driver_version()?, 13_000);
-    assert_eq!(sim(env).calls_to("cuInit"), 0);
+    assert_eq!(env.expect_sim().calls_to("cuInit"), 0);
     env.platform().device_count()?;
-    assert_eq!(sim(env).calls_to("cuInit"), 1);
+    assert_eq!(env.expect_sim().calls_to("cuInit"), 1);
     Ok(())
 }
 
@@ -106,7 +107,7 @@ fn each_driver_gives_the_same_bytes_by_its_own_calls(_: &Env) -> Result<()> {
             }
             holds(&stream, &last, &values)?;
             assert_eq!(
-                calls.map(|call| sim(env).calls_to(call) > 0),
+                calls.map(|call| env.expect_sim().calls_to(call) > 0),
                 calls.map(|call| call == own)
             );
             Ok(())
@@ -123,7 +124,10 @@ fn copies_load_only_the_driver(env: &Env) -> Result<()> {
         &upload(&stream, Space::Device, &[1, 2, 3])?,
         &[1, 2, 3],
     )?;
-    assert!(!sim(env).is_loaded(Library::Runtime) && !sim(env).is_loaded(Library::Cublas));
+    assert!(
+        !env.expect_sim().is_loaded(Library::Runtime)
+            && !env.expect_sim().is_loaded(Library::Cublas)
+    );
     Ok(())
 }
 

@@ -116,7 +116,7 @@ fn the_compilers_log_is_in_the_error(env: &Env) -> Result<()> {
 }
 
 fn a_wrong_kernel_name_is_quoted(env: &Env) -> Result<()> {
-    let module = suite_module(&env.device())?;
+    let module = kernels::load(&env.device())?;
     refused(
         module.kernel("absent"),
         ErrorKind::Driver,

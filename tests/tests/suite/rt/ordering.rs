@@ -80,7 +80,11 @@ fn a_buffer_read_on_many_streams_keeps_few_events(env: &Env) -> Result<()> {
     for _ in 0..1000 {
         note_a_read(&Stream::new(&env.device())?, &buffer)?;
     }
-    assert!(sim(env).usage().events() < 50, "{:?}", sim(env).usage());
+    assert!(
+        env.expect_sim().usage().events() < 50,
+        "{:?}",
+        env.expect_sim().usage()
+    );
     Ok(())
 }
 

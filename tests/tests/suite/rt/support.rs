@@ -4,27 +4,22 @@ use std::fmt::Debug;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result};
+pub use cuda_copy_tests::data::{MIB, SPACES, pairs_of_spaces};
+use cuda_copy_tests::expect::compare;
+pub use cuda_copy_tests::expect::{invalid, pending, refused};
 use cuda_copy_tests::raw::{Primary, check};
+pub use cuda_copy_tests::threads::{block_on, on_another_thread};
 use cuda_copy_tests::{Env, kernels, simulate};
-use cuda_rt::{Buffer, Device, Error, ErrorKind, Kernel, Module, Pod, Slice, Space, Stream};
+use cuda_rt::{Buffer, Device, Kernel, Pod, Slice, Space, Stream};
 use cuda_sim::{Profile, Schedule, Sim};
 use cuda_sys::driver::{CUstream, CUstream_flags};
-
-pub const MIB: usize = 1 << 20;
 
 /// The `u32`s in one MiB: too many for a race to pass by luck, or for the block to be kept as a spare.
 pub const WORDS: usize = MIB / 4;
 
-pub const SPACES: [Space; 3] = [Space::Device, Space::Pinned, Space::Managed];
-
 /// `N` new streams of device 0.
 pub fn streams<const N: usize>(env: &Env) -> [Stream; N] {
     std::array::from_fn(|_| Stream::new(&env.device()).expect("a stream can be made"))
-}
-
-/// The simulator of a `sim` test.
-pub fn sim(env: &Env) -> &Sim {
-    env.sim().expect("the test is registered under `sim`")
 }
 
 /// Runs `body` on `profile`, under both schedules.
@@ -74,76 +69,29 @@ pub fn download<'a, T: Pod>(stream: &Stream, src: impl Into<Slice<'a, T>>) -> Re
     Ok(values)
 }
 
-/// Fails at the first element of `src` that is not the expected one.
+/// Fails at the first element of `src` that is not, bit for bit, the expected one.
 #[track_caller]
-pub fn holds<'a, T: Pod + PartialEq + Debug>(
+pub fn holds<'a, T: Pod + Debug>(
     stream: &Stream,
     src: impl Into<Slice<'a, T>>,
     expected: &[T],
 ) -> Result<()> {
     let (src, caller) = (src.into(), std::panic::Location::caller());
     let found = download(stream, src).with_context(|| format!("reading at {caller}"))?;
-    assert_eq!(found.len(), expected.len(), "the length of {src:?}");
-    if found != expected {
-        let at = found
-            .iter()
-            .zip(expected)
-            .take_while(|(a, b)| a == b)
-            .count();
-        panic!(
-            "element {at} of {src:?} is {:?}, not {:?}",
-            found[at], expected[at]
-        );
+    if let Err(difference) = compare(&found, expected) {
+        panic!("{difference}, in {src:?}");
     }
     Ok(())
 }
 
 #[track_caller]
-pub fn holds_only<'a, T: Pod + PartialEq + Debug>(
+pub fn holds_only<'a, T: Pod + Debug>(
     stream: &Stream,
     src: impl Into<Slice<'a, T>>,
     value: T,
 ) -> Result<()> {
     let src = src.into();
     holds(stream, src, &vec![value; src.len()])
-}
-
-/// Asserts that a call failed in this way, and that its message has each of `phrases`.
-#[track_caller]
-pub fn refused<T>(
-    outcome: Result<T, impl Into<Error>>,
-    kind: ErrorKind,
-    phrases: &[&str],
-) -> Error {
-    let Err(error) = outcome else {
-        panic!("the call succeeded, but should have failed with {kind:?} {phrases:?}");
-    };
-    let error = error.into();
-    assert_eq!(error.kind(), kind, "{error}");
-    for phrase in phrases {
-        assert!(
-            error.to_string().contains(phrase),
-            "{phrase:?} is not in: {error}"
-        );
-    }
-    error
-}
-
-#[track_caller]
-pub fn invalid<T>(outcome: Result<T, impl Into<Error>>, phrases: &[&str]) {
-    refused(outcome, ErrorKind::InvalidInput, phrases);
-}
-
-/// Asserts that work is unfinished, unless holds are switched off. It asks many times, since work
-/// that nothing holds may be unfinished at first too.
-#[track_caller]
-pub fn pending(env: &Env, ready: impl Fn() -> cuda_rt::Result<bool>) {
-    for _ in 0..if env.is_holding() { 100 } else { 0 } {
-        assert!(
-            !ready().expect("the query works"),
-            "finished despite the hold"
-        );
-    }
 }
 
 /// Grows the pinned and managed pools, which must not happen while a stream is held.
@@ -158,13 +106,8 @@ pub fn address<'a, T: Pod>(stream: &'a Stream, src: impl Into<Slice<'a, T>>) -> 
     Ok(stream.operation().read(src)?)
 }
 
-pub fn suite_module(device: &Device) -> Result<Module> {
-    // SAFETY: the image is PTX text.
-    Ok(unsafe { Module::load(device, kernels::PTX.to_bytes()) }?)
-}
-
 pub fn suite_kernel(device: &Device, name: &str) -> Result<Kernel> {
-    Ok(suite_module(device)?.kernel(name)?)
+    Ok(kernels::load(device)?.kernel(name)?)
 }
 
 /// Enqueues `dst = src + addend` with the kernel [`kernels::ADD_U32`].
@@ -219,29 +162,9 @@ impl Drop for ForeignStream {
     }
 }
 
-/// Each destination space with each source space.
-pub fn pairs_of_spaces() -> impl Iterator<Item = (Space, Space)> {
-    SPACES
-        .into_iter()
-        .flat_map(|to| SPACES.map(|from| (to, from)))
-}
-
 pub fn stream_of_each_device(env: &Env) -> Result<[Stream; 2]> {
     Ok([
         Stream::new(&env.device())?,
         Stream::new(&env.platform().device(1)?)?,
     ])
-}
-
-/// Runs `body` on a new thread, which has no current context.
-pub fn on_another_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| scope.spawn(body).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-pub fn block_on<F: Future>(future: F) -> F::Output {
-    let runtime = tokio::runtime::Builder::new_current_thread().build();
-    runtime
-        .expect("a runtime with no drivers starts")
-        .block_on(future)
 }

@@ -8,7 +8,7 @@ use crate::conformance::rig::*;
 
 fn two_unordered_streams_make_many_small_uploads_from_one_slab(env: &Env) -> Result<()> {
     const COPIES: usize = 200_000;
-    let (rig, data) = (Rig::new(env)?, pattern(1, 4 * COPIES));
+    let (rig, data) = (Rig::new(env)?, noise::<u8>(1, 4 * COPIES));
     let (streams, dst, src) = (
         [rig.stream(), rig.stream()],
         rig.alloc(4 * COPIES),
@@ -32,7 +32,7 @@ fn two_unordered_streams_make_many_small_uploads_from_one_slab(env: &Env) -> Res
 
 fn one_kernel_copies_a_million_segments(env: &Env) -> Result<()> {
     const COUNT: u64 = 1_000_000;
-    let (rig, mut data) = (Rig::new(env)?, pattern(1, COUNT as usize));
+    let (rig, mut data) = (Rig::new(env)?, noise::<u8>(1, COUNT as usize));
     let (stream, dst, src) = (rig.stream(), rig.alloc(data.len()), rig.device(&data));
     let table: Vec<_> = (0..COUNT)
         .map(|at| [dst + at, src + COUNT - 1 - at, 1])
