@@ -4,6 +4,7 @@ mod conformance;
 mod doctor;
 mod faults;
 mod harness;
+mod heap;
 mod model;
 mod queue;
 mod raw_hazards;

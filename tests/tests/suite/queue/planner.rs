@@ -6,6 +6,7 @@ use cuda_copy_tests::{Env, register, simulate};
 use cuda_sim::{MemoryKind, Sim};
 
 use super::support::*;
+use crate::heap::bytes_allocated;
 
 /// The launches, batch calls and plain copies that `body` makes.
 fn calls_of<T>(env: &Env, body: impl FnOnce() -> cuda_copy::Result<T>) -> Result<[u64; 3]> {
@@ -70,19 +71,21 @@ fn neighbours_become_one_copy_but_never_across_allocations(env: &Env) -> Result<
     Ok(())
 }
 
-/// Reverses `count` words from pinned memory, a copy for each.
-fn reverse(queue: &Queue, count: usize) -> Result<()> {
+/// Reverses `count` words from pinned memory, a copy for each. Returns the bytes of host heap that
+/// the call asked for.
+fn reverse(queue: &Queue, count: usize) -> Result<usize> {
     let mut values = noise::<u32>(1, count);
     let (mut dst, src) = (queue.zeros(count)?, place(queue, Space::Pinned, &values)?);
-    queue.copy_many(
-        dst.as_slice_mut()
-            .chunks(1)?
-            .rev()
-            .zip(src.as_slice().chunks(1)?),
-    )?;
+    let pairs = dst
+        .as_slice_mut()
+        .chunks(1)?
+        .rev()
+        .zip(src.as_slice().chunks(1)?);
+    let (heap, outcome) = bytes_allocated(|| queue.copy_many(pairs));
+    outcome?;
     values.reverse();
     same(&queue.to_vec(&dst)?, &values);
-    Ok(())
+    Ok(heap)
 }
 
 fn a_hundred_thousand_copies_are_right_by_kernel_batch_call_and_loop(env: &Env) -> Result<()> {
@@ -98,7 +101,7 @@ fn a_hundred_thousand_copies_are_right_by_kernel_batch_call_and_loop(env: &Env) 
         env.sim()
             .is_none_or(|sim| sim.calls_to("cuMemcpyAsync") >= 100_000)
     );
-    outcome
+    outcome.map(drop)
 }
 
 fn ten_thousand_scattered_writes_come_back_by_download_many(env: &Env) -> Result<()> {
@@ -114,23 +117,25 @@ fn ten_thousand_scattered_writes_come_back_by_download_many(env: &Env) -> Result
 
 fn calls_and_memory_grow_in_line_with_a_batch(_: &Env) -> Result<()> {
     let cost = |count| {
-        let mut cost = [0; 3];
+        let mut cost = [0; 4];
         simulate(Sim::new(), |env| {
-            reverse(&Queue::new(&env.device())?, count)?;
+            let heap = reverse(&Queue::new(&env.device())?, count)?;
             let sim = env.expect_sim();
             let peak = |kind| sim.usage().peak_bytes(kind);
             cost = [
                 sim.calls() as usize,
                 peak(MemoryKind::Pinned),
                 peak(MemoryKind::Device),
+                heap,
             ];
             Ok(())
         })
         .map(|()| cost)
     };
     let (short, long) = (cost(100_000)?, cost(1_000_000)?);
+    println!("calls, and pinned, device and heap bytes: {short:?}, then {long:?}");
     assert!(
-        (0..3).all(|i| long[i] <= 12 * short[i]),
+        (0..4).all(|i| long[i] <= 12 * short[i]),
         "{short:?} grew to {long:?}"
     );
     assert!(long[0] < 10_000, "a million copies took {} calls", long[0]);
