@@ -58,7 +58,8 @@ impl QueueOptions {
     }
 
     /// How many bytes of pinned staging may be in flight before a transfer waits for the oldest. The
-    /// default is 64 MiB. Each thread inside a call may hold one chunk beyond it.
+    /// default is 64 MiB. Beyond it, each thread inside a call holds the chunks that it is working on,
+    /// and the queue keeps up to 64 KiB for small transfers.
     pub fn staging_cap(self, bytes: usize) -> Self {
         Self {
             staging_cap: bytes,

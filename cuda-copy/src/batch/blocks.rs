@@ -4,6 +4,7 @@ use bytemuck::Pod;
 use cuda_rt::raw::{RawCopy, Route};
 use cuda_rt::{Buffer, ErrorKind, Fence, Operation, Result, Slice, SliceMut, Space, Stream};
 
+use super::overlap::find_overlap;
 use super::plan::Copies;
 use crate::Queue;
 use crate::queue::Direction;
@@ -49,7 +50,7 @@ impl Blocks {
                 "pair {index} copies block {src} to block {dst}, but the source has {src_blocks} blocks of {block_len} elements and the destination has {dst_blocks}"
             ));
         }
-        if let Some(block) = find_repeat(pairs.iter().map(|&(dst, _)| dst), dst_blocks) {
+        if let Some(block) = find_repeat(&pairs, |&(dst, _)| dst) {
             return Err(invalid!(
                 "block {block} is the destination of two pairs: their order would be undefined"
             ));
@@ -70,21 +71,9 @@ impl Blocks {
     }
 }
 
-/// A number that occurs twice, among numbers below `limit`.
-fn find_repeat(mut numbers: impl ExactSizeIterator<Item = usize>, limit: usize) -> Option<usize> {
-    if limit / 512 > numbers.len() {
-        let mut sorted: Vec<_> = numbers.collect();
-        sorted.sort_unstable();
-        return sorted
-            .array_windows()
-            .find(|[a, b]| a == b)
-            .map(|[a, _]| *a);
-    }
-    let mut seen = vec![0_u64; limit.div_ceil(64)];
-    numbers.find(|number| {
-        let (word, bit) = (&mut seen[number / 64], 1 << (number % 64));
-        std::mem::replace(word, *word | bit) & bit != 0
-    })
+/// A block that occurs twice. Each is below `usize::MAX`, since it is in range.
+fn find_repeat<T>(items: &[T], block: impl Fn(&T) -> usize) -> Option<usize> {
+    find_overlap(items, |item| block(item)..block(item) + 1).map(|[first, _]| first.start)
 }
 
 impl Queue {
@@ -151,7 +140,7 @@ impl Queue {
         sources.sort_unstable();
         sources.dedup();
         sources.extend(blocks.pairs.iter().map(|&(dst, _)| dst));
-        if find_repeat(sources.into_iter(), buffer.len() / blocks.size).is_some() {
+        if find_repeat(&sources, |&block| block).is_some() {
             let mut scratch = self.alloc::<u8>(blocks.bytes())?;
             self.run_leg(
                 stream,

@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 
 use cuda_copy_kernels::{ENTRY, PTX, Segment, THREADS};
 use cuda_rt::{
-    Argument, Arguments, Buffer, Device, ErrorKind, Fence, Kernel, LaunchConfig, Module, Operation,
-    Result, Stream,
+    Argument, Arguments, Device, ErrorKind, Fence, Kernel, LaunchConfig, Module, Operation, Result,
+    Slice, Stream,
 };
 
 use crate::Queue;
@@ -42,7 +42,7 @@ pub(super) unsafe fn launch(
     stream: &Stream,
     kernel: &Kernel,
     operation: &Operation<'_>,
-    table: &Buffer<Segment>,
+    table: Slice<'_, Segment>,
     local: bool,
 ) -> Result<Fence> {
     struct Including<'a, 'b>(&'b Operation<'a>);
@@ -85,7 +85,7 @@ impl Queue {
                 self.stream(),
                 &kernel,
                 &self.stream().operation(),
-                &table,
+                table.as_slice(),
                 true,
             )
         }?

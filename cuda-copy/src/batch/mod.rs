@@ -3,6 +3,7 @@
 mod blocks;
 mod copy_many;
 pub(crate) mod kernel;
+mod overlap;
 mod plan;
 mod run;
 mod write_many;

@@ -55,10 +55,16 @@ impl Queue {
             Some(kernel) => {
                 // The kernel reads each entry once, so the table is read where it is, in pinned memory.
                 let mut table = self.stage::<Segment>(stream, plan.segment_count())?;
-                plan.write_segments(table.buffer.view_mut()?);
+                plan.write_segments(table.slice_mut()?.view_mut()?);
                 // SAFETY: the segments make up the caller's copies, and the route is addressable.
                 fence = unsafe {
-                    kernel::launch(stream, &kernel, &operation, &table.buffer, route.is_local())
+                    kernel::launch(
+                        stream,
+                        &kernel,
+                        &operation,
+                        table.slice()?,
+                        route.is_local(),
+                    )
                 }?;
             }
             None => plan.without_kernel(),

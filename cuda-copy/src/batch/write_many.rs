@@ -4,6 +4,7 @@ use bytemuck::Pod;
 use cuda_rt::raw::RawCopy;
 use cuda_rt::{Buffer, ErrorKind, Fence, Result, SliceMut, Stream};
 
+use super::overlap::find_overlap;
 use super::plan::Copies;
 use crate::Queue;
 use crate::host::Crew;
@@ -104,13 +105,9 @@ impl Queue {
                 pieces.push((offset * size_of::<T>(), bytes_of(src)));
             }
         }
-        pieces.sort_unstable_by_key(|&(offset, _)| offset);
-        if let Some([first, second]) = pieces
-            .array_windows()
-            .find(|[(at, bytes), (next, _)]| at + bytes.len() > *next)
-        {
+        if let Some([first, second]) = find_overlap(&pieces, |(at, bytes)| *at..at + bytes.len()) {
             let [first, second] = [first, second]
-                .map(|(at, bytes)| at / size_of::<T>()..(at + bytes.len()) / size_of::<T>());
+                .map(|range| range.start / size_of::<T>()..range.end / size_of::<T>());
             return Err(invalid!(
                 "the writes to {first:?} and {second:?} overlap: their order would be undefined"
             ));
@@ -154,7 +151,8 @@ impl Queue {
         // Where `dst` starts within 16 bytes, for the queue's device.
         let mut dst = dst;
         let skew = (stream.operation().write(&mut dst)? % WIDEST_ACCESS as u64) as usize;
-        let (mut packed, mut targets, mut used, mut done) = (Vec::new(), Vec::new(), 0, 0);
+        let (mut packed, mut used, mut done) =
+            (Vec::with_capacity(pieces.len().min(self.window())), 0, 0);
         let mut unsent = None;
         for &(offset, bytes) in pieces.iter().take(self.window()) {
             let at = used + (skew + offset).wrapping_sub(used) % WIDEST_ACCESS;
@@ -163,7 +161,6 @@ impl Queue {
             }
             let (now, later) = bytes.split_at(bytes.len().min(chunk - at));
             packed.push((at, now));
-            targets.push(offset);
             used = at + now.len();
             if later.is_empty() {
                 done += 1;
@@ -173,11 +170,11 @@ impl Queue {
         }
 
         let mut slot = self.stage::<u8>(stream, used)?;
-        pack(crew, &packed, 0, slot.buffer.view_mut()?);
+        pack(crew, &packed, 0, slot.slice_mut()?.view_mut()?);
         let (mut operation, mut copies) = (stream.operation(), Copies::default());
-        let (route, base) = operation.transfer(dst, &slot.buffer)?;
+        let (route, base) = operation.transfer(dst, slot.slice()?)?;
         copies.reserve(packed.len());
-        for ((at, bytes), offset) in packed.into_iter().zip(targets) {
+        for ((at, bytes), &(offset, _)) in packed.into_iter().zip(&*pieces) {
             copies.push(
                 RawCopy {
                     dst: base.dst + offset as u64,

@@ -79,7 +79,7 @@ impl Queue {
 
     pub(crate) fn assemble(stream: &Stream, own: bool, options: QueueOptions) -> Self {
         let staging = if own {
-            Arc::default()
+            Arc::new(Staging::keeping_slots(options.staging_cap))
         } else {
             stream.device().local()
         };

@@ -11,6 +11,8 @@ use crate::host::pages;
 
 /// How many chunks are on their way while one is copied out.
 const AHEAD: usize = 6;
+/// A read this small skips the pipeline, whose set-up would show in its latency.
+const ONE_PIECE: usize = 4096;
 
 impl Queue {
     /// Copies a buffer of any space into ordinary memory. Blocks until that is complete, which takes
@@ -50,6 +52,12 @@ impl Queue {
 
         let stream = self.stream_for(Some(Direction::Down), bytes)?;
         let chunk = self.options().chunk_for(bytes);
+        if bytes <= chunk.min(ONE_PIECE) {
+            let mut slot = self.stage(stream, bytes)?;
+            stream.copy_blocking(slot.slice_mut()?, src)?;
+            crew.copy(dst, slot.slice()?.view()?);
+            return Ok(());
+        }
         let ahead = (self.options().staging_cap / chunk).clamp(1, AHEAD);
         let crew = crew.draining(bytes.min(chunk * ahead));
         let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
@@ -67,8 +75,8 @@ impl Queue {
                     }
                     other => other?,
                 };
-                let end = asked + slot.buffer.len();
-                stream.copy(&mut slot.buffer, src.slice(asked..end)?)?;
+                let end = asked + slot.len();
+                stream.copy(slot.slice_mut()?, src.slice(asked..end)?)?;
                 slots.push_back(slot);
                 asked = end;
             }
@@ -76,11 +84,8 @@ impl Queue {
                 pages::fault_in(dst, crew);
             }
             if let Some(slot) = slots.pop_front() {
-                crew.copy(
-                    &mut dst[received..][..slot.buffer.len()],
-                    slot.buffer.view()?,
-                );
-                received += slot.buffer.len();
+                crew.copy(&mut dst[received..][..slot.len()], slot.slice()?.view()?);
+                received += slot.len();
             }
         }
         Ok(())

@@ -110,9 +110,9 @@ impl Queue {
         let (mut offset, mut fence) = (0, Fence::default());
         while offset < dst.len() {
             let mut slot = self.stage_up_to::<T>(stream, chunk.min(dst.len() - offset))?;
-            let end = offset + slot.buffer.len();
-            fill(offset, slot.buffer.view_mut()?)?;
-            fence = stream.copy(dst.reborrow().slice(offset..end)?, &slot.buffer)?;
+            let end = offset + slot.len();
+            fill(offset, slot.slice_mut()?.view_mut()?)?;
+            fence = stream.copy(dst.reborrow().slice(offset..end)?, slot.slice()?)?;
             offset = end;
         }
         Ok(fence)

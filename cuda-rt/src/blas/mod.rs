@@ -13,6 +13,8 @@ use self::handles::BlasHandle;
 pub(crate) use self::handles::Handles;
 pub use self::shape::{GemmShape, batch_size};
 use crate::error::invalid;
+use crate::ledger::Mode;
+use crate::memory::Region;
 use crate::{
     Buffer, Error, Fence, MatMut, MatRef, Matrices, MatricesMut, Operation, Result, Space, Stream,
     Submission,
@@ -243,12 +245,20 @@ impl<'a> Operation<'a> {
         b: MatRef<'a, I>,
         c: MatMut<'a, O>,
     ) -> Result<[u64; 3]> {
+        let regions = [a.span.region(), b.span.region(), c.0.span.region()];
+        if self.last_product != Some(regions.map(Region::id)) {
+            self.name_operands(regions)?;
+        }
+        Ok(regions.map(|region| region.address))
+    }
+
+    fn name_operands(&mut self, regions: [Region<'a>; 3]) -> Result<()> {
         let device = self.stream().device();
-        for (name, region) in [
-            ("A", a.span.region()),
-            ("B", b.span.region()),
-            ("C", c.0.span.region()),
-        ] {
+        for (region, (name, mode)) in
+            regions
+                .into_iter()
+                .zip([("A", Mode::Read), ("B", Mode::Read), ("C", Mode::Write)])
+        {
             if region.device() != device && region.space() == Space::Device {
                 device.check_platform(region.device())?;
                 let (there, here) = (region.device().ordinal(), device.ordinal());
@@ -256,11 +266,13 @@ impl<'a> Operation<'a> {
                     "a matrix of {name} is on device {there}, but the product runs on device {here}: copy it over first"
                 ));
             }
+            self.address(region, mode)?;
         }
-        Ok([
-            self.read_matrix(a)?,
-            self.read_matrix(b)?,
-            self.write_matrix(c)?,
-        ])
+        // An empty region names nothing, so it does not speak for its allocation.
+        self.last_product = regions
+            .iter()
+            .all(|region| region.bytes > 0)
+            .then(|| regions.map(Region::id));
+        Ok(())
     }
 }

@@ -185,10 +185,16 @@ impl Submission<'_> {
     ///
     /// As for [`copy`](Self::copy).
     unsafe fn copy_by_batch_call(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
-        let filled = || copies.iter().filter(|copy| copy.len > 0);
-        let mut dsts: SmallVec<[u64; 8]> = filled().map(|copy| copy.dst).collect();
-        let mut srcs: SmallVec<[u64; 8]> = filled().map(|copy| copy.src).collect();
-        let mut sizes: SmallVec<[usize; 8]> = filled().map(|copy| copy.len).collect();
+        let (mut dsts, mut srcs, mut sizes) = (
+            SmallVec::<[u64; 8]>::new(),
+            SmallVec::<[u64; 8]>::new(),
+            SmallVec::<[usize; 8]>::new(),
+        );
+        for copy in copies.iter().filter(|copy| copy.len > 0) {
+            dsts.push(copy.dst);
+            srcs.push(copy.src);
+            sizes.push(copy.len);
+        }
         let count = sizes.len();
         if count == 0 {
             return Ok(());

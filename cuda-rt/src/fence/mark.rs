@@ -53,10 +53,12 @@ impl Drop for Event {
 pub(crate) struct Mark(Arc<(Event, u64)>);
 
 impl Point for Mark {
+    #[inline]
     fn timeline(&self) -> &Timeline {
         &self.0.0.track.timeline
     }
 
+    #[inline]
     fn seq(&self) -> u64 {
         self.0.1
     }

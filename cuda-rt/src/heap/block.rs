@@ -8,8 +8,8 @@ use crate::stream::StreamCore;
 /// Every block starts on such a boundary.
 pub(crate) const ALIGNMENT: usize = 256;
 
-/// The lane that all foreign streams share. No stream of ours has this id.
-const FOREIGN_STREAMS: u64 = 0;
+/// The lane that all foreign streams share.
+const FOREIGN_STREAMS: u64 = crate::ledger::NO_STREAM;
 
 pub(crate) struct Block {
     pub(crate) address: u64,

@@ -45,12 +45,12 @@ impl<'a> Arguments<'a> {
     /// Appends one parameter.
     #[inline]
     pub fn push<V: Pod>(&mut self, value: V) {
-        let start = self.words.len();
-        self.starts.push(start);
-        self.words
-            .resize(start + size_of::<V>().div_ceil(size_of::<u128>()), 0);
-        bytemuck::cast_slice_mut(&mut self.words[start..])[..size_of::<V>()]
-            .copy_from_slice(bytemuck::bytes_of(&value));
+        self.starts.push(self.words.len());
+        for bytes in bytemuck::bytes_of(&value).chunks(size_of::<u128>()) {
+            let mut word = [0; size_of::<u128>()];
+            word[..bytes.len()].copy_from_slice(bytes);
+            self.words.push(u128::from_ne_bytes(word));
+        }
     }
 
     /// The launch's operation, to name memory that the kernel reaches, and get its address.

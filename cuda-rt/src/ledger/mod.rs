@@ -18,6 +18,8 @@ mod tests;
 
 /// A ledger longer than this has its oldest entries polled.
 const SHORT: usize = 4;
+/// No timeline has this id.
+pub(crate) const NO_STREAM: u64 = 0;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -25,7 +27,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// One stream's progress. Its points are numbered from 1 in the order they were recorded.
 pub(crate) struct Timeline {
-    /// Never reused, unlike the driver's handles, and never zero.
+    /// Never reused, unlike the driver's handles, and never [`NO_STREAM`].
     pub(crate) id: u64,
     recorded: Mutex<u64>,
     passed: AtomicU64,
@@ -127,12 +129,24 @@ impl<P: Point> Ledger<P> {
 
     /// Adds to `points` what must pass before an access in `mode`.
     pub(crate) fn conflicts(&self, mode: Mode, points: &mut Points<P>) -> Result<()> {
+        self.conflicts_for(NO_STREAM, mode, points)
+    }
+
+    /// As [`conflicts`](Self::conflicts), for work on `stream`, which follows its own points anyway.
+    #[inline]
+    pub(crate) fn conflicts_for(
+        &self,
+        stream: u64,
+        mode: Mode,
+        points: &mut Points<P>,
+    ) -> Result<()> {
         let state = lock(&self.0);
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
         for (point, earlier) in &state.entries {
-            if mode.max(*earlier) == Mode::Write && !point.has_passed() {
+            if mode.max(*earlier) == Mode::Write && point.stream() != stream && !point.has_passed()
+            {
                 merge(points, point);
             }
         }
@@ -144,19 +158,22 @@ impl<P: Point> Ledger<P> {
     /// Stamps arrive in any order, from threads that share the allocation, so this merges: an entry
     /// goes only if it has passed, or if the new one is ordered behind it and conflicts with
     /// everything it did. Returns entries worth polling if the list has grown long.
+    #[inline]
     pub(crate) fn stamp(&self, point: &P, mode: Mode, waited: &[P]) -> Points<P> {
         let entries = &mut lock(&self.0).entries;
-        if entries
-            .iter()
-            .any(|(other, earlier)| *earlier >= mode && other.covers(point))
-        {
-            return Points::new();
-        }
-        entries.retain(|(other, earlier)| {
+        let mut index = 0;
+        while let Some((other, earlier)) = entries.get(index) {
+            if *earlier >= mode && other.covers(point) {
+                return Points::new();
+            }
             let behind = point.covers(other)
                 || mode == Mode::Write && waited.iter().any(|w| w.covers(other));
-            !(other.has_passed() || behind && mode >= *earlier)
-        });
+            if behind && mode >= *earlier || other.has_passed() {
+                entries.remove(index);
+            } else {
+                index += 1;
+            }
+        }
         let mut stale = Points::new();
         if entries.len() >= SHORT {
             // Two for each one added, and in rotation, so one stalled stream hides no other.

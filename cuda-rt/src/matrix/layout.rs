@@ -68,10 +68,12 @@ impl Layout {
         }
     }
 
+    #[inline]
     pub(crate) fn is_empty(self) -> bool {
         self.rows == 0 || self.cols == 0
     }
 
+    #[inline]
     pub(super) fn strides(self) -> (usize, usize) {
         if self.row_major {
             (self.leading, 1)
@@ -90,7 +92,6 @@ impl Layout {
         }
     }
 
-    #[inline]
     fn wide_span(self) -> u128 {
         let (lines, length) = self.lines();
         if self.is_empty() {
@@ -103,7 +104,12 @@ impl Layout {
     /// The elements from the first to the last, of a layout that is known to fit a slice.
     #[inline]
     pub(super) fn span(self) -> usize {
-        usize::try_from(self.wide_span()).unwrap_or(usize::MAX)
+        let (lines, length) = self.lines();
+        if self.is_empty() {
+            0
+        } else {
+            (lines - 1) * self.leading + length
+        }
     }
 
     pub(super) fn transpose(self) -> Self {

@@ -33,6 +33,7 @@ impl Allocation {
     }
 
     /// What must pass before an access in `mode`.
+    #[inline]
     pub(crate) fn fence(&self, mode: Mode) -> Result<Fence> {
         let mut marks = Marks::new();
         self.ledger.conflicts(mode, &mut marks)?;
@@ -87,19 +88,23 @@ pub(crate) struct Region<'a> {
 }
 
 impl<'a> Region<'a> {
+    #[inline]
     pub(crate) fn space(self) -> Space {
         self.allocation.block.space
     }
 
+    #[inline]
     pub(crate) fn device(self) -> &'a Device {
         &self.allocation.device
     }
 
+    #[inline]
     pub(crate) fn id(self) -> AllocationId<'a> {
         AllocationId(ptr::from_ref(self.allocation).addr(), PhantomData)
     }
 
     /// The caller has checked that the part lies within `self`.
+    #[inline]
     pub(crate) fn part(self, offset: usize, bytes: usize) -> Self {
         debug_assert!(offset + bytes <= self.bytes);
         Self {

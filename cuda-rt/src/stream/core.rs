@@ -51,10 +51,12 @@ impl StreamCore {
         }
     }
 
+    #[inline]
     pub(crate) fn raw(&self) -> CUstream {
         self.raw.0
     }
 
+    #[inline]
     pub(crate) fn id(&self) -> u64 {
         self.track.timeline.id
     }

@@ -93,11 +93,13 @@ impl Stream {
 
     /// The driver's handle, valid while this stream lives. To enqueue work that touches buffers, go
     /// through [`operation`](Self::operation).
+    #[inline]
     pub fn as_raw(&self) -> CUstream {
         self.core.raw()
     }
 
     /// The device that runs the stream's work.
+    #[inline]
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -181,6 +183,7 @@ impl Stream {
         &self.blas_turn
     }
 
+    #[inline]
     pub(crate) fn core(&self) -> &Arc<StreamCore> {
         &self.core
     }

@@ -10,7 +10,7 @@ use cuda_sys::driver::{CUstream, Driver};
 use crate::error::invalid;
 use crate::fence::{Event, Marks};
 use crate::ledger::Mode;
-use crate::memory::{Allocation, Region};
+use crate::memory::{Allocation, AllocationId, Region};
 use crate::{Error, Fence, Result, Slice, SliceMut, Stream};
 
 /// How far back a new entry looks for the same allocation.
@@ -41,6 +41,8 @@ const RECENT: usize = 4;
 pub struct Operation<'a> {
     stream: &'a Stream,
     touched: Vec<(&'a Allocation, Mode)>,
+    /// The allocations of the last product, which the next is likely to share.
+    pub(crate) last_product: Option<[AllocationId<'a>; 3]>,
 }
 
 impl<'a> Operation<'a> {
@@ -48,6 +50,7 @@ impl<'a> Operation<'a> {
         Self {
             stream,
             touched: Vec::new(),
+            last_product: None,
         }
     }
 
@@ -132,7 +135,9 @@ impl<'a> Operation<'a> {
         let scope = self.stream.enter()?;
         let mut waited = Marks::new();
         for (allocation, mode) in &self.touched {
-            allocation.ledger.conflicts(*mode, &mut waited)?;
+            allocation
+                .ledger
+                .conflicts_for(self.stream.core().id(), *mode, &mut waited)?;
         }
         self.stream.core().wait_for(&waited)?;
 
@@ -174,7 +179,9 @@ impl Stamper<'_, '_> {
         let Some(event) = self.event.take() else {
             return Ok(Fence::default());
         };
-        let Operation { stream, touched } = self.operation;
+        let Operation {
+            stream, touched, ..
+        } = self.operation;
         let mark = stream.core().record(event).inspect_err(|error| {
             let lost = error
                 .clone()

@@ -1,20 +1,18 @@
 //! Batched GEMM over matrices from anywhere.
 
-use std::collections::HashMap;
+mod groups;
 
-use cuda_rt::raw::{GemmBatch, GemmShape, batch_size};
-use cuda_rt::{Buffer, Element, Fence, MatMut, MatRef, Output, Result};
+use cuda_rt::raw::GemmBatch;
+use cuda_rt::{Element, Fence, MatMut, MatRef, Output, Result};
 use smallvec::SmallVec;
 
+use self::groups::{Groups, Product};
 use crate::Queue;
 
 /// Tables for at most this many products are read straight from pinned memory, which saves a copy.
 const PINNED_TABLE_PRODUCTS: usize = 256;
 /// Each thread block reads its pointers over the link, so that suits only matrices of a few blocks.
 const PINNED_TABLE_ELEMENTS: usize = 128 * 128;
-
-/// The addresses of A, B and C.
-type Product = [u64; 3];
 
 /// The strides in elements, if the products are evenly spaced and close enough for one call.
 fn strides_of<I, O>(products: &[Product]) -> Option<[usize; 3]> {
@@ -63,31 +61,11 @@ impl Queue {
         beta: I::Scalar,
         c: impl IntoIterator<Item = MatMut<'c, O>>,
     ) -> Result<Fence> {
-        let c: Vec<_> = c.into_iter().collect();
-        let lone_empty = matches!(&c[..], [only] if only.rows() == 0 || only.cols() == 0);
-        let (a, b): (Vec<_>, Vec<_>) = (a.into_iter().collect(), b.into_iter().collect());
-        let count = batch_size(a.len(), b.len(), c.len(), lone_empty)?;
-        let inputs = |index: usize| (a[index.min(a.len() - 1)], b[index.min(b.len() - 1)]);
-        if lone_empty {
-            (0..count).try_for_each(|index| {
-                GemmShape::new(index, inputs(index).0, inputs(index).1, &c[0]).map(drop)
-            })?;
-            return Ok(Fence::default());
-        }
-
         // Declared before the operation, which borrows whichever holds the tables.
         let (mut staged, uploaded);
         let mut operation = self.stream().operation();
-        let mut groups = Groups::default();
-        let mut largest = 0;
-        for (index, c) in c.into_iter().enumerate() {
-            let (a, b) = inputs(index);
-            let shape = GemmShape::new(index, a, b, &c)?;
-            if !shape.is_empty() {
-                largest = largest.max(c.rows() * c.cols());
-                groups.of(shape, count).push(operation.product(a, b, c)?);
-            }
-        }
+        let mut groups =
+            Groups::collect(&mut operation, a.into_iter(), b.into_iter(), c.into_iter())?;
 
         let mut batches: SmallVec<[GemmBatch<I, O>; 2]> = SmallVec::new();
         for (shape, products) in &mut groups.list {
@@ -110,17 +88,17 @@ impl Queue {
             let entries = groups.list.iter().flat_map(|(_, products)| {
                 (0..3).flat_map(|operand| products.iter().map(move |product| product[operand]))
             });
-            let tables: &Buffer<u64> =
-                if listed <= PINNED_TABLE_PRODUCTS && largest <= PINNED_TABLE_ELEMENTS {
+            let tables =
+                if listed <= PINNED_TABLE_PRODUCTS && groups.largest <= PINNED_TABLE_ELEMENTS {
                     staged = self.stage::<u64>(self.stream(), 3 * listed)?;
-                    let table = staged.buffer.view_mut()?;
+                    let table = staged.slice_mut()?.view_mut()?;
                     entries
                         .enumerate()
                         .for_each(|(index, address)| table[index] = address);
-                    &staged.buffer
+                    staged.slice()?
                 } else {
                     uploaded = self.upload(&entries.collect::<Vec<_>>())?;
-                    &uploaded
+                    uploaded.as_slice()
                 };
             let mut next = operation.read(tables)?;
             for (shape, products) in &groups.list {
@@ -136,41 +114,5 @@ impl Queue {
         // SAFETY: the operation names every matrix, whatever the route, and the tables, which hold only
         // addresses that suit them. The matrices of C are exclusive borrows.
         unsafe { self.blas().gemm_batched(operation, alpha, beta, &batches) }
-    }
-}
-
-/// Products by shape, in order of first appearance.
-struct Groups<I, O> {
-    list: Vec<(GemmShape<I, O>, Vec<Product>)>,
-    /// Filled only once there is a second shape.
-    positions: Option<HashMap<GemmShape<I, O>, usize>>,
-    current: usize,
-}
-
-impl<I, O> Default for Groups<I, O> {
-    fn default() -> Self {
-        Self {
-            list: Vec::new(),
-            positions: None,
-            current: 0,
-        }
-    }
-}
-
-impl<I, O> Groups<I, O> {
-    #[inline]
-    fn of(&mut self, shape: GemmShape<I, O>, batch: usize) -> &mut Vec<Product> {
-        if self.list.is_empty() {
-            self.list.push((shape, Vec::with_capacity(batch)));
-        } else if self.list[self.current].0 != shape {
-            let positions = self
-                .positions
-                .get_or_insert_with(|| HashMap::from([(self.list[0].0, 0)]));
-            self.current = *positions.entry(shape).or_insert_with(|| {
-                self.list.push((shape, Vec::new()));
-                self.list.len() - 1
-            });
-        }
-        &mut self.list[self.current].1
     }
 }
