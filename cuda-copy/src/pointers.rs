@@ -70,7 +70,7 @@ impl PointerArray<'_> {
 
 impl<'a, 'b: 'a> Argument<'a> for &'b PointerArray<'_> {
     fn append(self, arguments: &mut Arguments<'a>) -> Result<()> {
-        arguments.operation().include(&self.targets)?;
+        arguments.include(&self.targets)?;
         (&self.table).append(arguments)
     }
 }

@@ -27,8 +27,8 @@ struct Inner {
     heap: Heap,
     blas: Handles,
     locals: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
-    /// The ordinals of the devices whose kernels may address this one's memory.
-    granted: Mutex<Vec<usize>>,
+    /// The devices whose kernels may address this one's memory.
+    granted: Mutex<Vec<WeakDevice>>,
     batch_copy: AtomicBool,
     abilities: Abilities,
     context: Arc<Context>,
@@ -177,7 +177,7 @@ impl Device {
             other => other?,
         }
         peer.heap().grant(self.context())?;
-        lock(&peer.0.granted).push(self.ordinal());
+        lock(&peer.0.granted).push(self.downgrade());
         Ok(())
     }
 
@@ -221,7 +221,9 @@ impl Device {
     }
 
     pub(crate) fn grants(&self, peer: &Device) -> bool {
-        lock(&self.0.granted).contains(&peer.ordinal())
+        lock(&self.0.granted)
+            .iter()
+            .any(|granted| granted.0.as_ptr() == Arc::as_ptr(&peer.0))
     }
 
     pub(crate) fn check_platform(&self, other: &Device) -> Result<()> {

@@ -111,12 +111,13 @@ impl Platform {
                 "there is no device {ordinal}: the driver sees {count}, numbered from 0"
             ));
         }
-        let opened = Device::create(self, ordinal)?;
+        // Made under the lock, since dropping a spare one would wait for the whole device.
         let mut devices = lock(&self.0.devices);
         devices.resize_with(count, WeakDevice::default);
         if let Some(winner) = devices[ordinal].upgrade() {
             return Ok(winner);
         }
+        let opened = Device::create(self, ordinal)?;
         devices[ordinal] = opened.downgrade();
         if self.0.permanent {
             std::mem::forget(opened.clone());

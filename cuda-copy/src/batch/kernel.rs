@@ -49,7 +49,7 @@ pub(super) unsafe fn launch(
 
     impl<'a: 'c, 'c> Argument<'c> for Including<'a, '_> {
         fn append(self, arguments: &mut Arguments<'c>) -> Result<()> {
-            arguments.operation().include(self.0)
+            arguments.include(self.0)
         }
     }
 

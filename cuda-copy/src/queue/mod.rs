@@ -124,7 +124,11 @@ impl Queue {
             .staging_cap
             .saturating_add(self.options().largest_chunk())
             .min(1 << 30);
-        match Buffer::<u8>::new(self.stream(), Space::Pinned, bytes) {
+        // In pieces, since the pool does not share a huge slab among small blocks.
+        let pieces = (0..bytes).step_by(32 << 20).map(|done| {
+            Buffer::<u8>::new(self.stream(), Space::Pinned, (bytes - done).min(32 << 20))
+        });
+        match pieces.collect::<Result<Vec<_>>>() {
             Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
             _ => {}
         }

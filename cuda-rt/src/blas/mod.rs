@@ -165,7 +165,9 @@ impl Blas {
     }
 
     /// As [`Operation::submit`], and also lends `enqueue` a cuBLAS handle bound to the stream, for any
-    /// other cuBLAS call. Its stream and modes are reset afterwards; it must not be kept or destroyed.
+    /// other cuBLAS call. Its stream, pointer mode and math mode are reset afterwards; anything else
+    /// that `enqueue` sets it must restore, and it must not keep or destroy the handle. A product on
+    /// this stream meanwhile needs a second handle, and may block to make one.
     ///
     /// Fails as `submit` does, or if `operation` is of another stream.
     pub fn submit<E: From<Error>>(

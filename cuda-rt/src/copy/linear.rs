@@ -54,7 +54,8 @@ impl Stream {
     /// Enqueues a copy of the range `src` to position `dst` of the same slice. The two may overlap,
     /// which costs a temporary buffer.
     ///
-    /// Does not block. Fails if either range is out of bounds.
+    /// Does not block, except as [`Buffer::new`] does for that buffer. Fails if either range is out
+    /// of bounds, or if there is no room for it.
     pub fn copy_within<'a, T: Pod>(
         &self,
         slice: impl Into<SliceMut<'a, T>>,

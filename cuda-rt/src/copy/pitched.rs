@@ -1,7 +1,7 @@
 //! Two- and three-dimensional copies.
 
 use bytemuck::Pod;
-use cuda_sys::driver::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUmemorytype};
+use cuda_sys::driver::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUmemorytype, CUresult};
 
 use super::{RawCopy, Route};
 use crate::error::{call, invalid};
@@ -219,12 +219,15 @@ impl Submission<'_> {
                 )
             };
         }
+        let row_by_row = || {
+            let rows: Vec<_> = (0..rows).map(|index| plane.row(index)).collect();
+            // SAFETY: the caller's terms.
+            unsafe { self.copy(route, &rows) }
+        };
         if route.is_on_host()
             || dst_pitch.max(src_pitch) > self.stream.device().abilities().max_pitch
         {
-            let rows: Vec<_> = (0..rows).map(|index| plane.row(index)).collect();
-            // SAFETY: the caller's terms.
-            return unsafe { self.copy(route, &rows) };
+            return row_by_row();
         }
         let outcome = if let Some([to, from]) = route.peers {
             let kind = CUmemorytype::CU_MEMORYTYPE_DEVICE;
@@ -262,6 +265,11 @@ impl Submission<'_> {
             // SAFETY: as above.
             unsafe { call!(self.driver, cuMemcpy2DAsync_v2(&copy, self.as_raw())) }
         };
-        outcome.map_err(|error| error.context(format_args!("copying {rows} rows of {len} bytes")))
+        match outcome {
+            // The manual lets the driver refuse any pitch that it did not choose itself.
+            Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => row_by_row(),
+            other => other
+                .map_err(|error| error.context(format_args!("copying {rows} rows of {len} bytes"))),
+        }
     }
 }

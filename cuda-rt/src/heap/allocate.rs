@@ -15,6 +15,8 @@ const SMALLEST_SLAB: usize = 2 << 20;
 const LARGEST_SLAB: usize = 32 << 20;
 /// Managed memory migrates by the page, so buffers do not share one.
 const PAGE: usize = 4096;
+/// Ends the retries where the driver keeps refusing to free.
+const MOST_RECLAIMS: usize = 1000;
 
 fn is_exhaustion(error: &Error) -> bool {
     error.kind() == ErrorKind::OutOfMemory
@@ -93,12 +95,16 @@ impl Heap {
         }
 
         let attempt = || self.grow(Space::Device, size, size, || pool.allocate(stream, size));
-        let (address, mark) = match attempt() {
-            Err(error) if is_exhaustion(&error) && self.could_ever_fit(Space::Device, size) => {
-                self.reclaim_device_memory()?;
-                attempt()?
+        let mut round = 0;
+        let (address, mark) = loop {
+            match attempt() {
+                Err(error) if self.is_worth_reclaiming(&error, size, round) => {
+                    std::thread::yield_now();
+                    self.reclaim_device_memory()?;
+                    round += 1;
+                }
+                other => break other?,
             }
-            other => other?,
         };
         Ok((
             Block {
@@ -160,25 +166,34 @@ impl Heap {
                 other => return other,
             }
         }
+        // Other threads may take what this one has waited for, so one round is not enough.
+        let mut round = 0;
         loop {
-            let Some(oldest) = self.state().retired.any(in_space) else {
-                break;
-            };
-            Fence(oldest).wait()?;
-            self.sweep(in_space);
+            let oldest = self.state().retired.any(in_space);
+            if let Some(oldest) = &oldest {
+                Fence(oldest.clone()).wait()?;
+                self.sweep(in_space);
+            }
             if let Some(address) = take() {
                 return Ok(address);
             }
+            if oldest.is_none() {
+                match space {
+                    Space::Pinned => self.free_idle_slabs(space),
+                    Space::Device | Space::Managed => self.reclaim_device_memory()?,
+                }
+                match self.add_slab(space, exact, size) {
+                    Err(error)
+                        if is_exhaustion(&error)
+                            && round < MOST_RECLAIMS
+                            && self.state().account(space).retired > 0 =>
+                    {
+                        round += 1
+                    }
+                    other => return other.or_else(|error| take().ok_or(error)),
+                }
+            }
         }
-        if let Some(address) = take() {
-            return Ok(address);
-        }
-        if space == Space::Pinned {
-            self.free_idle_slabs(space);
-        } else {
-            self.reclaim_device_memory()?;
-        }
-        self.add_slab(space, exact, size)
     }
 
     /// Adds a slab, and returns a block of `size` bytes at its start.
@@ -231,6 +246,15 @@ impl Heap {
         account
             .cap
             .is_none_or(|cap| account.live.saturating_add(size) <= cap)
+    }
+
+    /// One round is not enough: other threads drop blocks meanwhile, or are about to free some.
+    fn is_worth_reclaiming(&self, error: &Error, size: usize, round: usize) -> bool {
+        let Account { live, held, .. } = *self.state().account(Space::Device);
+        let at_cap = error.call().is_none();
+        is_exhaustion(error)
+            && self.could_ever_fit(Space::Device, size)
+            && (round == 0 || round < MOST_RECLAIMS && (at_cap || held > live))
     }
 
     /// Waits for everything dropped that takes up the device's memory, and gives it back.

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+/// A larger slab takes no small block, which would keep all of it from being freed.
+const LARGEST_SHARED: usize = 64 << 20;
+
 #[derive(Default)]
 pub(super) struct Arena {
     /// Each slab's size, by its address.
@@ -19,7 +22,11 @@ impl Arena {
     }
 
     pub(super) fn take(&mut self, size: usize) -> Option<u64> {
-        let &(found, address) = self.by_size.range((size, 0)..).next()?;
+        let suits = |&&(_, address): &&(usize, u64)| {
+            let slab = self.slabs.range(..=address).next_back();
+            slab.is_some_and(|(_, &slab)| slab <= LARGEST_SHARED || size >= slab / 2)
+        };
+        let &(found, address) = self.by_size.range((size, 0)..).find(suits)?;
         self.remove_hole(address, found);
         self.add_hole(address + size as u64, found - size);
         Some(address)

@@ -8,8 +8,8 @@ use crate::stream::StreamCore;
 /// Every block starts on such a boundary.
 pub(crate) const ALIGNMENT: usize = 256;
 
-/// The lane that all foreign streams share.
-const FOREIGN_STREAMS: u64 = crate::ledger::NO_STREAM;
+/// Sets the lanes of foreign streams apart from our streams' ids.
+const FOREIGN_STREAM: u64 = 1 << 63;
 
 pub(crate) struct Block {
     pub(crate) address: u64,
@@ -23,9 +23,12 @@ pub(crate) enum Origin {
     /// There is nothing to give back.
     #[default]
     Nothing,
-    /// The driver's pool, allocated on `home` if that stream is ours.
-    Pool { home: Option<Arc<StreamCore>> },
-    /// One of our slabs, allocated for the streams of `lane`.
+    /// The driver's pool, allocated for the stream of `lane`, which is `home` if it is ours.
+    Pool {
+        lane: u64,
+        home: Option<Arc<StreamCore>>,
+    },
+    /// One of our slabs, allocated for the stream of `lane`.
     Slab { lane: u64 },
     /// Another library's memory.
     Foreign(Owner),
@@ -47,17 +50,20 @@ pub(super) enum LaneKey {
     Foreign,
 }
 
+/// A foreign stream may be adopted anew for each call, so it goes by its handle. That is no identity,
+/// but a lane only chooses a budget and a stream to free on: the marks decide when.
 pub(super) fn lane_of(stream: &StreamCore) -> u64 {
     if stream.owned {
         stream.id()
     } else {
-        FOREIGN_STREAMS
+        FOREIGN_STREAM | stream.raw().addr() as u64
     }
 }
 
 impl Origin {
     pub(super) fn pool(stream: &Arc<StreamCore>) -> Self {
         Self::Pool {
+            lane: lane_of(stream),
             home: stream.owned.then(|| stream.clone()),
         }
     }
@@ -75,16 +81,14 @@ impl Block {
 
     pub(super) fn home(&self) -> Option<&Arc<StreamCore>> {
         match &self.origin {
-            Origin::Pool { home } => home.as_ref(),
+            Origin::Pool { home, .. } => home.as_ref(),
             _ => None,
         }
     }
 
     pub(super) fn lane(&self) -> LaneKey {
         match &self.origin {
-            Origin::Pool { home } => {
-                LaneKey::Pool(home.as_deref().map_or(FOREIGN_STREAMS, lane_of))
-            }
+            Origin::Pool { lane, .. } => LaneKey::Pool(*lane),
             Origin::Slab { lane } => LaneKey::Slab(*lane, self.space),
             Origin::Nothing | Origin::Foreign(_) => LaneKey::Foreign,
         }

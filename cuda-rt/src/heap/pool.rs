@@ -55,7 +55,8 @@ impl Pool {
 
     /// Limits the bytes that the pool holds; `None`, the default, lifts the limit. An allocation at
     /// the cap waits for dropped buffers, and fails only if the live ones leave no room. The
-    /// driver's pool of device memory grows in steps, so it may reserve somewhat more.
+    /// driver's pool of device memory grows in steps, so it may reserve somewhat more; in the other
+    /// pools, a live buffer takes up its share of a slab and may leave the rest in pieces.
     ///
     /// Does not block, and frees nothing by itself. Fails if the driver does.
     pub fn set_cap(&self, bytes: Option<usize>) -> Result<()> {

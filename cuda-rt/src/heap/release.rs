@@ -178,6 +178,11 @@ impl Heap {
         self.sweep(|_| true);
     }
 
+    /// Drops the foreign owners whose work has finished.
+    pub(crate) fn sweep_foreign(&self) {
+        self.sweep(|key| key == LaneKey::Foreign);
+    }
+
     /// Moves the spare blocks to the retire list, and releases those that are no longer in use.
     pub(super) fn flush_spares(&self) {
         let mut state = self.state();

@@ -1,6 +1,7 @@
 //! The retire list: dropped blocks that the GPU may still be using.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -86,6 +87,12 @@ impl Lane {
         }
     }
 
+    /// Whether only the lane's own blocks still hold its stream, which then never allocates again.
+    fn is_deserted(&self) -> bool {
+        let home = self.blocks.front().and_then(|(old, _)| old.block.home());
+        home.is_some_and(|home| Arc::strong_count(home) <= self.blocks.len())
+    }
+
     fn is_over(&self, budget: usize) -> bool {
         let old = self
             .blocks
@@ -118,7 +125,7 @@ impl RetireList {
         lane.blocks.push_back((retired, lane.step));
     }
 
-    /// The sweep at an allocation for lane `key`. Its cost does not grow with the number of lanes.
+    /// The sweep at an allocation for lane `key`. It polls that lane and a few others, not all.
     pub(super) fn sweep_for(&mut self, key: LaneKey, budget: usize) -> Released {
         let (mut poller, mut released) = (Poller::default(), Released::new());
         self.allocations += 1;
@@ -139,7 +146,7 @@ impl RetireList {
         for _ in 0..NEIGHBOURS.min(self.lanes.len()) {
             self.cursor = (self.cursor + 1) % self.lanes.len();
             let lane = &mut self.lanes[self.cursor];
-            let idle = self.allocations - lane.last_allocation > IDLE_AFTER;
+            let idle = self.allocations - lane.last_allocation > IDLE_AFTER || lane.is_deserted();
             // A busy stream frees its own pool blocks: the driver reuses those best. Slab blocks
             // are swept before any slab is added.
             if lane.key != key && (idle || lane.key == LaneKey::Foreign) {

@@ -27,7 +27,7 @@ pub trait Argument<'a> {
 /// The parameters of a launch, while they are being collected.
 #[derive(Debug)]
 pub struct Arguments<'a> {
-    pub(super) operation: Operation<'a>,
+    operation: Operation<'a>,
     /// Each value starts on a word of its own.
     words: SmallVec<[u128; 12]>,
     starts: SmallVec<[usize; 12]>,
@@ -53,9 +53,20 @@ impl<'a> Arguments<'a> {
         }
     }
 
-    /// The launch's operation, to name memory that the kernel reaches, and get its address.
-    pub fn operation(&mut self) -> &mut Operation<'a> {
-        &mut self.operation
+    /// Fences memory that the kernel reads, and returns its address without appending it. Fails as
+    /// [`Operation::read`] does.
+    pub fn read<T: Pod>(&mut self, src: impl Into<Slice<'a, T>>) -> Result<u64> {
+        self.operation.read(src)
+    }
+
+    /// As [`read`](Self::read), for memory that the kernel writes.
+    pub fn write<T: Pod>(&mut self, dst: impl Into<SliceMut<'a, T>>) -> Result<u64> {
+        self.operation.write(dst)
+    }
+
+    /// Fences all that `other` names. Fails as [`Operation::include`] does.
+    pub fn include(&mut self, other: &Operation<'a>) -> Result<()> {
+        self.operation.include(other)
     }
 
     /// Calls `launch` with the operation, and the array of pointers that the driver wants.

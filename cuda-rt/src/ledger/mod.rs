@@ -19,7 +19,7 @@ mod tests;
 /// A ledger longer than this has its oldest entries polled.
 const SHORT: usize = 4;
 /// No timeline has this id.
-pub(crate) const NO_STREAM: u64 = 0;
+const NO_STREAM: u64 = 0;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -53,6 +53,11 @@ impl<'a, T: Pod> MatMut<'a, T> {
         self.0.cols()
     }
 
+    /// The elements from one row to the next, and from one column to the next.
+    pub fn strides(&self) -> (usize, usize) {
+        self.0.strides()
+    }
+
     /// The transpose, as a view of the same memory.
     #[must_use]
     pub fn transpose(self) -> Self {

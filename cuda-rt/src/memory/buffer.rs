@@ -39,7 +39,8 @@ pub(super) fn bytes_of<T>(len: usize) -> Result<usize> {
 
 impl<T: Pod> Buffer<T> {
     /// Allocates `len` elements with unspecified contents, aligned to 256 bytes. Device memory comes
-    /// from the device's pool in the order of `stream`; the buffer may then be used on any stream.
+    /// from the device's pool in the order of `stream`, and other memory exists at once. The buffer
+    /// may then be used on any stream.
     ///
     /// Does not wait for the GPU, except past the [retire budget](crate::Pool::set_retire_budget)
     /// and when memory has run out. Growing the pinned or managed pool takes milliseconds. Fails if

@@ -16,8 +16,8 @@ impl<T: Pod> Buffer<T> {
     /// as a write to them.
     ///
     /// `owner` is whatever keeps the memory alive. It is dropped when the buffer has been and the
-    /// GPU has finished with it: within that drop, or within a later allocation, synchronize or trim
-    /// on any thread. If its own drop waits, so does that call.
+    /// GPU has finished with it: within that drop, or within a later adoption, allocation,
+    /// synchronize or trim on any thread. If its own drop waits, so does that call.
     ///
     /// Does not block. Fails, and hands `owner` back, if the address is null or misaligned, if the
     /// size overflows, or if no fence can be recorded on `stream`.
@@ -37,6 +37,7 @@ impl<T: Pod> Buffer<T> {
         len: usize,
         owner: O,
     ) -> Result<Self, Rejected<O>> {
+        stream.device().heap().sweep_foreign();
         let check = || {
             let size = bytes_of::<T>(len)?;
             let valid = address != 0

@@ -90,7 +90,7 @@ struct Shifted<'a>(&'a Buffer<u32>, u32);
 
 impl<'a> Argument<'a> for Shifted<'a> {
     fn append(self, arguments: &mut Arguments<'a>) -> cuda_rt::Result<()> {
-        let address = arguments.operation().read(self.0)?;
+        let address = arguments.read(self.0)?;
         arguments.push(address);
         (self.1, self.0.len()).append(arguments)
     }

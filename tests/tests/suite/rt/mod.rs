@@ -20,6 +20,7 @@ mod ordering;
 mod peers;
 mod pitched;
 mod pools;
+mod reclaiming;
 mod sizes;
 mod streams;
 mod support;
