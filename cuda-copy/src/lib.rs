@@ -25,7 +25,7 @@
 //! | To | Call | Blocks |
 //! |---|---|---|
 //! | send ordinary memory | [`upload`](Queue::upload), [`write`](Queue::write) | while it copies the bytes out |
-//! | send a file, or computed values | [`write_with`](Queue::write_with) | while it fills |
+//! | send a file, or computed values | [`upload_with`](Queue::upload_with), [`write_with`](Queue::write_with) | while it fills |
 //! | fetch into ordinary memory | [`read`](Queue::read), [`to_vec`](Queue::to_vec) | until complete |
 //! | fetch without waiting | [`download`](Queue::download) | no |
 //! | copy between buffers | [`copy`](Queue::copy), [`copy_to`](Queue::copy_to), [`move_to`](Queue::move_to) | no |

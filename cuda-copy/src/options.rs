@@ -33,7 +33,7 @@ impl Default for QueueOptions {
             staging_cap: 64 << 20,
             chunk_size: 8 << 20,
             large_from: 1 << 20,
-            kernel_from: 4,
+            kernel_from: 5,
             kernel_below: 128 << 10,
             priority: 0,
             tf32: false,
@@ -84,8 +84,8 @@ impl QueueOptions {
         }
     }
 
-    /// How many small copies a batch needs to go by the gather/scatter kernel. The default is 4, and
-    /// `usize::MAX` leaves every batch to the driver.
+    /// How many small copies a batch needs to go by the gather/scatter kernel. The default is 5, and
+    /// within the device half as many will do. `usize::MAX` leaves every batch to the driver.
     pub fn kernel_from(self, copies: usize) -> Self {
         Self {
             kernel_from: copies,

@@ -89,6 +89,11 @@ impl Staging {
         }
     }
 
+    #[inline]
+    pub(crate) fn kept_size(&self) -> usize {
+        self.kept_size
+    }
+
     /// Checks out `len` elements, first waiting for older slots if that would exceed `cap`.
     pub(crate) fn take<'a, T: Pod>(
         &'a self,

@@ -80,29 +80,35 @@ impl Context {
         self.same_platform(other) && self.ordinal == other.ordinal
     }
 
-    /// Makes the context current until the scope ends, in relaxed capture mode: otherwise a query
-    /// or an allocation here would invalidate a graph that another library is capturing.
+    /// Makes the context current until the scope ends, and [relaxes](Self::relax) the thread.
     pub(crate) fn enter(&self) -> Result<Scope<'_>> {
-        let driver = self.driver();
-        let mut scope = Scope {
-            driver,
-            pushed: false,
-            mode: None,
-            _this_thread: PhantomData,
-        };
+        let mut scope = self.relax()?;
         let mut current = null_mut();
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointers are to live locals, and `self` keeps the context retained.
+        // SAFETY: the pointer is to a live local, and `self` keeps the context retained.
         unsafe {
-            call!(driver, cuCtxGetCurrent(&mut current))?;
+            call!(scope.driver, cuCtxGetCurrent(&mut current))?;
             if current != self.raw() {
-                call!(driver, cuCtxPushCurrent_v2(self.raw()))?;
+                call!(scope.driver, cuCtxPushCurrent_v2(self.raw()))?;
                 scope.pushed = true;
             }
-            call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode))?;
         }
-        scope.mode = (mode != CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).then_some(mode);
         Ok(scope)
+    }
+
+    /// Puts the thread in relaxed capture mode until the scope ends: otherwise a query or an
+    /// allocation here would invalidate a graph that another library is capturing. This is all that
+    /// calls on an event need, since it knows its context.
+    pub(crate) fn relax(&self) -> Result<Scope<'_>> {
+        const RELAXED: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let (driver, mut mode) = (self.driver(), RELAXED);
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(Scope {
+            driver,
+            pushed: false,
+            mode: (mode != RELAXED).then_some(mode),
+            _this_thread: PhantomData,
+        })
     }
 
     /// Runs a clean-up step [`quietly`] inside the context.

@@ -33,10 +33,10 @@ impl Queue {
     ) -> Result<Fence> {
         let options = self.options();
         let limits = Limits {
-            kernel_from: if route.is_addressable() {
-                options.kernel_from
-            } else {
-                usize::MAX
+            kernel_from: match options.kernel_from {
+                _ if !route.is_addressable() => usize::MAX,
+                copies if route.is_local() => copies / 2,
+                copies => copies,
             },
             kernel_below: options.kernel_below.saturating_mul(if route.is_local() {
                 LOCAL_FACTOR

@@ -67,6 +67,16 @@ fn form<T: Element>(matrix: MatRef<'_, T>) -> [usize; 4] {
     ]
 }
 
+/// `==` would store both sides and call `memcmp`, for every product.
+#[inline]
+fn is_same(a: &[[usize; 4]; 3], b: &[[usize; 4]; 3]) -> bool {
+    a.as_flattened()
+        .iter()
+        .zip(b.as_flattened())
+        .fold(0, |differences, (a, b)| differences | (a ^ b))
+        == 0
+}
+
 impl<I: Element, O: Output<I>> Groups<I, O> {
     /// Checks every product, and names its matrices in `operation`.
     pub(super) fn collect<'o, 'a: 'o, 'b: 'o, 'c: 'o>(
@@ -94,7 +104,7 @@ impl<I: Element, O: Output<I>> Groups<I, O> {
             };
             let forms = [form(left), form(right), form(output.as_matrix())];
             let group = match &last {
-                Some((known, group)) if *known == forms => *group,
+                Some((known, group)) if is_same(known, &forms) => *group,
                 _ => {
                     let shape = GemmShape::new(index, left, right, &output)?;
                     groups.largest = groups.largest.max(output.rows() * output.cols());
@@ -114,6 +124,20 @@ impl<I: Element, O: Output<I>> Groups<I, O> {
         // An input that ran out early fails here.
         batch_size(a.total(), b.total(), count, first_is_empty)?;
         Ok(groups)
+    }
+
+    /// Fills `entries` with the tables of A, B and C for each group in turn.
+    pub(super) fn write_tables(&self, mut entries: &mut [u64]) {
+        for (_, products) in &self.list {
+            for operand in 0..3 {
+                let table;
+                (table, entries) = entries.split_at_mut(products.len());
+                table
+                    .iter_mut()
+                    .zip(products)
+                    .for_each(|(entry, product)| *entry = product[operand]);
+            }
+        }
     }
 
     fn position(&mut self, shape: GemmShape<I, O>, expected: usize) -> usize {

@@ -78,26 +78,23 @@ impl Queue {
                 ));
                 products.clear();
             }
-            let misaligned = products.extract_if(.., |product| !shape.suits_table(*product));
+            let [a, b, c] = shape.table_alignment().map(|bytes| bytes - 1);
+            let misaligned = products.extract_if(.., |[x, y, z]| (*x & a | *y & b | *z & c) != 0);
             batches
                 .extend(misaligned.map(|product| GemmBatch::strided(*shape, product, [0; 3], 1)));
         }
 
         let listed: usize = groups.list.iter().map(|(_, products)| products.len()).sum();
         if listed > 0 {
-            let entries = groups.list.iter().flat_map(|(_, products)| {
-                (0..3).flat_map(|operand| products.iter().map(move |product| product[operand]))
-            });
             let tables =
                 if listed <= PINNED_TABLE_PRODUCTS && groups.largest <= PINNED_TABLE_ELEMENTS {
                     staged = self.stage::<u64>(self.stream(), 3 * listed)?;
-                    let table = staged.slice_mut()?.view_mut()?;
-                    entries
-                        .enumerate()
-                        .for_each(|(index, address)| table[index] = address);
+                    groups.write_tables(staged.slice_mut()?.view_mut()?);
                     staged.slice()?
                 } else {
-                    uploaded = self.upload(&entries.collect::<Vec<_>>())?;
+                    let mut entries = vec![0; 3 * listed];
+                    groups.write_tables(&mut entries);
+                    uploaded = self.upload(&entries)?;
                     uploaded.as_slice()
                 };
             let mut next = operation.read(tables)?;
@@ -112,7 +109,7 @@ impl Queue {
             }
         }
         // SAFETY: the operation names every matrix, whatever the route, and the tables, which hold only
-        // addresses that suit them. The matrices of C are exclusive borrows.
+        // addresses aligned for them. The matrices of C are exclusive borrows.
         unsafe { self.blas().gemm_batched(operation, alpha, beta, &batches) }
     }
 }

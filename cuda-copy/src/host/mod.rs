@@ -83,7 +83,7 @@ impl Crew {
     /// Cuts `dst` into shares and calls `fill` with each one's offset, on the workers and this thread.
     pub(crate) fn share_out<T: Send>(self, dst: &mut [T], fill: impl Fn(usize, &mut [T]) + Sync) {
         // Several shares for each thread, so that a slow thread holds the others up only briefly.
-        let even = size_of_val(dst) / self.workers.saturating_add(1).saturating_mul(4);
+        let even = size_of_val(dst) / self.workers.saturating_add(1).saturating_mul(8);
         let share =
             (even.next_multiple_of(self.share).max(self.share) / size_of::<T>().max(1)).max(1);
         if self.workers == 0 || dst.len() <= share {

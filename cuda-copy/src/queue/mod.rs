@@ -139,7 +139,8 @@ impl Queue {
     /// does, which also allocates in the other spaces.
     ///
     /// The memory exists from this point of the compute stream, so a transfer into it waits for the
-    /// kernels before. [`upload`](Self::upload) and [`copy_to`](Self::copy_to) avoid that.
+    /// kernels before. [`upload`](Self::upload), [`upload_with`](Self::upload_with) and
+    /// [`copy_to`](Self::copy_to) avoid that.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         Buffer::new(self.stream(), Space::Device, len)
     }
@@ -242,6 +243,12 @@ impl Queue {
             .flatten()
             .filter_map(OnceLock::get)
             .chain([self.stream()])
+    }
+
+    /// Whether a transfer of `bytes` skips the pipeline, whose set-up would show in its latency.
+    #[inline]
+    fn is_one_piece(&self, bytes: usize) -> bool {
+        (1..=self.0.staging.kept_size()).contains(&bytes) && bytes < self.options().large_from
     }
 
     /// Whether a transfer of `bytes` goes on a copy stream.

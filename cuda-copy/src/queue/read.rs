@@ -11,8 +11,6 @@ use crate::host::pages;
 
 /// How many chunks are on their way while one is copied out.
 const AHEAD: usize = 6;
-/// A read this small skips the pipeline, whose set-up would show in its latency.
-const ONE_PIECE: usize = 4096;
 
 impl Queue {
     /// Copies a buffer of any space into ordinary memory. Blocks until that is complete, which takes
@@ -44,22 +42,22 @@ impl Queue {
         if bytes == 0 {
             return Ok(());
         }
-        let (dst, crew) = (bytemuck::cast_slice_mut(dst), self.crew(bytes));
+        let dst = bytemuck::cast_slice_mut(dst);
         if src.space() == Space::Pinned {
-            crew.copy(dst, src.view()?);
+            self.crew(bytes).copy(dst, src.view()?);
+            return Ok(());
+        }
+        if self.is_one_piece(bytes) {
+            let mut slot = self.stage(self.stream(), bytes)?;
+            self.stream().copy_blocking(slot.slice_mut()?, src)?;
+            dst.copy_from_slice(slot.slice()?.view()?);
             return Ok(());
         }
 
         let stream = self.stream_for(Some(Direction::Down), bytes)?;
         let chunk = self.options().chunk_for(bytes);
-        if bytes <= chunk.min(ONE_PIECE) {
-            let mut slot = self.stage(stream, bytes)?;
-            stream.copy_blocking(slot.slice_mut()?, src)?;
-            crew.copy(dst, slot.slice()?.view()?);
-            return Ok(());
-        }
         let ahead = (self.options().staging_cap / chunk).clamp(1, AHEAD);
-        let crew = crew.draining(bytes.min(chunk * ahead));
+        let crew = self.crew(bytes).draining(bytes.min(chunk * ahead));
         let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
         while received < bytes {
             while asked < bytes && slots.len() < ahead {

@@ -34,6 +34,11 @@ impl Queue {
         let dst = dst.into();
         check_lengths(dst.len(), src.len())?;
         let src = bytes_of(src);
+        if self.is_one_piece(src.len()) {
+            let mut slot = self.stage(self.stream(), src.len())?;
+            slot.slice_mut()?.view_mut()?.copy_from_slice(src);
+            return self.stream().copy(dst.into_bytes(), slot.slice()?);
+        }
         let crew = self.crew(src.len()).filling(src.len());
         self.write_chunks(dst.into_bytes(), |offset, chunk| {
             crew.copy(chunk, &src[offset..][..chunk.len()]);
@@ -83,6 +88,21 @@ impl Queue {
             });
             lock(&failure).take().map_or(Ok(()), Err)
         })
+    }
+
+    /// As [`write_with`](Self::write_with), into a new device buffer of `len` elements.
+    pub fn upload_with<T, E>(
+        &self,
+        len: usize,
+        fill: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
+    ) -> Result<Buffer<T>, E>
+    where
+        T: Pod + Send,
+        E: From<Error> + Send,
+    {
+        let mut buffer = self.alloc_for_upload(len)?;
+        self.write_with(&mut buffer, fill)?;
+        Ok(buffer)
     }
 
     /// A large upload's buffer is allocated on the upload stream, so that it waits for no kernel.

@@ -138,7 +138,7 @@ impl Blas {
     ///
     /// - `operation` must name the allocation of every matrix and table, those of C as written.
     /// - Each address must be of a matrix with the batch's shape, and each table must hold `count` of
-    ///   them, all of which [suit a table](GemmShape::suits_table).
+    ///   them, all with the [alignment that a table needs](GemmShape::table_alignment).
     /// - No matrix of C may share an element with any other matrix or table.
     pub unsafe fn gemm_batched<I: Element, O: Output<I>>(
         &self,

@@ -95,40 +95,36 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
         self.sizes.mnk[0] == 0
     }
 
-    /// Whether matrices of this shape at these addresses of A, B and C may go in a pointer table.
+    /// The alignment in bytes that matrices of A, B and C need to go in a pointer table: a power of
+    /// two, and at most 16.
     ///
     /// cuBLAS cannot see such addresses, and picks vector loads by the sizes alone: an address that
     /// is less aligned than they suggest can fault the device. Other products need a strided call.
-    #[inline]
-    pub fn suits_table(&self, addresses: [u64; 3]) -> bool {
+    pub fn table_alignment(&self) -> [u64; 3] {
         let Sizes {
             swapped,
             mnk: [.., k],
             leading: [first, second, c],
             ..
         } = self.sizes;
-        let leading = if swapped {
-            [second, first, c]
+        let [a, b] = if swapped {
+            [second, first]
         } else {
-            [first, second, c]
+            [first, second]
         };
         // The manual's rule goes by k, and the kernels go by the strides: satisfy both.
-        let by_k: u64 = if k % 8 == 0 {
-            16
-        } else if k % 2 == 0 {
-            4
-        } else {
-            1
+        let by_k = match k.trailing_zeros() {
+            0 => 1,
+            1 | 2 => 4,
+            _ => 16,
         };
-        (0..3).all(|operand| {
-            let size = if operand == 2 {
-                size_of::<O>()
-            } else {
-                size_of::<I>()
-            };
-            let stride = u64::from(leading[operand].unsigned_abs()) * size as u64;
-            addresses[operand].trailing_zeros()
-                >= stride.trailing_zeros().min(4).max(by_k.trailing_zeros())
+        [
+            (a, size_of::<I>()),
+            (b, size_of::<I>()),
+            (c, size_of::<O>()),
+        ]
+        .map(|(leading, size)| {
+            (1 << (leading.trailing_zeros() + size.trailing_zeros()).min(4)).max(by_k)
         })
     }
 }

@@ -78,7 +78,7 @@ impl Mark {
         if self.has_passed() {
             return Ok(true);
         }
-        let scope = self.context().enter()?;
+        let scope = self.context().relax()?;
         // SAFETY: `self` owns the event.
         let status = unsafe { scope.driver.cuEventQuery(self.event()) };
         if matches!(status, Ok(CUresult::CUDA_ERROR_NOT_READY)) {
@@ -91,7 +91,7 @@ impl Mark {
 
     pub(crate) fn wait(&self) -> Result<()> {
         if !self.has_passed() {
-            let scope = self.context().enter()?;
+            let scope = self.context().relax()?;
             // SAFETY: `self` owns the event.
             unsafe { call!(scope.driver, cuEventSynchronize(self.event())) }?;
             self.timeline().advance(self.seq());

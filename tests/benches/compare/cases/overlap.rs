@@ -78,6 +78,18 @@ impl Layer {
     }
 }
 
+/// The time of an upload and a download at once, which no step of the pipeline can beat.
+fn both_ways(b: &Bench, pinned: &Buffer<f32>, resident: &Buffer<f32>) -> Result<Figure> {
+    let queue = &b.setup;
+    let mut up = queue.copy_to(Space::Device, pinned)?;
+    let mut down = queue.copy_to(Space::Pinned, resident)?;
+    b.timer.sample(|_| {
+        queue.copy(&mut up, pinned)?;
+        queue.copy(&mut down, resident)?;
+        Ok(queue.synchronize()?)
+    })
+}
+
 /// 64 MiB in from pinned memory, a product, and 64 MiB out. The figures are for one step.
 pub fn pipeline(b: &Bench) -> Result<()> {
     let (side, steps) = (b.scale(4096, 64), b.scale(32, 6));
@@ -96,6 +108,12 @@ pub fn pipeline(b: &Bench) -> Result<()> {
     let [transfer, product] = layer.calibrate(b, &inputs[0].0)?;
     b.record("-transfer", "", &transfer, None);
     b.record("-gemm", "", &product, None);
+    b.record(
+        "-both-ways",
+        "",
+        &both_ways(b, &inputs[0].0, &layer.weights)?,
+        None,
+    );
 
     // The whole product would take the CPU too long, so one element of each row and column stands in.
     let columns = shuffled(4, side);

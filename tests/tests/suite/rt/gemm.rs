@@ -117,7 +117,8 @@ fn multiply<I: Real<Scalar: Real>, O: Real + Output<I>>(
             for (index, ((a, b), c)) in a.zip(b).zip(c).rev().enumerate() {
                 let shape = shape.insert(GemmShape::new(index, a, b, &c)?);
                 let product = operation.product(a, b, c)?;
-                assert!(shape.suits_table(product));
+                let mut needs = product.into_iter().zip(shape.table_alignment());
+                assert!(needs.all(|(address, bytes)| address.is_multiple_of(bytes)));
                 (0..3).for_each(|operand| addresses[operand][index] = product[operand]);
             }
             let tables = upload(stream, Space::Device, &addresses)?;

@@ -74,7 +74,7 @@ fn multiplies_off_boundary<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas
     let (a, mut operation) = (ones.slice(1..=1024)?.matrix(32, 32)?, stream.operation());
     let c = c.slice_mut(..1024)?.matrix_mut(32, 32)?;
     let shape = GemmShape::new(0, a, a, &c)?;
-    assert!(!shape.suits_table(operation.product(a, a, c)?));
+    assert!(!operation.product(a, a, c)?[0].is_multiple_of(shape.table_alignment()[0]));
     Ok(())
 }
 
