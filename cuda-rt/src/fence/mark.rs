@@ -85,8 +85,9 @@ impl Mark {
             return Ok(false);
         }
         check("cuEventQuery", status)?;
-        self.timeline().advance(self.seq());
-        Ok(true)
+        // This returns at once. compute-sanitizer does not count a query as ordering anything, and
+        // would report whatever relies on it.
+        self.wait().map(|()| true)
     }
 
     pub(crate) fn wait(&self) -> Result<()> {

@@ -16,6 +16,8 @@ pub(super) struct DriverPool {
     raw: Handle<CUmemoryPool>,
     /// For blocks that nothing uses any more and whose own stream is not at hand. It stays idle.
     pub(super) service: StreamCore,
+    /// Never given any work: see [`DriverPool::introduce_stream`].
+    witness: StreamCore,
     /// Each stream's newest free. Other streams can have that memory only once it has passed.
     frees: Ledger<Mark>,
 }
@@ -30,6 +32,7 @@ pub(crate) fn location_of(context: &Context) -> CUmemLocation {
 impl DriverPool {
     pub(super) fn create(context: &Arc<Context>) -> Result<Self> {
         let service = StreamCore::create(context, 0)?;
+        let witness = StreamCore::create(context, 0)?;
         let scope = context.enter()?;
         let properties = CUmemPoolProps {
             allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -42,6 +45,7 @@ impl DriverPool {
         let pool = Self {
             raw: Handle(raw),
             service,
+            witness,
             frees: Ledger::after([]),
         };
         pool.keep_up_to(None)?;
@@ -50,6 +54,15 @@ impl DriverPool {
 
     fn context(&self) -> &Context {
         self.service.context()
+    }
+
+    /// compute-sanitizer credits a wait by the host only to the streams that exist at the time, so it
+    /// would report a newer stream's use of an older block. The witness has seen every such wait, and
+    /// waiting for it, which takes no time, passes them all on.
+    pub(super) fn introduce_stream(&self) {
+        // SAFETY: the stream is alive.
+        self.context()
+            .clean_up(|driver| unsafe { call!(driver, cuStreamSynchronize(self.witness.raw())) });
     }
 
     /// Without this, the driver gives the memory back at every synchronize.

@@ -95,6 +95,11 @@ impl Heap {
         self.pool.as_ref().map_or(Ok(()), |pool| pool.grant(peer))
     }
 
+    /// To be called for each stream that is made or adopted.
+    pub(crate) fn introduce_stream(&self) {
+        self.pool.iter().for_each(DriverPool::introduce_stream);
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         crate::sync::lock(&self.state)
     }

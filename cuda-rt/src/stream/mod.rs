@@ -47,12 +47,19 @@ impl Stream {
     /// As [`new`](Self::new), with a priority for its kernels. Lower numbers go first, 0 is the
     /// default, and the number is clamped to the device's range.
     pub fn with_priority(device: &Device, priority: i32) -> Result<Self> {
-        let core = Arc::new(StreamCore::create(device.context(), priority)?);
-        Ok(Self {
-            core,
+        Ok(Self::over(
+            device,
+            StreamCore::create(device.context(), priority)?,
+        ))
+    }
+
+    fn over(device: &Device, core: StreamCore) -> Self {
+        device.heap().introduce_stream();
+        Self {
+            core: Arc::new(core),
             blas_turn: Arc::default(),
             device: device.clone(),
-        })
+        }
     }
 
     /// Adopts another library's stream, or with a null handle the legacy default stream. It is not
@@ -84,11 +91,7 @@ impl Stream {
                 ));
             }
         }
-        Ok(Self {
-            core: Arc::new(core),
-            blas_turn: Arc::default(),
-            device: device.clone(),
-        })
+        Ok(Self::over(device, core))
     }
 
     /// The driver's handle, valid while this stream lives. To enqueue work that touches buffers, go
