@@ -137,6 +137,35 @@ impl Row {
     }
 }
 
+/// Keeps one of each row that several rounds gave: the round with the median ratio, or any error.
+pub fn medians(rows: Vec<Row>) -> Vec<Row> {
+    let mut groups: Vec<Vec<Row>> = Vec::new();
+    for row in rows {
+        let key = |row: &Row| {
+            (
+                row.case.clone(),
+                row.setting.clone(),
+                row.peer_name.clone(),
+                row.error.clone(),
+            )
+        };
+        match groups.iter_mut().find(|group| key(&group[0]) == key(&row)) {
+            Some(group) => group.push(row),
+            None => groups.push(vec![row]),
+        }
+    }
+    let rank = |row: &Row| {
+        row.ratio
+            .or(row.ours.as_ref().map(|ours| ours.value))
+            .unwrap_or(0.0)
+    };
+    let median = |mut group: Vec<Row>| {
+        group.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
+        group.swap_remove(group.len() / 2)
+    };
+    groups.into_iter().map(median).collect()
+}
+
 pub const HEADINGS: [&str; 7] = [
     "case",
     "ours",

@@ -57,6 +57,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     }
 
+    results.rows = row::medians(results.rows);
     let count = |verdict| {
         results
             .rows

@@ -9,8 +9,8 @@ use criterion::{Criterion, SamplingMode};
 use crate::row::Figure;
 
 const SAMPLES: usize = 10;
-const WARM_UP: Duration = Duration::from_millis(50);
-const MEASUREMENT: Duration = Duration::from_millis(200);
+const WARM_UP: Duration = Duration::from_millis(20);
+const MEASUREMENT: Duration = Duration::from_millis(60);
 
 pub struct Timer {
     /// Whether one call is all that a step gets.

@@ -1,5 +1,7 @@
 //! Runs cases in this process, and tells the supervisor their rows.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use cuda_copy::ErrorKind;
 use serde::{Deserialize, Serialize};
@@ -9,6 +11,10 @@ use crate::bench::Bench;
 use crate::cases::{self, Process};
 use crate::row::Row;
 use crate::{GIB, MIB, machine};
+
+/// A machine's speed drifts between one contender and the next, so quick cases run several times.
+const MOST_ROUNDS: usize = 5;
+const ENOUGH: Duration = Duration::from_millis(900);
 
 /// Sets messages apart from what criterion prints.
 const MARK: &str = "@compare ";
@@ -62,8 +68,16 @@ pub fn run(args: &Args, names: &[String]) -> Result<()> {
     for case in cases {
         let fail = |error| Message::Row(Box::new(Row::failure(&case.name, error))).send();
         bench.case.clone_from(&case.name);
-        if let Err(error) = (case.run)(&bench) {
-            fail(format!("{error:#}"));
+        let (start, repeats) = (Instant::now(), !args.smoke && process != Process::Fresh);
+        for round in 1..=MOST_ROUNDS {
+            if let Err(error) = (case.run)(&bench) {
+                fail(format!("{error:#}"));
+                break;
+            }
+            // An odd number of rounds has a median.
+            if !repeats || round % 2 == 1 && start.elapsed() > ENOUGH {
+                break;
+            }
         }
         let faulted = bench.setup.synchronize().is_err();
         if let Some(sim) = &sim {

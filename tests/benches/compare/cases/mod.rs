@@ -122,7 +122,7 @@ fn targets(list: &mut List) {
 fn extras(list: &mut List) {
     list.add("threads-4-up", transfers::threads);
     // On either side of the planner's thresholds for the count and the size of copies.
-    let over_the_link = [(2, 256), (4, 256), (256, 64 * KIB), (256, 256 * KIB)];
+    let over_the_link = [(4, 256), (8, 256), (256, 64 * KIB), (256, 256 * KIB)];
     let on_the_device = [(2, 256), (4, 256), (16, 4 * MIB), (16, 16 * MIB)];
     for (way, spaces, shapes) in [
         ("up", [Device, Pinned], over_the_link),

@@ -80,7 +80,7 @@ impl Layer {
 
 /// The time of an upload and a download at once, which no step of the pipeline can beat.
 fn both_ways(b: &Bench, pinned: &Buffer<f32>, resident: &Buffer<f32>) -> Result<Figure> {
-    let queue = &b.setup;
+    let queue = Queue::new(b.setup.device())?;
     let mut up = queue.copy_to(Space::Device, pinned)?;
     let mut down = queue.copy_to(Space::Pinned, resident)?;
     b.timer.sample(|_| {
