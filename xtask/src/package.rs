@@ -18,9 +18,12 @@ const LIBRARIES: [&str; 5] = [
 /// The version that the whole workspace shares.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// How the README's example gets its device, and what it is given here.
+/// How the README's example gets its device, and what it is given here, which keeps the import used.
 const REAL_DEVICE: &str = "Device::open(0)?";
-const SIMULATED_DEVICE: &str = "cuda_sim::Sim::new().device(0)?";
+const SIMULATED_DEVICE: &str = "Device::from(cuda_sim::Sim::new().device(0)?)";
+
+/// One folder for every build, so that dependencies are compiled once.
+const TARGET: &str = "target";
 
 pub fn run() -> Result<()> {
     let program = readme_program(&fs::read_to_string(workspace_root().join("README.md"))?)?;
@@ -108,7 +111,7 @@ fn check_manifest(package: &Value) -> Result<()> {
 
 /// Packages, verifies and unpacks the libraries, and gives the manifest section that uses them.
 fn package(scratch: &Path) -> Result<String> {
-    let target = scratch.join("packaging");
+    let target = scratch.join(TARGET);
     run_visibly(
         cargo("package")
             .args(LIBRARIES.map(|name| format!("--package={name}")))
@@ -190,7 +193,7 @@ fn run_outside(
     run_visibly(
         cargo("run")
             .arg("--target-dir")
-            .arg(scratch.join("outside"))
+            .arg(scratch.join(TARGET))
             .current_dir(&project),
     )
     .with_context(|| format!("the README's example fails in the project `{name}`"))
