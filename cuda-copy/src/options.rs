@@ -5,6 +5,9 @@ use cuda_rt::{Device, Result, Stream};
 use crate::Queue;
 use crate::host::workers;
 
+/// A chunk of the default size has no more shares than this.
+const MOST_WORKERS: usize = 128;
+
 /// Settings for a [`Queue`]. The defaults come from the benchmarks, and no setting changes a result
 /// except [`tf32`](Self::tf32).
 ///
@@ -49,10 +52,10 @@ impl QueueOptions {
 
     /// How many worker threads help the calling thread with a large transfer; zero starts none. The
     /// default is one fewer than the CPUs that the process may use, and at most 11. All queues share
-    /// the threads.
+    /// the threads, and no more than 128 are ever started.
     pub fn workers(self, count: usize) -> Self {
         Self {
-            workers: Some(count),
+            workers: Some(count.min(MOST_WORKERS)),
             ..self
         }
     }

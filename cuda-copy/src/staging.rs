@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use std::sync::Mutex;
 
 use bytemuck::Pod;
-use cuda_rt::{Buffer, Fence, Result, Slice, SliceMut, Space, Stream};
+use cuda_rt::{Buffer, ErrorKind, Fence, Result, Slice, SliceMut, Space, Stream};
 
 use crate::support::lock;
 
@@ -32,8 +32,10 @@ pub(crate) struct Staging {
 
 #[derive(Default)]
 struct InFlight {
-    /// Held or sent.
+    /// In `sent`. Only these make anybody wait: a holder may itself be behind a long kernel.
     bytes: usize,
+    /// Checked out.
+    held: usize,
     /// The slots sent on each stream, oldest first, so that a stalled stream hides no other's
     /// progress. The key is the raw handle, and only chooses which slot to wait for.
     sent: Vec<(usize, VecDeque<(Fence, usize)>)>,
@@ -94,6 +96,18 @@ impl Staging {
         self.kept_size
     }
 
+    /// Whether `bytes` more would stay within `cap`, counting held slots too.
+    pub(crate) fn has_room(&self, bytes: usize, cap: usize) -> bool {
+        let fits = |state: &InFlight| {
+            (state.bytes + state.held).saturating_add(bytes.max(SMALLEST_CHARGE)) <= cap
+        };
+        let mut state = lock(&self.state);
+        if !fits(&state) {
+            state.prune();
+        }
+        fits(&state)
+    }
+
     /// Checks out `len` elements, first waiting for older slots if that would exceed `cap`.
     pub(crate) fn take<'a, T: Pod>(
         &'a self,
@@ -110,7 +124,7 @@ impl Staging {
             charge,
             _elements: PhantomData,
         };
-        let allocate = |mut slot: Slot<'a, T>, bytes| {
+        let allocate = |mut slot: Slot<'a, T>, bytes| -> Result<_> {
             slot.buffer = Some(Buffer::new(stream, Space::Pinned, bytes)?);
             Ok(slot)
         };
@@ -125,7 +139,12 @@ impl Staging {
             if state.kept_count < KEPT_SLOTS {
                 state.kept_count += 1;
                 drop(state);
-                return allocate(slot(None, None), self.kept_size);
+                match allocate(slot(None, None), self.kept_size) {
+                    // A slot of the exact size may still fit.
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+                    outcome => return outcome,
+                }
+                state = lock(&self.state);
             }
         }
 
@@ -140,7 +159,7 @@ impl Staging {
             oldest.wait()?;
             state = lock(&self.state);
         }
-        state.bytes += charge;
+        state.held += charge;
         drop(state);
         allocate(slot(None, Some((key, charge))), bytes)
     }
@@ -180,8 +199,10 @@ impl<T> Drop for Slot<'_, T> {
         match (self.charge, fence) {
             (None, Some(_)) => state.kept.extend(self.buffer.take()),
             (None, None) => state.kept_count -= 1,
-            (Some((_, charge)), None) => state.bytes -= charge,
+            (Some((_, charge)), None) => state.held -= charge,
             (Some((key, charge)), Some(fence)) => {
+                state.held -= charge;
+                state.bytes += charge;
                 state.unpruned += 1;
                 match state.sent.iter_mut().find(|(other, _)| *other == key) {
                     Some((_, slots)) => slots.push_back((fence, charge)),

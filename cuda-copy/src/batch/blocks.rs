@@ -33,7 +33,6 @@ impl Blocks {
         dst_len: usize,
         src_len: usize,
     ) -> Result<Self> {
-        let pairs: Vec<_> = pairs.into_iter().collect();
         if block_len == 0 {
             return Ok(Self {
                 pairs: Vec::new(),
@@ -41,6 +40,9 @@ impl Blocks {
             });
         }
         let (dst_blocks, src_blocks) = (dst_len / block_len, src_len / block_len);
+        // With more pairs than blocks, one of the checks below fails, so the rest are not needed.
+        let pairs = pairs.into_iter().take(dst_blocks.saturating_add(1));
+        let pairs: Vec<_> = pairs.collect();
         if let Some(index) = pairs
             .iter()
             .position(|&(dst, src)| dst >= dst_blocks || src >= src_blocks)
@@ -84,7 +86,8 @@ impl Queue {
     /// The device buffer is then held only for a gather or scatter on the device, and work on it goes
     /// on while the blocks cross the link.
     ///
-    /// Does not block. Fails, before anything moves, if an index is out of range or a destination
+    /// Does not block, unless the device is too full for the scratch: it then waits for dropped
+    /// buffers, and does without if that is not enough. Fails, before anything moves, if an index is out of range or a destination
     /// occurs twice.
     #[doc(alias = "swap_blocks", alias = "gather")]
     pub fn copy_blocks<'a, T: Pod>(

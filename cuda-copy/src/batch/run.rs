@@ -2,7 +2,7 @@
 
 use cuda_copy_kernels::Segment;
 use cuda_rt::raw::Route;
-use cuda_rt::{Fence, Operation, Result, Stream};
+use cuda_rt::{ErrorKind, Fence, Operation, Result, Stream};
 
 use super::kernel;
 use super::plan::{Copies, Limits, Plan};
@@ -47,14 +47,14 @@ impl Queue {
         };
         let mut plan = Plan::new(copies, limits);
         let mut fence = Fence::default();
-        match plan
-            .needs_kernel()
-            .then(|| kernel::load(self.device()))
-            .flatten()
-        {
-            Some(kernel) => {
-                // The kernel reads each entry once, so the table is read where it is, in pinned memory.
-                let mut table = self.stage::<Segment>(stream, plan.segment_count())?;
+        let kernel = plan.needs_kernel().then(|| kernel::load(self.device()));
+        // The kernel reads each entry once, so the table is read where it is, in pinned memory.
+        let staged = kernel.flatten().map(|kernel| {
+            self.stage::<Segment>(stream, plan.segment_count())
+                .map(|table| (kernel, table))
+        });
+        match staged {
+            Some(Ok((kernel, mut table))) => {
                 plan.write_segments(table.slice_mut()?.view_mut()?);
                 // SAFETY: the segments make up the caller's copies, and the route is addressable.
                 fence = unsafe {
@@ -67,7 +67,9 @@ impl Queue {
                     )
                 }?;
             }
-            None => plan.without_kernel(),
+            Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+            // The driver needs no table.
+            Some(Err(_)) | None => plan.without_kernel(),
         }
         if !plan.for_driver.is_empty() {
             // SAFETY: the caller's terms.

@@ -1,5 +1,6 @@
 //! The CPU's side of a transfer.
 
+mod cpus;
 pub(crate) mod pages;
 pub(crate) mod wide;
 pub(crate) mod workers;

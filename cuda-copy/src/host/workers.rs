@@ -12,6 +12,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::cpus;
 use crate::support::lock;
 
 /// More threads than this add nothing on a PCIe 5 link.
@@ -28,13 +29,9 @@ static STARTED: AtomicUsize = AtomicUsize::new(0);
 /// Sleeping workers, with their numbers.
 static ASLEEP: Mutex<Vec<(usize, Thread)>> = Mutex::new(Vec::new());
 
-/// This respects the affinity mask and the control group's quota.
 pub(crate) fn default_count() -> usize {
-    static COUNT: LazyLock<usize> = LazyLock::new(|| {
-        thread::available_parallelism()
-            .map_or(0, |cpus| cpus.get() - 1)
-            .min(MOST_BY_DEFAULT)
-    });
+    static COUNT: LazyLock<usize> =
+        LazyLock::new(|| (cpus::of_the_process() - 1).min(MOST_BY_DEFAULT));
     *COUNT
 }
 
@@ -155,6 +152,7 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
 }
 
 fn run(number: usize) {
+    cpus::use_those_of_the_process();
     // How many more jobs this worker stays up for. One that came too late for a chunk stays for the
     // next, but one that keeps finding nothing goes to sleep.
     let mut patience = PATIENCE;

@@ -122,6 +122,15 @@ impl<T> AsRef<[T]> for Downloaded<T> {
     }
 }
 
+impl<'a, T> IntoIterator for &'a Downloaded<T> {
+    type Item = &'a T;
+    type IntoIter = std::slice::Iter<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
 impl<T: fmt::Debug> fmt::Debug for Downloaded<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.deref().fmt(f)

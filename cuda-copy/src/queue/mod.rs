@@ -32,7 +32,7 @@ pub(crate) const SMALLEST_CHUNK: usize = 4096;
 /// "Does not block" leaves out back-pressure at the [staging cap](QueueOptions::staging_cap) and the
 /// [retire budget](cuda_rt::Pool::set_retire_budget), and the first-use costs that
 /// [`warm_up`](Self::warm_up) pays. Besides the failures that each method lists, all fail when memory
-/// has run out, while the stream is being captured into a graph, for memory that the queue's device
+/// has run out, while the stream that they would use is being captured into a graph, for memory that the queue's device
 /// cannot reach, and once the device has faulted.
 #[derive(Clone)]
 pub struct Queue(Arc<Inner>);
@@ -245,10 +245,17 @@ impl Queue {
             .chain([self.stream()])
     }
 
-    /// Whether a transfer of `bytes` skips the pipeline, whose set-up would show in its latency.
+    /// Staging for a transfer of `bytes`, if it skips the pipeline, whose set-up would show in its
+    /// latency. Where pinned memory is short it does not, since the pipeline makes do with less.
     #[inline]
-    fn is_one_piece(&self, bytes: usize) -> bool {
-        (1..=self.0.staging.kept_size()).contains(&bytes) && bytes < self.options().large_from
+    fn stage_one_piece(&self, bytes: usize) -> Result<Option<Slot<'_, u8>>> {
+        if bytes == 0 || bytes > self.0.staging.kept_size() || bytes >= self.options().large_from {
+            return Ok(None);
+        }
+        match self.stage(self.stream(), bytes) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            outcome => outcome.map(Some),
+        }
     }
 
     /// Whether a transfer of `bytes` goes on a copy stream.

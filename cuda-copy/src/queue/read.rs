@@ -14,8 +14,8 @@ const AHEAD: usize = 6;
 
 impl Queue {
     /// Copies a buffer of any space into ordinary memory. Blocks until that is complete, which takes
-    /// the work that writes `src` and, for a small read, all that is ahead on the compute stream.
-    /// Fails if the lengths differ.
+    /// the work that writes `src` and all that is ahead on its stream: the compute stream for a small
+    /// read, and the download stream for a large one. Fails if the lengths differ.
     #[doc(alias = "cudaMemcpyDeviceToHost", alias = "memcpy_dtoh")]
     pub fn read<'a, T: Pod>(&self, dst: &mut [T], src: impl Into<Slice<'a, T>>) -> Result<()> {
         let src = src.into();
@@ -47,8 +47,7 @@ impl Queue {
             self.crew(bytes).copy(dst, src.view()?);
             return Ok(());
         }
-        if self.is_one_piece(bytes) {
-            let mut slot = self.stage(self.stream(), bytes)?;
+        if let Some(mut slot) = self.stage_one_piece(bytes)? {
             self.stream().copy_blocking(slot.slice_mut()?, src)?;
             dst.copy_from_slice(slot.slice()?.view()?);
             return Ok(());
@@ -64,8 +63,11 @@ impl Queue {
                 let len = chunk.min(bytes - asked);
                 let staged = if slots.is_empty() {
                     self.stage_up_to(stream, len)
-                } else {
+                } else if self.0.staging.has_room(len, self.options().staging_cap) {
                     self.stage(stream, len)
+                } else {
+                    // Reading ahead is not worth a wait for somebody else's transfer.
+                    break;
                 };
                 let mut slot = match staged {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory && !slots.is_empty() => {

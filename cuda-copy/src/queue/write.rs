@@ -8,6 +8,9 @@ use cuda_rt::{Buffer, Error, Fence, Result, SliceMut, Space};
 use super::{Direction, Queue};
 use crate::support::{bytes_of, invalid, lock};
 
+/// That of every buffer.
+const STAGING_ALIGNMENT: usize = 256;
+
 pub(super) fn check_lengths(buffer: usize, host: usize) -> Result<()> {
     if buffer == host {
         return Ok(());
@@ -34,8 +37,7 @@ impl Queue {
         let dst = dst.into();
         check_lengths(dst.len(), src.len())?;
         let src = bytes_of(src);
-        if self.is_one_piece(src.len()) {
-            let mut slot = self.stage(self.stream(), src.len())?;
+        if let Some(mut slot) = self.stage_one_piece(src.len())? {
             slot.slice_mut()?.view_mut()?.copy_from_slice(src);
             return self.stream().copy(dst.into_bytes(), slot.slice()?);
         }
@@ -54,7 +56,8 @@ impl Queue {
     /// may use the queue.
     ///
     /// Blocks only while it fills. Stops at an error of `fill` and returns it, or resumes its panic;
-    /// `dst` is then still usable, with unspecified contents.
+    /// `dst` is then still usable, with unspecified contents. Fails if `T` needs more than 256-byte
+    /// alignment.
     ///
     /// ```no_run
     /// # let queue = cuda_copy::Queue::new(&cuda_copy::Device::open(0)?)?;
@@ -90,7 +93,8 @@ impl Queue {
         })
     }
 
-    /// As [`write_with`](Self::write_with), into a new device buffer of `len` elements.
+    /// As [`write_with`](Self::write_with), into a new device buffer of `len` elements. It blocks
+    /// and fails in the same ways, and after a failure there is no buffer.
     pub fn upload_with<T, E>(
         &self,
         len: usize,
@@ -124,6 +128,13 @@ impl Queue {
         let bytes = dst.len() * size_of::<T>();
         if bytes == 0 {
             return Ok(Fence::default());
+        }
+        if align_of::<T>() > STAGING_ALIGNMENT {
+            let align = align_of::<T>();
+            return Err(invalid!(
+                "the element needs {align}-byte alignment, but staging has {STAGING_ALIGNMENT}: fill the buffer as bytes"
+            )
+            .into());
         }
         let stream = self.stream_for(Some(Direction::Up), bytes)?;
         let chunk = (self.options().chunk_for(bytes) / size_of::<T>()).max(1);

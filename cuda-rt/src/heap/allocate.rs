@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::arena::LARGEST_SHARED;
 use super::block::{ALIGNMENT, Block, LaneKey, Origin, lane_of};
 use super::driver_pool::DriverPool;
 use super::{Account, Heap, plain};
@@ -10,9 +11,8 @@ use crate::fence::Marks;
 use crate::stream::StreamCore;
 use crate::{Error, ErrorKind, Fence, Result, Space};
 
-/// Slabs double from the smallest size to the largest. A larger block gets a slab of its own.
+/// Slabs double from this size to [`LARGEST_SHARED`]. A larger block gets a slab of its own.
 const SMALLEST_SLAB: usize = 2 << 20;
-const LARGEST_SLAB: usize = 32 << 20;
 /// Managed memory migrates by the page, so buffers do not share one.
 const PAGE: usize = 4096;
 /// Ends the retries where the driver keeps refusing to free.
@@ -157,7 +157,7 @@ impl Heap {
         let held = self.state().account(space).held;
         let roomy = size
             .next_multiple_of(SMALLEST_SLAB)
-            .max(held.min(LARGEST_SLAB));
+            .max(held.min(LARGEST_SHARED));
         for slab in [roomy, exact] {
             match self.add_slab(space, slab, size) {
                 Err(error)

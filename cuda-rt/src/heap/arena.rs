@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A larger slab takes no small block, which would keep all of it from being freed.
-const LARGEST_SHARED: usize = 64 << 20;
+pub(super) const LARGEST_SHARED: usize = 32 << 20;
 
 #[derive(Default)]
 pub(super) struct Arena {

@@ -13,6 +13,7 @@ mod planner;
 mod pointers;
 mod products;
 mod rules;
+mod staging;
 mod support;
 mod transfers;
 mod user_code;

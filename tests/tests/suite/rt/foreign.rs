@@ -218,6 +218,8 @@ fn memory_that_is_given_up_is_finished_and_the_callers_to_free(env: &Env) -> Res
         // SAFETY: the address is of one MiB that is now ours alone.
         context.with(|driver| unsafe {
             check(driver.cuMemcpy(found.as_mut_ptr() as u64, start, MIB))?;
+            // compute-sanitizer does not count the copy itself as a wait.
+            check(driver.cuStreamSynchronize(std::ptr::null_mut()))?;
             check(match space {
                 Space::Pinned => driver.cuMemFreeHost(start as *mut _),
                 _ => driver.cuMemFree_v2(start),
