@@ -35,6 +35,8 @@ pub struct Route {
     /// The contexts of the destination and the source, where they are not both the stream's.
     pub(super) peers: Option<[Handle<CUcontext>; 2]>,
     addressable: bool,
+    /// Whether the source already holds its bytes, so that the driver may read it at any time.
+    pub(super) source_is_settled: bool,
 }
 
 impl Route {
@@ -45,6 +47,7 @@ impl Route {
             spaces: ends.map(Region::space),
             peers: None,
             addressable: true,
+            source_is_settled: false,
         };
         if dst.device() != device || src.device() != device {
             ends.iter()
@@ -205,8 +208,12 @@ impl Submission<'_> {
             Space::Device | Space::Pinned => CUmemLocation::default(),
         });
         let mut attributes = CUmemcpyAttributes {
-            // Any other order may read a source before the work that writes it has run.
-            srcAccessOrder: CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            // Any other order than the stream's may read a source before the work that writes it.
+            srcAccessOrder: if route.source_is_settled {
+                CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY
+            } else {
+                CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+            },
             srcLocHint: src_hint,
             dstLocHint: dst_hint,
             flags: 0,

@@ -178,6 +178,28 @@ fn fills_and_copies_reach_past_4_gib(env: &Env) -> Result<()> {
     holds(&stream, dst.slice(LEN - 2..)?, &[7, 8])
 }
 
+/// Only a source with no write pending may be read out of stream order.
+fn a_small_upload_waits_for_the_write_to_its_source_and_for_earlier_reads(env: &Env) -> Result<()> {
+    let [stream] = streams(env);
+    let (old, new) = (words(256, 1), words(256, 2));
+    let (mut device, mut pinned) = (
+        upload(&stream, Space::Device, &old)?,
+        upload(&stream, Space::Pinned, &new)?,
+    );
+    let (settled, mut back) = (
+        upload(&stream, Space::Pinned, &new)?,
+        upload(&stream, Space::Device, &new)?,
+    );
+    stream.synchronize()?;
+    let hold = env.hold(&stream);
+    stream.copy(&mut pinned, &device)?;
+    stream.copy(&mut back, &pinned)?;
+    stream.copy(&mut device, &settled)?;
+    drop(hold);
+    holds(&stream, &back, &old)?;
+    holds(&stream, &device, &new)
+}
+
 register! {
     both: [
         every_pair_of_spaces_copies_between_odd_offsets,
@@ -186,7 +208,11 @@ register! {
         unequal_lengths_are_named,
         copy_within_matches_the_hosts,
     ],
-    held: [no_asynchronous_copy_waits_for_its_stream, host_to_host_copies_keep_stream_order],
+    held: [
+        no_asynchronous_copy_waits_for_its_stream,
+        host_to_host_copies_keep_stream_order,
+        a_small_upload_waits_for_the_write_to_its_source_and_for_earlier_reads,
+    ],
     sim: [
         copies_work_on_every_profile,
         host_to_host_order_holds_on_every_profile,
