@@ -1,8 +1,11 @@
-//! The queue: its streams, and the daily calls.
+//! The queue, and its daily calls.
 
 mod download;
 mod edit;
 mod read;
+mod slots;
+mod streams;
+mod wait;
 mod write;
 
 use std::fmt;
@@ -10,15 +13,18 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use cuda_rt::{
-    Argument, Blas, Buffer, Device, Element, ErrorKind, Fence, FenceFuture, Kernel, LaunchConfig,
-    MatMut, MatRef, Output, Result, Slice, SliceMut, Space, Stream,
+    Argument, Blas, Buffer, Device, Element, ErrorKind, Fence, Kernel, LaunchConfig, MatMut,
+    MatRef, Output, Result, Slice, SliceMut, Space, Stream,
 };
 
 pub use download::{Download, DownloadFuture, Downloaded};
 
+pub(crate) use streams::Direction;
+pub use wait::QueueFuture;
+
 use crate::QueueOptions;
 use crate::host::{Crew, workers};
-use crate::staging::{Slot, Staging};
+use crate::staging::Staging;
 
 /// Where pinned memory is short, chunks are halved down to this many bytes before a transfer fails.
 pub(crate) const SMALLEST_CHUNK: usize = 4096;
@@ -44,24 +50,6 @@ struct Inner {
     copy_streams: Option<[OnceLock<Stream>; 2]>,
     staging: Arc<Staging>,
     options: QueueOptions,
-}
-
-/// Which way a transfer crosses the link.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Up,
-    Down,
-}
-
-impl Direction {
-    /// `None` if neither end is pinned memory.
-    pub(crate) fn of(dst: Space, src: Space) -> Option<Self> {
-        match (dst, src) {
-            (Space::Pinned, _) => Some(Self::Down),
-            (_, Space::Pinned) => Some(Self::Up),
-            _ => None,
-        }
-    }
 }
 
 impl Queue {
@@ -219,120 +207,12 @@ impl Queue {
         self.blas().gemm(alpha, a, b, beta, c)
     }
 
-    /// A fence for everything enqueued so far, on all of the queue's streams. Does not block.
-    /// `queue.fence()?.await` and `(&queue).await` are the same.
-    pub fn fence(&self) -> Result<Fence> {
-        self.streams().map(Stream::fence).collect()
-    }
-
-    /// Whether everything enqueued so far has finished. Does not block.
-    pub fn is_ready(&self) -> Result<bool> {
-        self.streams()
-            .try_fold(true, |ready, stream| Ok(stream.is_ready()? && ready))
-    }
-
-    /// Blocks until everything enqueued so far has finished.
-    pub fn synchronize(&self) -> Result<()> {
-        self.streams().try_for_each(Stream::synchronize)
-    }
-
-    fn streams(&self) -> impl Iterator<Item = &Stream> {
-        self.0
-            .copy_streams
-            .iter()
-            .flatten()
-            .filter_map(OnceLock::get)
-            .chain([self.stream()])
-    }
-
-    /// Staging for a transfer of `bytes`, if it skips the pipeline, whose set-up would show in its
-    /// latency. Where pinned memory is short it does not, since the pipeline makes do with less.
-    #[inline]
-    fn stage_one_piece(&self, bytes: usize) -> Result<Option<Slot<'_, u8>>> {
-        if bytes == 0 || bytes > self.0.staging.kept_size() || bytes >= self.options().large_from {
-            return Ok(None);
-        }
-        match self.stage(self.stream(), bytes) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
-            outcome => outcome.map(Some),
-        }
-    }
-
-    /// Whether a transfer of `bytes` goes on a copy stream.
-    pub(crate) fn overlaps(&self, bytes: usize) -> bool {
-        self.0.copy_streams.is_some() && bytes >= self.options().large_from.max(1)
-    }
-
-    pub(crate) fn stream_for(&self, direction: Option<Direction>, bytes: usize) -> Result<&Stream> {
-        let (Some(direction), Some(streams), true) =
-            (direction, &self.0.copy_streams, self.overlaps(bytes))
-        else {
-            return Ok(self.stream());
-        };
-        let slot = &streams[direction as usize];
-        if let Some(stream) = slot.get() {
-            return Ok(stream);
-        }
-        // The highest priority, so that a small gather kernel is not stuck behind a large grid.
-        let stream = Stream::with_priority(self.device(), i32::from(i8::MIN))?;
-        Ok(slot.get_or_init(|| stream))
-    }
-
     pub(crate) fn options(&self) -> &QueueOptions {
         &self.0.options
     }
 
     pub(crate) fn crew(&self, bytes: usize) -> Crew {
         Crew::new(self.options(), bytes)
-    }
-
-    pub(crate) fn stage<T: Pod>(&self, stream: &Stream, len: usize) -> Result<Slot<'_, T>> {
-        self.0.staging.take(stream, len, self.options().staging_cap)
-    }
-
-    /// Staging for up to `len` elements, and at least one: fewer if pinned memory is short.
-    pub(crate) fn stage_up_to<T: Pod>(
-        &self,
-        stream: &Stream,
-        mut len: usize,
-    ) -> Result<Slot<'_, T>> {
-        loop {
-            match self.stage(stream, len) {
-                Err(error)
-                    if error.kind() == ErrorKind::OutOfMemory
-                        && len > 1
-                        && len * size_of::<T>() > SMALLEST_CHUNK =>
-                {
-                    len /= 2
-                }
-                outcome => return outcome,
-            }
-        }
-    }
-}
-
-/// The future of a whole [`Queue`]: everything enqueued before it was made.
-#[derive(Debug)]
-#[must_use = "futures do nothing unless awaited"]
-pub struct QueueFuture(Result<FenceFuture>);
-
-impl IntoFuture for &Queue {
-    type Output = Result<()>;
-    type IntoFuture = QueueFuture;
-
-    fn into_future(self) -> QueueFuture {
-        QueueFuture(self.fence().map(Fence::into_future))
-    }
-}
-
-impl Future for QueueFuture {
-    type Output = Result<()>;
-
-    fn poll(
-        mut self: std::pin::Pin<&mut Self>,
-        context: &mut std::task::Context<'_>,
-    ) -> std::task::Poll<Result<()>> {
-        std::pin::Pin::new(self.0.as_mut().map_err(|error| error.clone())?).poll(context)
     }
 }
 

@@ -1,0 +1,56 @@
+//! Which of the queue's three streams a transfer goes on.
+
+use std::sync::OnceLock;
+
+use cuda_rt::{Result, Space, Stream};
+
+use super::Queue;
+
+/// Which way a transfer crosses the link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Up,
+    Down,
+}
+
+impl Direction {
+    /// `None` if neither end is pinned memory.
+    pub(crate) fn of(dst: Space, src: Space) -> Option<Self> {
+        match (dst, src) {
+            (Space::Pinned, _) => Some(Self::Down),
+            (_, Space::Pinned) => Some(Self::Up),
+            _ => None,
+        }
+    }
+}
+
+impl Queue {
+    pub(super) fn streams(&self) -> impl Iterator<Item = &Stream> {
+        self.0
+            .copy_streams
+            .iter()
+            .flatten()
+            .filter_map(OnceLock::get)
+            .chain([self.stream()])
+    }
+
+    /// Whether a transfer of `bytes` goes on a copy stream.
+    pub(crate) fn overlaps(&self, bytes: usize) -> bool {
+        self.0.copy_streams.is_some() && bytes >= self.options().large_from.max(1)
+    }
+
+    pub(crate) fn stream_for(&self, direction: Option<Direction>, bytes: usize) -> Result<&Stream> {
+        let (Some(direction), Some(streams), true) =
+            (direction, &self.0.copy_streams, self.overlaps(bytes))
+        else {
+            return Ok(self.stream());
+        };
+        let slot = &streams[direction as usize];
+        if let Some(stream) = slot.get() {
+            return Ok(stream);
+        }
+        // The highest priority, so that a small gather kernel is not stuck behind a large grid.
+        let stream = Stream::with_priority(self.device(), i32::from(i8::MIN))?;
+        Ok(slot.get_or_init(|| stream))
+    }
+}
