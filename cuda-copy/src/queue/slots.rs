@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use cuda_rt::{ErrorKind, Result, Stream};
 
-use super::Queue;
+use super::{Queue, SMALLEST_CHUNK};
 use crate::staging::Slot;
 
 impl Queue {
