@@ -28,8 +28,8 @@ struct Runner {
     /// Whether to show the output of tests that pass, too.
     echo: bool,
     idle: Mutex<Vec<Worker>>,
-    /// A huge test takes this exclusively and the others with a platform of their own share it:
-    /// pinning many GiB stalls the driver for long enough to run out another worker's hold.
+    /// A huge test takes this exclusively and all the others share it: pinning many GiB stalls the
+    /// driver for long enough to run out another worker's hold.
     turns: RwLock<()>,
 }
 
