@@ -58,7 +58,9 @@ impl Timeline {
 
     /// Notes that point `seq`, and so every earlier one, was seen to succeed.
     pub(crate) fn advance(&self, seq: u64) {
-        self.passed.fetch_max(seq, Ordering::Release);
+        // Not `fetch_max`: the thread sanitizer cannot see its ordering, and reports false races.
+        let raise = |passed| (passed < seq).then_some(seq);
+        _ = (self.passed).fetch_update(Ordering::Release, Ordering::Relaxed, raise);
     }
 }
 
