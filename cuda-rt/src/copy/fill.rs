@@ -2,20 +2,24 @@
 
 use bytemuck::{Pod, pod_read_unaligned};
 
+use super::RawCopy;
 use crate::error::{Bytes, call};
 use crate::{Fence, Result, SliceMut, Stream, Submission};
 
 impl Stream {
     /// Enqueues setting every element to `value`. A value that repeats every 1, 2 or 4 bytes takes
-    /// one driver call, and any other takes one for each word of it.
+    /// one driver call. Any other takes one for each word of it, and one for each doubling of the
+    /// length.
     ///
     /// Does not block. Fails if the stream's device cannot address the memory.
     #[doc(alias = "cudaMemsetAsync", alias = "memset")]
     pub fn fill<'a, T: Pod>(&self, dst: impl Into<SliceMut<'a, T>>, value: T) -> Result<Fence> {
-        let dst = dst.into().into_bytes();
+        let mut dst = dst.into().into_bytes();
         let (bytes, pattern) = (dst.len(), bytemuck::bytes_of(&value));
+        // A copy engine could reach more than a memset can.
+        let address = self.operation().write(&mut dst)?;
         let mut operation = self.operation();
-        let address = operation.write(dst)?;
+        let (route, _) = operation.transfer_within(dst)?;
         if bytes == 0 {
             return Ok(Fence::default());
         }
@@ -27,32 +31,29 @@ impl Stream {
                 .chunks(*width)
                 .all(|word| word == &pattern[..*width])
         };
-        let outcome =
-            operation.submit(
-                |submission| match [4, 2, 1].into_iter().filter(fits).find(repeats) {
-                    // SAFETY: the words are aligned, and make up exactly the slice.
-                    Some(width) => unsafe {
-                        submission.set_run(address, &pattern[..width], bytes / width)
-                    },
-                    None => {
-                        let width = [4, 2].into_iter().find(fits).unwrap_or(1);
-                        (address..)
-                            .step_by(width)
-                            .zip(pattern.chunks(width))
-                            .try_for_each(|(first, word)| {
-                                // SAFETY: this is one aligned word of each element of the slice.
-                                unsafe {
-                                    submission.set_column(
-                                        first,
-                                        word,
-                                        pattern.len(),
-                                        bytes / pattern.len(),
-                                    )
-                                }
-                            })
-                    }
-                },
-            );
+        let outcome = operation.submit(|submission| {
+            if let Some(width) = [4, 2, 1].into_iter().filter(fits).find(repeats) {
+                // SAFETY: the words are aligned, and make up exactly the slice.
+                return unsafe { submission.set_run(address, &pattern[..width], bytes / width) };
+            }
+            let width = [4, 2].into_iter().find(fits).unwrap_or(1);
+            for (at, word) in (address..).step_by(width).zip(pattern.chunks(width)) {
+                // SAFETY: this is an aligned word of the first element.
+                unsafe { submission.set_run(at, word, 1) }?;
+            }
+            let mut done = pattern.len();
+            while done < bytes {
+                let copy = RawCopy {
+                    dst: address + done as u64,
+                    src: address,
+                    len: done.min(bytes - done),
+                };
+                // SAFETY: the copy takes the filled part of the slice to the part just after it.
+                unsafe { submission.copy(route, &[copy]) }?;
+                done += copy.len;
+            }
+            Result::<()>::Ok(())
+        });
         outcome.map_err(|error| error.context(format_args!("filling {}", Bytes(bytes))))
     }
 }
@@ -78,32 +79,6 @@ impl Submission<'_> {
                 _ => call!(
                     self.driver,
                     cuMemsetD32Async(first, pod_read_unaligned(word), count, self.as_raw())
-                ),
-            }
-        }
-    }
-
-    /// Sets `count` words that are `pitch` bytes apart.
-    ///
-    /// # Safety
-    ///
-    /// As for [`set_run`](Self::set_run).
-    unsafe fn set_column(&self, first: u64, word: &[u8], pitch: usize, count: usize) -> Result<()> {
-        let stream = self.as_raw();
-        // SAFETY: the caller's terms.
-        unsafe {
-            match word.len() {
-                1 => call!(
-                    self.driver,
-                    cuMemsetD2D8Async(first, pitch, word[0], 1, count, stream)
-                ),
-                2 => call!(
-                    self.driver,
-                    cuMemsetD2D16Async(first, pitch, pod_read_unaligned(word), 1, count, stream)
-                ),
-                _ => call!(
-                    self.driver,
-                    cuMemsetD2D32Async(first, pitch, pod_read_unaligned(word), 1, count, stream)
                 ),
             }
         }
