@@ -51,7 +51,7 @@ impl QueueOptions {
     }
 
     /// How many worker threads help the calling thread with a large transfer; zero starts none. The
-    /// default is one fewer than the CPUs that the process may use, and at most 11. All queues share
+    /// default is one fewer than the CPUs that the process may use, and at most 15. All queues share
     /// the threads, and no more than 128 are ever started.
     pub fn workers(self, count: usize) -> Self {
         Self {
@@ -150,5 +150,15 @@ impl QueueOptions {
             .max(self.large_from)
             .min(self.largest_chunk())
             .max(1)
+    }
+}
+
+/// The length of the chunk that lies `distance` bytes from the end of a transfer where the CPU and
+/// the link cannot overlap: an upload's start, or a read's finish. Large chunks shrink there.
+pub(crate) fn tapered(chunk: usize, distance: usize) -> usize {
+    if chunk >= 4 << 20 && distance < chunk {
+        chunk / 4
+    } else {
+        chunk
     }
 }

@@ -16,6 +16,8 @@ const SMALLEST_SHARE: usize = 64 << 10;
 const WIDE_FROM: usize = 64 << 10;
 /// With this many workers the link is the limit, so the method is chosen to suit the link.
 const AMPLE_WORKERS: usize = 7;
+/// `memcpy` is slower for each thread, so it takes this many to stay ahead of the link.
+const WORKERS_FOR_PLAIN: usize = 11;
 /// More than all the workers' own caches hold.
 const BEYOND_CORE_CACHES: usize = 48 << 20;
 
@@ -57,7 +59,7 @@ impl Crew {
     /// Suits the method to copying `bytes` into staging. In a long upload the workers get so far ahead
     /// that their lines reach the shared cache first, and the link reads those fastest of all.
     pub(crate) fn filling(self, bytes: usize) -> Self {
-        let far_ahead = self.workers > AMPLE_WORKERS && bytes >= 2 * BEYOND_CORE_CACHES;
+        let far_ahead = self.workers >= WORKERS_FOR_PLAIN && bytes >= 2 * BEYOND_CORE_CACHES;
         if far_ahead {
             Self {
                 method: Method::Plain,

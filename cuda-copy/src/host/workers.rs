@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 use super::cpus;
 use crate::support::lock;
 
-/// More threads than this add nothing on a PCIe 5 link.
-const MOST_BY_DEFAULT: usize = 11;
+/// Seven fill a PCIe 5 link on a quiet host, but where memory is contended an upload needs them all.
+const MOST_BY_DEFAULT: usize = 15;
 /// Longer than one chunk takes on the link, so that nobody sleeps in the middle of a transfer.
 const SPIN: Duration = Duration::from_micros(400);
 

@@ -8,6 +8,7 @@ use cuda_rt::{ErrorKind, Result, Slice, Space};
 use super::write::check_lengths;
 use super::{Direction, Queue};
 use crate::host::pages;
+use crate::options::tapered;
 
 /// How many chunks are on their way while one is copied out.
 const AHEAD: usize = 6;
@@ -60,7 +61,7 @@ impl Queue {
         let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
         while received < bytes {
             while asked < bytes && slots.len() < ahead {
-                let len = chunk.min(bytes - asked);
+                let len = tapered(chunk, bytes - asked - 1).min(bytes - asked);
                 let staged = if slots.is_empty() {
                     self.stage_up_to(stream, len)
                 } else if self.0.staging.has_room(len, self.options().staging_cap) {

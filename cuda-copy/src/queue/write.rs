@@ -6,6 +6,7 @@ use bytemuck::Pod;
 use cuda_rt::{Buffer, Error, Fence, Result, SliceMut, Space};
 
 use super::{Direction, Queue};
+use crate::options::tapered;
 use crate::support::{bytes_of, invalid, lock};
 
 /// That of every buffer.
@@ -137,10 +138,11 @@ impl Queue {
             .into());
         }
         let stream = self.stream_for(Some(Direction::Up), bytes)?;
-        let chunk = (self.options().chunk_for(bytes) / size_of::<T>()).max(1);
+        let chunk = self.options().chunk_for(bytes);
         let (mut offset, mut fence) = (0, Fence::default());
         while offset < dst.len() {
-            let mut slot = self.stage_up_to::<T>(stream, chunk.min(dst.len() - offset))?;
+            let len = (tapered(chunk, offset * size_of::<T>()) / size_of::<T>()).max(1);
+            let mut slot = self.stage_up_to::<T>(stream, len.min(dst.len() - offset))?;
             let end = offset + slot.len();
             fill(offset, slot.slice_mut()?.view_mut()?)?;
             fence = stream.copy(dst.reborrow().slice(offset..end)?, slot.slice()?)?;
