@@ -7,12 +7,8 @@ use cuda_sys::driver::{CU_DEVICE_CPU, CUmemLocation, CUmemLocationType};
 
 use crate::error::{call, invalid};
 use crate::heap::location_of;
-use crate::ledger::Mode;
 use crate::memory::resolve;
 use crate::{Buffer, Fence, Result, Slice, SliceMut, Space, Stream};
-
-/// Up to this size, an upload is a microsecond quicker to enqueue if its source may be read early.
-const SMALL_UPLOAD: usize = 16 << 10;
 
 pub(super) fn check_lengths(dst: usize, src: usize) -> Result<()> {
     if dst == src {
@@ -37,14 +33,9 @@ impl Stream {
         let (dst, src) = (dst.into(), src.into());
         check_lengths(dst.len(), src.len())?;
         let mut operation = self.operation();
-        let is_upload = (dst.space(), src.space()) == (Space::Device, Space::Pinned);
-        let (mut route, copy) = operation.transfer(dst.into_bytes(), src.into_bytes())?;
+        let (route, copy) = operation.transfer(dst.into_bytes(), src.into_bytes())?;
         if copy.len == 0 {
             return Ok(Fence::default());
-        }
-        if is_upload && copy.len <= SMALL_UPLOAD {
-            // The borrow keeps new writes away until the copy is stamped.
-            route.source_is_settled = src.region().allocation.fence(Mode::Read)?.0.is_empty();
         }
         // SAFETY: the copy is the one that `transfer` returned, and `dst` is exclusive.
         operation.submit(|submission| unsafe { submission.copy(route, &[copy]) })

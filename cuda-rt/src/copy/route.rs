@@ -16,6 +16,8 @@ use crate::{Device, Operation, Result, Slice, SliceMut, Space, Submission};
 
 /// Longer batches are split: one driver has crashed near 50,000 entries.
 const LONGEST_BATCH: usize = 8192;
+/// Up to this size, an upload is a microsecond quicker to enqueue if its source may be read early.
+const SMALL_UPLOAD: usize = 16 << 10;
 
 /// One copy between raw addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +37,6 @@ pub struct Route {
     /// The contexts of the destination and the source, where they are not both the stream's.
     pub(super) peers: Option<[Handle<CUcontext>; 2]>,
     addressable: bool,
-    /// Whether the source already holds its bytes, so that the driver may read it at any time.
-    pub(super) source_is_settled: bool,
 }
 
 impl Route {
@@ -47,7 +47,6 @@ impl Route {
             spaces: ends.map(Region::space),
             peers: None,
             addressable: true,
-            source_is_settled: false,
         };
         if dst.device() != device || src.device() != device {
             ends.iter()
@@ -78,6 +77,10 @@ impl Route {
     /// Whether both ends are in the memory of the stream's own device.
     pub fn is_local(&self) -> bool {
         self.spaces == [Space::Device; 2] && self.peers.is_none()
+    }
+
+    fn is_upload(&self) -> bool {
+        self.spaces == [Space::Device, Space::Pinned]
     }
 
     /// Whether the plain calls would treat this as host to host, and hold the host to do it.
@@ -126,7 +129,7 @@ impl<'a> Operation<'a> {
 
 impl Submission<'_> {
     /// Enqueues copies that have no order among themselves, by the batch call where the driver has
-    /// it and by a loop elsewhere. Empty copies are skipped.
+    /// it and it suits them, and by a loop elsewhere. Empty copies are skipped.
     ///
     /// Does not block. Fails if the driver does; some copies may then be enqueued.
     ///
@@ -134,10 +137,14 @@ impl Submission<'_> {
     ///
     /// Each copy must lie within a pair of slices for which [`Operation::transfer`] returned `route`
     /// in this operation, or within neighbouring such slices of one allocation. No destination may
-    /// overlap a source or another destination.
+    /// overlap a source or another destination, and no source in pinned memory that goes to the
+    /// device may be written earlier in the same operation.
     #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync")]
     pub unsafe fn copy(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
-        let batch_call = self.stream.device().uses_batch_copy()
+        // Driver 580's batch call can upload the last 128 bytes of a memset before they are written,
+        // though both are on one stream. The plain call keeps order, so it takes unsettled sources.
+        let batch_call = (self.pinned_is_settled || !route.is_upload())
+            && self.stream.device().uses_batch_copy()
             && !self.stream.core().is_legacy()
             && route.peers.is_none()
             && !(route.is_local() && copies.len() == 1);
@@ -207,9 +214,11 @@ impl Submission<'_> {
             Space::Managed => location_of(device.context()),
             Space::Device | Space::Pinned => CUmemLocation::default(),
         });
+        // Only a settled source may be read out of stream order, and no other upload comes here.
+        let may_read_early =
+            route.is_upload() && matches!(sizes[..], [size] if size <= SMALL_UPLOAD);
         let mut attributes = CUmemcpyAttributes {
-            // Any other order than the stream's may read a source before the work that writes it.
-            srcAccessOrder: if route.source_is_settled {
+            srcAccessOrder: if may_read_early {
                 CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY
             } else {
                 CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM

@@ -131,28 +131,32 @@ impl<P: Point> Ledger<P> {
 
     /// Adds to `points` what must pass before an access in `mode`.
     pub(crate) fn conflicts(&self, mode: Mode, points: &mut Points<P>) -> Result<()> {
-        self.conflicts_for(NO_STREAM, mode, points)
+        self.conflicts_for(NO_STREAM, mode, points).map(drop)
     }
 
     /// As [`conflicts`](Self::conflicts), for work on `stream`, which follows its own points anyway.
+    /// Returns whether anything conflicts, on that stream too.
     #[inline]
     pub(crate) fn conflicts_for(
         &self,
         stream: u64,
         mode: Mode,
         points: &mut Points<P>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let state = lock(&self.0);
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
+        let mut any = false;
         for (point, earlier) in &state.entries {
-            if mode.max(*earlier) == Mode::Write && point.stream() != stream && !point.has_passed()
-            {
-                merge(points, point);
+            if mode.max(*earlier) == Mode::Write && !point.has_passed() {
+                any = true;
+                if point.stream() != stream {
+                    merge(points, point);
+                }
             }
         }
-        Ok(())
+        Ok(any)
     }
 
     /// Notes an access that ends at `point` and was ordered behind `waited`.

@@ -11,7 +11,7 @@ use crate::error::invalid;
 use crate::fence::{Event, Marks};
 use crate::ledger::Mode;
 use crate::memory::{Allocation, AllocationId, Region};
-use crate::{Error, Fence, Result, Slice, SliceMut, Stream};
+use crate::{Error, Fence, Result, Slice, SliceMut, Space, Stream};
 
 /// How far back a new entry looks for the same allocation.
 const RECENT: usize = 4;
@@ -133,11 +133,13 @@ impl<'a> Operation<'a> {
                 .dedup_by_key(|(allocation, _)| ptr::from_ref(*allocation));
         }
         let scope = self.stream.enter()?;
-        let mut waited = Marks::new();
+        let (mut waited, mut pinned_is_settled) = (Marks::new(), true);
         for (allocation, mode) in &self.touched {
-            allocation
-                .ledger
-                .conflicts_for(self.stream.core().id(), *mode, &mut waited)?;
+            let busy =
+                allocation
+                    .ledger
+                    .conflicts_for(self.stream.core().id(), *mode, &mut waited)?;
+            pinned_is_settled &= !busy || allocation.block.space != Space::Pinned;
         }
         self.stream.core().wait_for(&waited)?;
 
@@ -151,6 +153,7 @@ impl<'a> Operation<'a> {
         let outcome = enqueue(&Submission {
             stream: self.stream,
             driver: scope.driver,
+            pinned_is_settled,
             _this_thread: PhantomData,
         });
         let fence = stamper.stamp();
@@ -208,6 +211,8 @@ impl Drop for Stamper<'_, '_> {
 pub struct Submission<'a> {
     pub(crate) stream: &'a Stream,
     pub(crate) driver: &'a Driver,
+    /// Whether all conflicting work on the pinned memory named has been seen to finish.
+    pub(crate) pinned_is_settled: bool,
     _this_thread: PhantomData<*const ()>,
 }
 

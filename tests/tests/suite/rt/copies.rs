@@ -200,6 +200,28 @@ fn a_small_upload_waits_for_the_write_to_its_source_and_for_earlier_reads(env: &
     holds(&stream, &device, &new)
 }
 
+/// On a real GPU, the batch call reads the end of such a fill too early.
+fn an_upload_straight_after_a_fill_sees_all_of_it(env: &Env) -> Result<()> {
+    let [stream] = streams(env);
+    for ((to, from), len) in pairs_of_spaces().flat_map(|pair| [(pair, 64), (pair, 256)]) {
+        let (mut src, mut dst) = (
+            upload(&stream, from, &words(len, 1))?,
+            upload(&stream, to, &words(len, 2))?,
+        );
+        let batch_calls = || {
+            env.sim()
+                .map_or(0, |sim| sim.calls_to("cuMemcpyBatchAsync_v2"))
+        };
+        let (hold, before) = (env.hold(&stream), batch_calls());
+        stream.fill(&mut src, 0)?;
+        stream.copy(&mut dst, &src)?;
+        drop(hold);
+        assert!((to, from) != (Space::Device, Space::Pinned) || batch_calls() == before);
+        holds(&stream, &dst, &vec![0; len])?;
+    }
+    Ok(())
+}
+
 register! {
     both: [
         every_pair_of_spaces_copies_between_odd_offsets,
@@ -211,6 +233,7 @@ register! {
     held: [
         no_asynchronous_copy_waits_for_its_stream,
         host_to_host_copies_keep_stream_order,
+        an_upload_straight_after_a_fill_sees_all_of_it,
         a_small_upload_waits_for_the_write_to_its_source_and_for_earlier_reads,
     ],
     sim: [
