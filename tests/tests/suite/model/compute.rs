@@ -50,6 +50,14 @@ fn grid() -> LaunchConfig {
     LaunchConfig::new(2, 64)
 }
 
+/// Keeps a real GPU busy, so that the next steps queue up and then run back to back.
+pub fn stall(turn: &mut Turn<'_>) -> Result<()> {
+    let (queue, one_thread) = (&turn.lane.queue, LaunchConfig::new(1, 1));
+    // SAFETY: the kernel takes a time in nanoseconds, and touches no memory.
+    unsafe { queue.launch(&turn.kernels.spin, one_thread, 200_000_u64) }?;
+    Ok(())
+}
+
 pub fn launch(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, b, .. } = turn;
     let count = rng.usize(..=(a.len().min(b.len()) / 4).min(256));

@@ -64,6 +64,7 @@ ops! {
     batches::copy_many, 3, 3;
     batches::copy_blocks, 2, 3;
     batches::copy_blocks_within, 1, 2;
+    compute::stall, 0, 4;
     compute::launch, 2, 3;
     compute::launch_reading_pointers, 3, 2;
     compute::launch_writing_pointers, 2, 2;

@@ -24,6 +24,7 @@ pub struct Kernels {
     pub add: Kernel,
     pub stack: Kernel,
     pub bump_each: Kernel,
+    pub spin: Kernel,
 }
 
 /// One or two devices.
@@ -42,6 +43,7 @@ impl Machine {
             kernels.push(Kernels {
                 add: module.kernel(kernels::ADD_U32)?,
                 stack: module.kernel(kernels::STACK_U32)?,
+                spin: module.kernel(kernels::SPIN)?,
                 bump_each: module.kernel(kernels::BUMP_EACH)?,
             });
             devices.push(device);
