@@ -9,6 +9,7 @@ use super::{Account, Heap, plain};
 use crate::error::Bytes;
 use crate::fence::Marks;
 use crate::stream::StreamCore;
+use crate::sync::lock;
 use crate::{Error, ErrorKind, Fence, Result, Space};
 
 /// Slabs double from this size to [`LARGEST_SHARED`]. A larger block gets a slab of its own.
@@ -26,6 +27,12 @@ impl Account {
     fn add_live(&mut self, size: usize) {
         self.live += size;
         self.peak_live = self.peak_live.max(self.live);
+    }
+
+    /// What would be held with `more` bytes, if the cap allows that.
+    fn held_after(&self, more: usize) -> Option<usize> {
+        let total = self.held.checked_add(more)?;
+        self.cap.is_none_or(|cap| total <= cap).then_some(total)
     }
 
     fn take_from_slabs(&mut self, size: usize) -> Option<u64> {
@@ -182,22 +189,29 @@ impl Heap {
                     Space::Pinned => self.free_idle_slabs(space),
                     Space::Device | Space::Managed => self.reclaim_device_memory()?,
                 }
-                match self.add_slab(space, exact, size) {
-                    Err(error)
-                        if is_exhaustion(&error)
-                            && round < MOST_RECLAIMS
-                            && self.state().account(space).retired > 0 =>
-                    {
-                        round += 1
-                    }
-                    other => return other.or_else(|error| take().ok_or(error)),
+                let error = match self.add_slab(space, exact, size) {
+                    Err(error) if is_exhaustion(&error) && round < MOST_RECLAIMS => error,
+                    other => return other,
+                };
+                let _transit = lock(&self.slab_in_transit);
+                let mut state = self.state();
+                let account = state.account(space);
+                if let Some(address) = account.take_from_slabs(size) {
+                    return Ok(address);
                 }
+                let cap_has_room_now =
+                    error.call().is_none() && account.held_after(exact).is_some();
+                if account.retired == 0 && !cap_has_room_now {
+                    return Err(error);
+                }
+                round += 1;
             }
         }
     }
 
     /// Adds a slab, and returns a block of `size` bytes at its start.
     fn add_slab(&self, space: Space, slab: usize, size: usize) -> Result<u64> {
+        let _transit = lock(&self.slab_in_transit);
         let address = self.grow(space, slab, size, || {
             plain::allocate(&self.context, space, slab)
         })?;
@@ -219,10 +233,7 @@ impl Heap {
         {
             let mut state = self.state();
             let account = state.account(space);
-            let total = account
-                .held
-                .checked_add(held)
-                .filter(|total| account.cap.is_none_or(|cap| *total <= cap));
+            let total = account.held_after(held);
             account.held = total.ok_or_else(|| {
                 Error::new(ErrorKind::OutOfMemory, "drop buffers or raise the cap")
             })?;

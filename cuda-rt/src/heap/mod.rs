@@ -30,6 +30,9 @@ const DEFAULT_RETIRE_BUDGET: usize = 128 << 20;
 
 pub(crate) struct Heap {
     state: Mutex<State>,
+    /// Held, before `state`, while a slab is on its way from or to the driver. It then counts against
+    /// the cap but is not in its arena, so the books say nothing final about running out.
+    slab_in_transit: Mutex<()>,
     /// Where the device has none, device memory comes from slabs like the other spaces.
     pool: Option<DriverPool>,
     context: Arc<Context>,
@@ -86,6 +89,7 @@ impl Heap {
             .transpose()?;
         Ok(Self {
             state: Mutex::default(),
+            slab_in_transit: Mutex::default(),
             pool,
             context: context.clone(),
         })

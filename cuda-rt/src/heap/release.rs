@@ -196,6 +196,7 @@ impl Heap {
     }
 
     pub(super) fn free_idle_slabs(&self, space: Space) {
+        let _transit = crate::sync::lock(&self.slab_in_transit);
         let idle = self.state().account(space).arena.remove_idle_slabs();
         for (address, size) in idle {
             // SAFETY: the slab came from `plain::allocate`, and the arena holds no block in it.
