@@ -106,7 +106,8 @@ impl Heap {
         let (address, mark) = loop {
             match attempt() {
                 Err(error) if self.is_worth_reclaiming(&error, size, round) => {
-                    std::thread::yield_now();
+                    // Not a yield: the thread that is about to free a block may be off its CPU.
+                    std::thread::sleep(std::time::Duration::from_micros(round as u64));
                     self.reclaim_device_memory()?;
                     round += 1;
                 }
