@@ -4,6 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cuda_rt::Result;
 
+/// Every new buffer starts on such a boundary: staging, and those that share an allocation, too.
+pub(crate) const BUFFER_ALIGNMENT: usize = 256;
+
 /// Formats an `InvalidInput` error.
 macro_rules! invalid {
     ($($message:tt)*) => {

@@ -9,10 +9,8 @@ use super::plan::Copies;
 use crate::Queue;
 use crate::host::Crew;
 use crate::queue::{Direction, SMALLEST_CHUNK};
-use crate::support::{bytes_of, invalid, total};
+use crate::support::{BUFFER_ALIGNMENT, bytes_of, invalid, total};
 
-/// Buffers that share an allocation are as aligned as any other.
-const BUFFER_ALIGNMENT: usize = 256;
 /// The kernel's widest access, which needs both ends equally far from such a boundary.
 const WIDEST_ACCESS: usize = 16;
 

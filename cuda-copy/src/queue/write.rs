@@ -7,10 +7,7 @@ use cuda_rt::{Buffer, Error, Fence, Result, SliceMut, Space};
 
 use super::{Direction, Queue};
 use crate::options::tapered;
-use crate::support::{bytes_of, invalid, lock};
-
-/// That of every buffer.
-const STAGING_ALIGNMENT: usize = 256;
+use crate::support::{BUFFER_ALIGNMENT, bytes_of, invalid, lock};
 
 pub(super) fn check_lengths(buffer: usize, host: usize) -> Result<()> {
     if buffer == host {
@@ -130,10 +127,10 @@ impl Queue {
         if bytes == 0 {
             return Ok(Fence::default());
         }
-        if align_of::<T>() > STAGING_ALIGNMENT {
+        if align_of::<T>() > BUFFER_ALIGNMENT {
             let align = align_of::<T>();
             return Err(invalid!(
-                "the element needs {align}-byte alignment, but staging has {STAGING_ALIGNMENT}: fill the buffer as bytes"
+                "the element needs {align}-byte alignment, but staging has {BUFFER_ALIGNMENT}: fill the buffer as bytes"
             )
             .into());
         }
