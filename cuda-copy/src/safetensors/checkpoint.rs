@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{BufRead, BufReader};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 use std::{fmt, fs};
 
 use serde::Deserialize;
@@ -16,7 +17,7 @@ use crate::Result;
 pub struct Checkpoint {
     pub(super) shards: Vec<Shard>,
     entries: Vec<Entry>,
-    by_name: HashMap<String, usize>,
+    by_name: HashMap<Arc<str>, usize>,
     metadata: BTreeMap<String, String>,
 }
 
@@ -97,7 +98,7 @@ impl Checkpoint {
         }
         let mut by_name = HashMap::with_capacity(entries.len());
         for (index, entry) in entries.iter().enumerate() {
-            if let Some(other) = by_name.insert(entry.name().to_owned(), index) {
+            if let Some(other) = by_name.insert(entry.name.clone(), index) {
                 let (name, other) = (entry.name(), paths[entries[other].shard].display());
                 let cause =
                     format_args!("tensor `{name}` is in {other} too: open the files one at a time");

@@ -148,7 +148,7 @@ impl Checkpoint {
 
         let tensor = |(part, buffer): (Part<'_>, Option<Buffer<u8>>)| {
             Ok(Tensor {
-                name: part.entry.name().to_owned(),
+                name: part.entry.name.clone(),
                 dtype: part.dtype,
                 shape: part.shape,
                 buffer: buffer.map_or_else(|| queue.alloc(0), Ok)?,

@@ -33,6 +33,9 @@ pub use tensor::Tensor;
 
 use crate::{Dtype, Error, ErrorKind};
 
+/// A checkpoint may have a million tensors, so the usual shapes take no allocation.
+type Shape = smallvec::SmallVec<[usize; 2]>;
+
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }

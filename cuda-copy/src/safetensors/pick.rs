@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::dtype::bytes_of;
-use super::{Checkpoint, Dtype, Entry, invalid};
+use super::{Checkpoint, Dtype, Entry, Shape, invalid};
 use crate::Result;
 
 /// A tensor to [load](Checkpoint::load): all of it as it is stored, unless said otherwise. A name or an
@@ -12,6 +12,8 @@ use crate::Result;
 #[must_use]
 pub struct Pick<'a> {
     name: &'a str,
+    /// Saves looking the name up, if it is of the checkpoint that loads it.
+    entry: Option<&'a Entry>,
     ranges: Vec<(usize, Range<usize>)>,
     dtype: Option<Dtype>,
 }
@@ -21,6 +23,7 @@ impl<'a> Pick<'a> {
     pub fn new(name: &'a str) -> Self {
         Self {
             name,
+            entry: None,
             ranges: Vec::new(),
             dtype: None,
         }
@@ -56,14 +59,17 @@ impl<'a> From<&'a String> for Pick<'a> {
 
 impl<'a> From<&'a Entry> for Pick<'a> {
     fn from(entry: &'a Entry) -> Self {
-        Self::new(entry.name())
+        Self {
+            entry: Some(entry),
+            ..Self::new(entry.name())
+        }
     }
 }
 
 /// A pick that has been checked. Its `stored` bytes lie in runs of `run`, which start `pitch` apart.
 pub(super) struct Part<'a> {
     pub(super) entry: &'a Entry,
-    pub(super) shape: Vec<usize>,
+    pub(super) shape: Shape,
     pub(super) dtype: Dtype,
     pub(super) position: u64,
     pub(super) stored: usize,
@@ -76,11 +82,16 @@ impl<'a> Part<'a> {
         checkpoint: &'a Checkpoint,
         Pick {
             name,
+            entry,
             mut ranges,
             dtype,
         }: Pick<'_>,
     ) -> Result<Self> {
-        let entry = checkpoint.get(name);
+        let entries = checkpoint.entries();
+        let entry = match entry.and_then(|it| entries.element_offset(it)) {
+            Some(index) => Some(&entries[index]),
+            None => checkpoint.get(name),
+        };
         let entry =
             entry.ok_or_else(|| invalid(format!("the checkpoint has no tensor `{name}`")))?;
         let (from, dtype, shape) = (entry.dtype(), dtype.unwrap_or(entry.dtype()), entry.shape());
@@ -91,7 +102,7 @@ impl<'a> Part<'a> {
         }
         let mut part = Self {
             entry,
-            shape: shape.to_vec(),
+            shape: Shape::from_slice(shape),
             dtype,
             position: entry.position,
             stored: entry.byte_len(),

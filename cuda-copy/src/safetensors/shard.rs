@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use safetensors::tensor::Metadata;
 
-use super::Dtype;
 use super::dtype::from_stored;
 use super::file::{self, failed, unusable};
+use super::{Dtype, Shape};
 use crate::Result;
 
 /// The format's own limit on the JSON.
@@ -38,9 +39,9 @@ pub(super) fn lookalike(start: &[u8]) -> Option<&'static str> {
 /// A tensor as a checkpoint lists it. No method blocks.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    name: String,
+    pub(super) name: Arc<str>,
     dtype: Dtype,
-    shape: Vec<usize>,
+    shape: Shape,
     /// Which of the checkpoint's files it is in, and where.
     pub(super) shard: usize,
     pub(super) position: u64,
@@ -140,8 +141,12 @@ impl Shard {
             ));
         }
 
-        let mut entries = Vec::new();
-        for (name, info) in header.tensors() {
+        let mut tensors = Vec::from_iter(header.tensors());
+        tensors.sort_unstable_by(|(a, of_a), (b, of_b)| {
+            (of_a.data_offsets, a).cmp(&(of_b.data_offsets, b))
+        });
+        let mut entries = Vec::with_capacity(tensors.len());
+        for (name, info) in tensors {
             let Some(dtype) = from_stored(info.dtype) else {
                 return refuse(format!(
                     "tensor `{name}` has the unknown type {}",
@@ -150,17 +155,14 @@ impl Shard {
             };
             let (start, end) = info.data_offsets;
             entries.push(Entry {
-                name,
+                name: name.into(),
                 dtype,
-                shape: info.shape.clone(),
+                shape: Shape::from_slice(&info.shape),
                 shard: number,
                 position: data + start as u64,
                 bytes: end - start,
             });
         }
-        entries.sort_unstable_by(|a, b| {
-            (a.position, a.bytes, &a.name).cmp(&(b.position, b.bytes, &b.name))
-        });
         let (path, metadata) = (path.to_owned(), header.metadata().clone());
         Ok((Self { path, file }, entries, metadata.unwrap_or_default()))
     }

@@ -1,14 +1,16 @@
 //! A tensor on the device.
 
-use super::Dtype;
+use std::sync::Arc;
+
+use super::{Dtype, Shape};
 use crate::Buffer;
 
 /// A tensor that has been loaded: dense, row-major, and aligned to 256 bytes. No method blocks.
 #[derive(Debug)]
 pub struct Tensor {
-    pub(super) name: String,
+    pub(super) name: Arc<str>,
     pub(super) dtype: Dtype,
-    pub(super) shape: Vec<usize>,
+    pub(super) shape: Shape,
     pub(super) buffer: Buffer<u8>,
 }
 

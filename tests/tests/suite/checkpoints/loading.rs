@@ -56,6 +56,17 @@ fn every_type_and_shape_loads_from_misaligned_shards(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn an_entry_of_another_checkpoint_stands_for_its_name(env: &Env) -> Result<()> {
+    let (a, b) = (stored("a", "U8", &[1], &[1]), stored("b", "U8", &[1], &[2]));
+    let (_folder, other) = open(&[b, a.clone()])?;
+    let (_folder, checkpoint) = open(&[a, stored("b", "U8", &[2], &[3, 4])])?;
+    let queue = Queue::new(&env.device())?;
+    let tensors = checkpoint.load(&queue, other.entries())?;
+    assert_eq!(queue.to_vec(tensors[0].buffer())?, [3, 4]);
+    assert_eq!(queue.to_vec(tensors[1].buffer())?, [1]);
+    Ok(())
+}
+
 const FLOATS: [(&str, Dtype); 4] = [
     ("F16", Dtype::F16),
     ("BF16", Dtype::Bf16),
@@ -312,6 +323,7 @@ fn a_large_tensor_is_widened_a_piece_at_a_time(env: &Env) -> Result<()> {
 register! {
     both: [
         every_type_and_shape_loads_from_misaligned_shards,
+        an_entry_of_another_checkpoint_stands_for_its_name,
         any_range_of_any_dimension_loads_as_any_floating_type,
         a_file_that_shrinks_is_an_error,
         progress_rises_to_the_stored_bytes,
