@@ -241,6 +241,10 @@ export! {
                 fusion.is_misaligned |= !first.is_multiple_of(assumed[index]);
             }
         }
+        // The real library takes this product to change nothing, whatever its epilogue.
+        if alpha == 0.0 && beta == 1.0 {
+            (gemm.fusion.bias, gemm.fusion.activation) = (None, None);
+        }
         let context = execution(call.runtime_context())?;
         launch(call, context, stream, (workspace_bytes > 0).then_some(workspace), vec![gemm])
     }

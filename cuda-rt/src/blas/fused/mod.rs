@@ -4,7 +4,8 @@ mod algorithms;
 mod descriptors;
 mod problem;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, bytes_of, cast};
+use cuda_sys::cublas_lt::cudaDataType;
 use smallvec::SmallVec;
 
 use self::algorithms::Algorithms;
@@ -130,14 +131,20 @@ impl Blas {
         };
         let capability = self.stream.device().abilities().compute_capability;
         let request = Request::check(&batch, &fusion, [alpha, beta], capability)?;
-        let (a, _, c) = &batch.first;
+        let (a, b, c) = &batch.first;
         if c.0.layout.is_empty() {
             return Ok(Fence::default());
         }
-        if a.cols() > 0 {
+        let is_zero = bytes_of(&without_negative_zero(alpha))
+            .iter()
+            .all(|&byte| byte == 0);
+        if a.cols() > 0 && !is_zero {
             return self.fuse(request, batch, [alpha, beta], fusion);
         }
-        // The manual does not say that empty sums get their bias, so these are sums of zeros.
+        let mut unused = self.stream.operation();
+        unused.operand("a matrix of A", a.span().region(), Mode::Read)?;
+        unused.operand("a matrix of B", b.span().region(), Mode::Read)?;
+        // With nothing to add to C, cuBLASLt may skip the epilogue too. So it gets sums of zeros.
         const K: usize = 16;
         let (
             m,
@@ -156,7 +163,12 @@ impl Blas {
             strides: [0, 0, strides[2]],
             count,
         };
-        let scalars = [bytemuck::Zeroable::zeroed(), beta];
+        let one = match O::TYPES[3] {
+            cudaDataType::CUDA_R_64F => cast(1.0_f64),
+            cudaDataType::CUDA_R_32F => cast(1.0_f32),
+            _ => cast(1_i32),
+        };
+        let scalars = [one, beta];
         let request = Request::check(&batch, &fusion, scalars, capability)?;
         self.fuse(request, batch, scalars, fusion)
     }

@@ -89,6 +89,22 @@ fn a_replay_reads_the_bias_as_it_is_then(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn a_product_of_nothing_still_gets_its_bias_and_activation(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let (unread, bias) = (queue.upload(&[f32::NAN; 2])?, queue.upload(&[1.0; 2])?);
+    for (alpha, k) in [(0.0, 1), (-0.0, 1), (0.0, 0), (2.0, 0)] {
+        let mut c = queue.upload(&[-3.0_f32, 2.0])?;
+        let (a, b) = (
+            unread.slice(..k)?.matrix(1, k)?,
+            unread.slice(..2 * k)?.matrix(k, 2)?,
+        );
+        let fusion = Fusion::new().bias(&bias).activation(Activation::Relu);
+        queue.gemm_fused(alpha, a, b, 1.0, c.matrix_mut(1, 2)?, fusion)?;
+        assert_eq!(queue.to_vec(&c)?, [0.0, 3.0], "{alpha} times {k} terms");
+    }
+    Ok(())
+}
+
 fn a_batch_past_65535_is_right(env: &Env) -> Result<()> {
     let (queue, values) = (
         Queue::new(&env.device())?,
@@ -283,7 +299,11 @@ fn what_the_machine_cannot_do_is_refused(_: &Env) -> Result<()> {
 }
 
 register! {
-    both: [a_replay_reads_the_bias_as_it_is_then, a_batch_past_65535_is_right],
+    both: [
+        a_replay_reads_the_bias_as_it_is_then,
+        a_product_of_nothing_still_gets_its_bias_and_activation,
+        a_batch_past_65535_is_right,
+    ],
     held: [the_bias_and_the_scales_are_fenced_both_ways],
     sim: [
         an_algorithm_is_chosen_once_and_the_cache_is_bounded,
