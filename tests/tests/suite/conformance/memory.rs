@@ -48,11 +48,11 @@ fn a_stream_ordered_allocation_of_no_bytes_is_null(env: &Env) -> Result<()> {
 fn an_allocation_larger_than_the_device_is_out_of_memory(env: &Env) -> Result<()> {
     let rig = Rig::new(env)?;
     let total: usize = get!(rig, cuDeviceTotalMem_v2(0));
-    returns!(OUT_OF_MEMORY, rig, cuMemAlloc_v2(&mut 0, 2 * total));
+    returns!(OUT_OF_MEMORY, rig, cuMemAlloc_v2(&mut 0, 8 * total));
     returns!(
         OUT_OF_MEMORY,
         rig,
-        cuMemAllocFromPoolAsync(&mut 0, 2 * total, rig.pool(0), rig.stream())
+        cuMemAllocFromPoolAsync(&mut 0, 8 * total, rig.pool(0), rig.stream())
     );
     assert!(rig.alloc(1).is_multiple_of(256));
     Ok(())

@@ -297,7 +297,8 @@ fn nothing_of_ours_on_another_thread_spoils_a_capture(env: &Env) -> Result<()> {
                 refused(too_much, ErrorKind::OutOfMemory, &[]);
                 pool.set_cap(None)?;
             }
-            let too_much = queue.alloc::<u8>(queue.device().total_memory()?);
+            // Failing at just the device's size, the driver would take all of it from other tests first.
+            let too_much = queue.alloc::<u8>(8 * queue.device().total_memory()?);
             refused(too_much, ErrorKind::OutOfMemory, &[]);
             Ok(())
         })
