@@ -25,6 +25,8 @@ pub(crate) struct Flow {
     pub(super) row: usize,
     /// Whether a user's closure gets the chunks.
     is_for_user: bool,
+    /// The bytes that were sent just before these, as parts of one long upload.
+    earlier: usize,
 }
 
 impl Flow {
@@ -34,6 +36,7 @@ impl Flow {
             len,
             row: 1,
             is_for_user: false,
+            earlier: 0,
         }
     }
 
@@ -44,12 +47,17 @@ impl Flow {
                 "{len} elements are not a whole number of rows of {row}"
             ));
         }
-        let is_for_user = true;
         Ok(Self {
-            len,
             row,
-            is_for_user,
+            is_for_user: true,
+            ..Self::of(len)
         })
+    }
+
+    /// For an upload that goes on from one of `earlier` bytes, and so need not start with small chunks.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn after(self, earlier: usize) -> Self {
+        Self { earlier, ..self }
     }
 
     /// The bytes in all. Fails if there are some, and staging cannot hold such elements.
@@ -101,10 +109,11 @@ impl Queue {
     ) -> Result<Fence, E> {
         let bytes = flow.len * size_of::<T>();
         let stream = self.stream_for(Some(Direction::Up), bytes)?;
-        let chunk = self.options().chunk_for(bytes);
+        let chunk = self.options().chunk_for(flow.earlier + bytes);
         let (mut offset, mut fence) = (0, Fence::default());
         while offset < flow.len {
-            let len = flow.chunk::<T>(offset, tapered(chunk, offset * size_of::<T>()));
+            let sent = flow.earlier + offset * size_of::<T>();
+            let len = flow.chunk::<T>(offset, tapered(chunk, sent));
             let mut slot = self.stage_up_to::<T>(stream, len, flow.row)?;
             if flow.is_for_user {
                 slot.lend_to_user_code();

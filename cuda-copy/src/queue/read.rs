@@ -106,7 +106,7 @@ impl Queue {
 
     /// Has `drain` empty each chunk of `src`, as in [`fetch_chunks`](Self::fetch_chunks). Pinned memory
     /// is its own one chunk.
-    pub(super) fn drain_chunks<T: Pod, E: From<Error>>(
+    pub(crate) fn drain_chunks<T: Pod, E: From<Error>>(
         &self,
         src: Slice<'_, T>,
         flow: Flow,

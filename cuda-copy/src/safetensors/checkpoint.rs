@@ -99,9 +99,14 @@ impl Checkpoint {
         let mut by_name = HashMap::with_capacity(entries.len());
         for (index, entry) in entries.iter().enumerate() {
             if let Some(other) = by_name.insert(entry.name.clone(), index) {
-                let (name, other) = (entry.name(), paths[entries[other].shard].display());
-                let cause =
-                    format_args!("tensor `{name}` is in {other} too: open the files one at a time");
+                let (name, other) = (entry.name(), entries[other].shard);
+                let cause = match other == entry.shard {
+                    true => format!("its header lists tensor `{name}` twice"),
+                    false => format!(
+                        "tensor `{name}` is in {} too: open the files one at a time",
+                        paths[other].display()
+                    ),
+                };
                 return Err(unusable(&paths[entry.shard], cause));
             }
         }

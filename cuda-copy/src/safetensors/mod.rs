@@ -18,6 +18,7 @@
 mod checkpoint;
 mod dtype;
 mod file;
+mod header;
 mod load;
 mod pick;
 mod read;

@@ -129,8 +129,11 @@ pub fn save<'a>(
             continue;
         }
         for &View { bytes, .. } in batch {
-            let flow = Flow::of(bytes.len());
-            queue.read_shares(bytes, flow, |offset, chunk| write(chunk, position + offset))?;
+            // On one thread: writes to a file take turns anyway, and long ones leave it in large pages
+            // of the cache, which are quicker to read.
+            queue.drain_chunks(bytes, Flow::of(bytes.len()), |_, range, chunk| {
+                write(chunk.view()?, position + range.start)
+            })?;
             position += bytes.len();
         }
     }

@@ -5,10 +5,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use safetensors::tensor::Metadata;
-
 use super::dtype::from_stored;
 use super::file::{self, failed, unusable};
+use super::header::{Header, Listed};
 use super::{Dtype, Shape};
 use crate::Result;
 
@@ -122,14 +121,13 @@ impl Shard {
 
         let mut header = vec![0; length as usize];
         read(&mut header, 8)?;
-        // Parsing also checks that the tensors follow one another, and that shapes and sizes agree.
-        let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
+        let header: Header = serde_json::from_slice(&header).map_err(|error| {
             unusable(
                 path,
                 format_args!("its header is not a valid safetensors header: {error}"),
             )
         })?;
-        let (needed, found) = (header.data_len() as u64, size - data);
+        let (needed, found) = (header.data_len as u64, size - data);
         if found < needed {
             return refuse(format!(
                 "it is truncated: its tensors need {needed} bytes, and it has {found}; download it again"
@@ -141,29 +139,27 @@ impl Shard {
             ));
         }
 
-        let mut tensors = Vec::from_iter(header.tensors());
-        tensors.sort_unstable_by(|(a, of_a), (b, of_b)| {
-            (of_a.data_offsets, a).cmp(&(of_b.data_offsets, b))
-        });
-        let mut entries = Vec::with_capacity(tensors.len());
-        for (name, info) in tensors {
-            let Some(dtype) = from_stored(info.dtype) else {
-                return refuse(format!(
-                    "tensor `{name}` has the unknown type {}",
-                    info.dtype
-                ));
+        let mut entries = Vec::with_capacity(header.tensors.len());
+        for Listed {
+            name,
+            dtype,
+            shape,
+            offsets: (start, end),
+        } in header.tensors
+        {
+            let Some(dtype) = from_stored(dtype) else {
+                return refuse(format!("tensor `{name}` has the unknown type {dtype}"));
             };
-            let (start, end) = info.data_offsets;
             entries.push(Entry {
-                name: name.into(),
+                name,
                 dtype,
-                shape: Shape::from_slice(&info.shape),
+                shape,
                 shard: number,
                 position: data + start as u64,
                 bytes: end - start,
             });
         }
-        let (path, metadata) = (path.to_owned(), header.metadata().clone());
-        Ok((Self { path, file }, entries, metadata.unwrap_or_default()))
+        let path = path.to_owned();
+        Ok((Self { path, file }, entries, header.metadata))
     }
 }

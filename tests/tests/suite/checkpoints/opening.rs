@@ -100,6 +100,7 @@ fn a_file_cut_anywhere_is_called_truncated(_: &Env) -> Result<()> {
 }
 
 fn a_wrong_file_is_refused_with_its_name_and_the_cause(_: &Env) -> Result<()> {
+    const EMPTY: &str = r#"{"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}"#;
     let folder = TempDir::new()?;
     put(&folder, "a.safetensors", shard("a"))?;
     fs::create_dir(folder.path().join("inner"))?;
@@ -144,6 +145,12 @@ fn a_wrong_file_is_refused_with_its_name_and_the_cause(_: &Env) -> Result<()> {
             entry("F32", "[4294967296, 4294967296]"),
             "overflow",
         ),
+        (
+            "repeating",
+            framed(&format!(r#"{{"w": {EMPTY}, "w": {EMPTY}}}"#)),
+            "lists tensor `w` twice",
+        ),
+        ("listed", framed("[1, 2]"), "a map from names to tensors"),
         ("untyped", entry("F33", "[1]"), "F33"),
         (
             "padded",
