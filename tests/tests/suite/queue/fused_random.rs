@@ -2,8 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use cuda_copy::{
-    Activation, Buffer, Error, ErrorKind, F8E4M3, F8E5M2, FusedOutput, Fusion, Matrices, Pod,
-    Queue, Space, bf16, f16,
+    Activation, Buffer, F8E4M3, F8E5M2, FusedOutput, Fusion, Matrices, Pod, Queue, Space, bf16, f16,
 };
 use cuda_copy_tests::{Env, register};
 use fastrand::Rng;
@@ -271,13 +270,10 @@ fn try_cases(
     if input == 1 && env.device().abilities().compute_capability < (8, 9) {
         return cuda_copy_tests::skip("needs compute capability 8.9");
     }
-    let (cases, mut refusals) = (
-        setting(
-            "CUDA_TEST_PRODUCTS",
-            if env.sim().is_some() { 40 } else { 100 },
-        )?,
-        0,
-    );
+    let cases = setting(
+        "CUDA_TEST_PRODUCTS",
+        if env.sim().is_some() { 40 } else { 100 },
+    )?;
     for seed in 0..cases {
         let rng = &mut Rng::with_seed(seed.into());
         let case = Case::draw(rng, input == 1, is_integer, output);
@@ -295,21 +291,10 @@ fn try_cases(
         if case.scalars[1] == 0.0 && !is_integer {
             case.each(|_, at| values[2][at] = f64::NAN);
         }
-        match multiply(&queue, &case, &values)
+        multiply(&queue, &case, &values)
             .and_then(|found| case.check(&values, &found, epsilon))
-        {
-            // The real library lacks a kernel for some of what its manual allows.
-            Err(error)
-                if env.sim().is_none()
-                    && error.downcast_ref().map(Error::kind) == Some(ErrorKind::Unsupported) =>
-            {
-                println!("seed {seed} is refused: {case:?}: {error}");
-                refusals += 1;
-            }
-            outcome => outcome.with_context(|| format!("seed {seed}: {case:?}"))?,
-        }
+            .with_context(|| format!("seed {seed}: {case:?}"))?;
     }
-    ensure!(refusals <= cases / 5, "{refusals} of {cases} are refused");
     Ok(())
 }
 
