@@ -7,11 +7,13 @@ use cuda_copy_kernels::convert::Format;
 use cuda_rt::half::slice::HalfFloatSliceExt;
 use cuda_rt::{Element, Result, bf16, f16};
 
-use super::Crew;
+use super::{Crew, wide};
 use crate::support::{bytes_of, invalid};
 
-/// Elements are converted this many at a time, so that what is in between stays in the first cache.
-const BLOCK: usize = 2048;
+/// Elements are converted this many at a time, while later ones are being fetched.
+const STEP: usize = 256;
+/// A transfer stores this many at a time, which until then stay in the first cache.
+const BLOCK: usize = 8192;
 
 pub(crate) fn format_of<T: Element>() -> Format {
     match size_of::<T>() {
@@ -59,8 +61,8 @@ fn convert_all<D: Element, S: Element>(dst: &mut [D], src: &[S]) {
         (Format::F32, _) => to_f32(cast_slice_mut(dst), from, bytes_of(src), false),
         (_, Format::F32) => from_f32(to, cast_slice_mut(dst), cast_slice(src)),
         _ => {
-            let mut between = [0.0; BLOCK];
-            for (dst, src) in dst.chunks_mut(BLOCK).zip(src.chunks(BLOCK)) {
+            let mut between = [0.0; STEP];
+            for (dst, src) in dst.chunks_mut(STEP).zip(src.chunks(STEP)) {
                 let between = &mut between[..src.len()];
                 to_f32(between, from, bytes_of(src), true);
                 from_f32(to, cast_slice_mut(dst), between);
@@ -73,13 +75,13 @@ impl Crew {
     /// Converts `src` into `dst`, which is as long, and stores as a copy of this transfer would.
     pub(crate) fn convert<D: Element, S: Element>(self, dst: &mut [D], src: &[S]) {
         self.share_out(dst, |offset, share| {
-            let mut block = [D::zeroed(); 4 * BLOCK];
-            for (dst, src) in share
-                .chunks_mut(block.len())
-                .zip(src[offset..].chunks(block.len()))
-            {
+            let mut block = [D::zeroed(); BLOCK];
+            for (dst, src) in share.chunks_mut(BLOCK).zip(src[offset..].chunks(BLOCK)) {
                 let block = &mut block[..dst.len()];
-                convert_all(block, &src[..dst.len()]);
+                for (step, src) in block.chunks_mut(STEP).zip(src[..dst.len()].chunks(STEP)) {
+                    wide::fetch_ahead(bytes_of(src));
+                    convert_all(step, src);
+                }
                 self.copy_here(cast_slice_mut(dst), bytes_of(block));
             }
         });

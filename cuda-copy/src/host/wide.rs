@@ -12,14 +12,28 @@ pub(crate) fn copy<const EVICT: bool>(dst: &mut [u8], src: &[u8]) {
     dst.copy_from_slice(src);
 }
 
+/// Starts fetching as many bytes as `bytes` has, a page further on. The CPU's own prefetcher stops at the
+/// end of each page.
+#[inline]
+pub(crate) fn fetch_ahead(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(x86::LINE) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(x86::PAGE).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = bytes;
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
 
     /// Below this, the closing fence costs more than the stores save.
     pub(super) const SMALLEST: usize = 2048;
-    const LINE: usize = 64;
-    const PAGE: usize = 4096;
+    pub(super) const LINE: usize = 64;
+    pub(super) const PAGE: usize = 4096;
     /// The hardware prefetcher follows one stream in each page, so four pages go at once.
     const GROUP: usize = 4 * PAGE;
 
