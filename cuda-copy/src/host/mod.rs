@@ -19,6 +19,9 @@ use crate::support::lock;
 /// A thread's share of a copy is at least this, so that claiming it costs little beside copying it.
 const SMALLEST_SHARE: usize = 64 << 10;
 
+/// A lone copy wakes a worker for each so many bytes. More would come too late to make it faster.
+const WORTH_A_WORKER: usize = 512 << 10;
+
 /// A smaller transfer is likely to be in the cache, or wanted there.
 const WIDE_FROM: usize = 64 << 10;
 /// With this many workers the link is the limit, so the method is chosen to suit the link.
@@ -44,23 +47,31 @@ enum Method {
 #[derive(Clone, Copy)]
 pub(crate) struct Crew {
     pub(crate) workers: usize,
+    /// How many of them a plain copy takes.
+    copiers: usize,
     method: Method,
     tempo: Tempo,
     /// The fewest bytes in a share.
-    pub(crate) share: usize,
+    share: usize,
 }
 
 impl Crew {
     pub(crate) fn new(options: &crate::QueueOptions, bytes: usize) -> Self {
         let share = SMALLEST_SHARE.min(options.large_from / 4).max(1);
         let workers = options.workers_for(bytes);
+        let tempo = if workers > 0 {
+            Tempo::of(bytes)
+        } else {
+            Tempo::Brief
+        };
         Self {
             workers,
-            tempo: if workers > 0 {
-                Tempo::of(bytes)
-            } else {
-                Tempo::Brief
+            copiers: match tempo {
+                Tempo::Alone => 0,
+                Tempo::Brief => workers.min(bytes / WORTH_A_WORKER),
+                Tempo::Steady => workers,
             },
+            tempo,
             method: if bytes >= options.large_from.min(WIDE_FROM) {
                 Method::Wide
             } else {
@@ -86,7 +97,7 @@ impl Crew {
 
     /// Suits the method to copying out of staging that is written again every `ring` bytes.
     pub(crate) fn draining(self, ring: usize) -> Self {
-        let lingers = self.workers >= AMPLE_WORKERS && ring < BEYOND_CORE_CACHES;
+        let lingers = self.copiers >= AMPLE_WORKERS && ring < BEYOND_CORE_CACHES;
         if lingers {
             Self {
                 method: Method::WideEvicting,
@@ -97,10 +108,22 @@ impl Crew {
         }
     }
 
+    /// For shares that each cost a system call.
+    pub(crate) fn with_longer_shares(self) -> Self {
+        Self {
+            share: 2 * self.share,
+            ..self
+        }
+    }
+
     /// For a user's closure, which stays on this thread inside a capture or a `submit` closure.
     pub(crate) fn for_user_code(self) -> Self {
         match is_tied_to_this_thread() {
-            true => Self { workers: 0, ..self },
+            true => Self {
+                workers: 0,
+                copiers: 0,
+                ..self
+            },
             false => self,
         }
     }
@@ -174,12 +197,12 @@ impl Crew {
     }
 
     pub(crate) fn copy(self, dst: &mut [u8], src: &[u8]) {
-        if self.tempo == Tempo::Alone {
-            self.copy_here(dst, src);
-            return Tempo::note_work();
-        }
-        self.share_out(dst, |offset, part| {
+        let workers = self.copiers;
+        Self { workers, ..self }.share_out(dst, |offset, part| {
             self.copy_here(part, &src[offset..][..part.len()])
         });
+        if self.tempo == Tempo::Alone {
+            Tempo::note_work();
+        }
     }
 }

@@ -27,6 +27,8 @@ pub(crate) struct Flow {
     is_for_user: bool,
     /// The bytes that were sent just before these, as parts of one long upload.
     earlier: usize,
+    /// Whether the chunks are read from files.
+    pub(super) is_from_files: bool,
 }
 
 impl Flow {
@@ -37,6 +39,7 @@ impl Flow {
             row: 1,
             is_for_user: false,
             earlier: 0,
+            is_from_files: false,
         }
     }
 
@@ -54,10 +57,14 @@ impl Flow {
         })
     }
 
-    /// For an upload that goes on from one of `earlier` bytes, and so need not start with small chunks.
+    /// For an upload from files. It goes on from `earlier` bytes, so it need not start with small chunks.
     #[cfg(feature = "safetensors")]
-    pub(crate) fn after(self, earlier: usize) -> Self {
-        Self { earlier, ..self }
+    pub(crate) fn of_files_after(self, earlier: usize) -> Self {
+        Self {
+            earlier,
+            is_from_files: true,
+            ..self
+        }
     }
 
     /// The bytes in all. Fails if there are some, and staging cannot hold such elements.

@@ -123,7 +123,10 @@ impl Queue {
         flow: Flow,
         fill: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
     ) -> Result<Fence, E> {
-        let crew = self.crew(dst.len() * size_of::<T>()).for_user_code();
+        let mut crew = self.crew(dst.len() * size_of::<T>()).for_user_code();
+        if flow.is_from_files {
+            crew = crew.with_longer_shares();
+        }
         self.write_chunks(dst, flow, |start, chunk| {
             let failure = Failure::default();
             crew.share_out_rows(chunk, flow.row, |offset, share| {

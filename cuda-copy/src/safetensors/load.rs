@@ -180,7 +180,7 @@ impl Checkpoint {
                 Some(_) => Flow::for_user(words.len(), 1)?,
                 None => Flow::of(words.len()),
             };
-            let flow = flow.after(progress.done.load(Ordering::Relaxed) as usize);
+            let flow = flow.of_files_after(progress.done.load(Ordering::Relaxed) as usize);
             queue.write_shares(words.as_slice_mut(), flow, |offset, chunk| {
                 let chunk = bytemuck::cast_slice_mut(chunk);
                 read::fill(self, &placed, start + 8 * offset, chunk)
