@@ -3,14 +3,13 @@
 use super::{Row, Run};
 
 /// The case or its point, its peer if it has several, and its name in the manual.
-const SHOWN: [(&str, &str, &str); 28] = [
+const SHOWN: [(&str, &str, &str); 27] = [
     ("upload-256M", "cudarc", "upload 256 MiB of ordinary memory"),
     ("upload-256M", "pinned rate", "the same"),
     ("read-256M", "cudarc", "read 256 MiB into a slice"),
     ("read-256M", "pinned rate", "the same"),
     ("to_vec-256M", "cudarc", "read 256 MiB into a new vector"),
     ("size-up-64B", "cudarc", "write 64 B"),
-    ("size-down-64B", "cudarc", "read 64 B"),
     (
         "write_many-256B",
         "cudarc",
@@ -22,15 +21,12 @@ const SHOWN: [(&str, &str, &str); 28] = [
         "10,000 blocks of 4 KiB, on the device",
     ),
     ("checkpoint-90", "", "load a checkpoint of 90 large tensors"),
+    ("checkpoint-18000", "", "load one of 18,000 small tensors"),
+    ("f32-as-bf16-256M", "", "upload 256 MiB of `f32` as `bf16`"),
     (
         "pipeline",
         "one raw stream",
         "a step of upload, product and download",
-    ),
-    (
-        "kv-swap",
-        "steps alone",
-        "a decode step that swaps 256 MiB out",
     ),
     (
         "kv-swap-both",
@@ -52,34 +48,25 @@ const SHOWN: [(&str, &str, &str); 28] = [
         "the copy",
         "even `f32` batches, at the worst side",
     ),
-    ("gemm-side-f32", "raw strided", "the same"),
     (
         "gemm-side-bf16",
         "raw strided",
         "even `bf16` batches, at the worst side",
     ),
     (
-        "gemm-scattered-64",
-        "resident table",
-        "64 scattered `f32` products of side 32",
-    ),
-    (
         "gemm-mixed-10000",
         "raw grouped",
         "10,000 products of random sides up to 32",
     ),
+    ("gemm-mixed-10000-replayed", "", "the same, as a graph"),
     ("gemm-experts", "raw grouped", "64 `bf16` experts"),
     ("fused-layer", "", "a `bf16` layer with bias and GELU"),
     ("fused-fp8", "", "an 8-bit product of side 4,096"),
     ("chain-500", "cudarc", "500 times allocate, launch and drop"),
     ("chain-500-replayed", "cudarc", "the same, as a graph"),
-    ("decode-replayed-1", "", "a GPT-2 step, as a graph"),
+    ("decode-eager-1", "", "a GPT-2 step, call by call"),
+    ("decode-replayed-1", "", "the same, as a graph"),
     ("round-trip", "cudarc", "write 1 KiB, launch, and read 4 B"),
-    (
-        "threads-16-4K",
-        "raw",
-        "write and read 4 KiB, on 16 threads",
-    ),
 ];
 
 /// A case that the run lacks is left out. Of a sweep, the point with the lowest ratio is shown.
