@@ -46,10 +46,14 @@ pub(super) fn multiply(
     beta: impl Pod,
     mut call: impl FnMut() -> Result<()>,
 ) -> Result<()> {
-    match bytes_of(&beta).iter().all(|&byte| byte == 0) {
+    match is_positive_zero(beta) {
         true => stream.with_room(call),
         false => call(),
     }
+}
+
+pub(super) fn is_positive_zero(scalar: impl Pod) -> bool {
+    bytes_of(&scalar).iter().all(|&byte| byte == 0)
 }
 
 /// Many of cuBLAS's kernels take a beta of -0.0 for a number, and read C.

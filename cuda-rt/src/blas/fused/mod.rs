@@ -4,7 +4,7 @@ mod algorithms;
 mod descriptors;
 mod problem;
 
-use bytemuck::{Pod, bytes_of, cast};
+use bytemuck::{Pod, cast};
 use cuda_sys::cublas_lt::cudaDataType;
 use smallvec::SmallVec;
 
@@ -13,7 +13,7 @@ use self::descriptors::{Addresses, Descriptors};
 use self::problem::{Problem, Request};
 use super::call::LONGEST_BATCH;
 use super::loan::Loan;
-use super::settings::{multiply, without_negative_zero};
+use super::settings::{is_positive_zero, multiply, without_negative_zero};
 use super::shape::Even;
 use super::{Blas, FusedOutput};
 use crate::ledger::Mode;
@@ -135,10 +135,7 @@ impl Blas {
         if c.0.layout.is_empty() {
             return Ok(Fence::default());
         }
-        let is_zero = bytes_of(&without_negative_zero(alpha))
-            .iter()
-            .all(|&byte| byte == 0);
-        if a.cols() > 0 && !is_zero {
+        if a.cols() > 0 && !is_positive_zero(without_negative_zero(alpha)) {
             return self.fuse(request, batch, [alpha, beta], fusion);
         }
         let mut unused = self.stream.operation();
