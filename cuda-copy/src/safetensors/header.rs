@@ -42,13 +42,15 @@ impl<'de> Visitor<'de> for Header {
 
     fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<Self, M::Error> {
         let mut tensors = Vec::<(String, TensorInfo)>::new();
+        let mut metadata = None::<Option<_>>;
         while let Some(name) = map.next_key::<String>()? {
-            if name == "__metadata__" {
-                self.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
-            } else {
+            if name != "__metadata__" {
                 tensors.push((name, map.next_value()?));
+            } else if metadata.replace(map.next_value()?).is_some() {
+                return Err(M::Error::duplicate_field("__metadata__"));
             }
         }
+        self.metadata = metadata.flatten().unwrap_or_default();
         tensors.sort_unstable_by(|(a, of_a), (b, of_b)| {
             (of_a.data_offsets, a).cmp(&(of_b.data_offsets, b))
         });

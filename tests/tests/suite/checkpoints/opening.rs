@@ -150,6 +150,11 @@ fn a_wrong_file_is_refused_with_its_name_and_the_cause(_: &Env) -> Result<()> {
             framed(&format!(r#"{{"w": {EMPTY}, "w": {EMPTY}}}"#)),
             "lists tensor `w` twice",
         ),
+        (
+            "described",
+            framed(r#"{"__metadata__": null, "__metadata__": {}}"#),
+            "duplicate field `__metadata__`",
+        ),
         ("listed", framed("[1, 2]"), "a map from names to tensors"),
         ("untyped", entry("F33", "[1]"), "F33"),
         (
