@@ -11,6 +11,7 @@ use cuda_sys::runtime::{Runtime, cudaMemcpyKind};
 
 use crate::context::Scope;
 use crate::error::{Bytes, call, invalid};
+use crate::stream_lock::enqueue;
 use crate::{Platform, Result, Stream};
 
 /// A handle to libcudart. Its calls act on their stream's device, or else on the thread's current one. Each fails with
@@ -68,7 +69,11 @@ impl Cudart {
         let (table, _scope) = self.enter(stream)?;
         // SAFETY: the pointer is to a live local, and the stream is alive and this runtime's.
         allocate(bytes, |pointer| unsafe {
-            call!(table, cudaMallocAsync(pointer, bytes, stream.as_raw()))
+            enqueue!(
+                stream.core(),
+                table,
+                cudaMallocAsync(pointer, bytes, stream.as_raw())
+            )
         })
     }
 
@@ -92,7 +97,13 @@ impl Cudart {
     pub unsafe fn free_async(&self, pointer: *mut c_void, stream: &Stream) -> Result<()> {
         let (table, _scope) = self.enter(stream)?;
         // SAFETY: the caller's terms.
-        unsafe { call!(table, cudaFreeAsync(pointer, stream.as_raw())) }
+        unsafe {
+            enqueue!(
+                stream.core(),
+                table,
+                cudaFreeAsync(pointer, stream.as_raw())
+            )
+        }
     }
 
     /// Copies on the default stream, in the direction that the pointers imply. Blocks until the copy

@@ -14,6 +14,7 @@ use crate::heap::{Block, Need};
 use crate::ledger::{Mode, ReplayGuards, merge_all};
 use crate::memory::{Allocation, Contents, Held, Recorder, Recording};
 use crate::operation::{Author, InsideSubmit, fenced};
+use crate::stream_lock::enqueue;
 use crate::{Device, Error, Fence, Result, Space, Stream};
 
 /// Calls that were [captured](Stream::capture), to be [replayed](Stream::replay) for the host's cost of
@@ -192,7 +193,11 @@ impl Stream {
             // SAFETY: the graph keeps all that its work uses, and this operation fences it. The guard of
             // its own ledger keeps other threads from the driver's object, which is not thread-safe.
             self.with_room(|| unsafe {
-                call!(submission.driver, cuGraphLaunch(executable, stream))
+                enqueue!(
+                    alone: self.core(),
+                    submission.driver,
+                    cuGraphLaunch(executable, stream)
+                )
             })
         })
     }

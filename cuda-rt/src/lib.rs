@@ -46,6 +46,7 @@ mod sync;
 
 mod context;
 mod ledger;
+mod stream_lock;
 
 mod abilities;
 mod fence;

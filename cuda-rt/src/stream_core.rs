@@ -10,11 +10,13 @@ use crate::context::{Context, Handle};
 use crate::error::{call, capturing, check};
 use crate::fence::{Event, Mark, Track};
 use crate::ledger::{Point, Timeline};
+use crate::stream_lock::{StreamLock, enqueue};
 use crate::sync::lock;
 
 /// Apart from the constructors, the methods need the context to be current.
 pub(crate) struct StreamCore {
     raw: Handle<CUstream>,
+    pub(crate) lock: StreamLock,
     pub(crate) track: Arc<Track>,
     /// A foreign stream may be destroyed once the last `Stream` has gone, so nothing that outlives
     /// a `Stream` may use it.
@@ -47,6 +49,7 @@ impl StreamCore {
         });
         Self {
             raw: Handle(raw),
+            lock: StreamLock::of(context.raw(), raw),
             track,
             owned,
             records: false,
@@ -110,13 +113,9 @@ impl StreamCore {
             let slot = (mark.stream() % 4) as usize;
             let (stream, seq) = lock(&self.awaited)[slot];
             if stream != mark.stream() || seq < mark.seq() {
+                let (driver, event) = (self.context().driver(), mark.event()?);
                 // SAFETY: the stream is alive, and the mark owns its event.
-                unsafe {
-                    call!(
-                        self.context().driver(),
-                        cuStreamWaitEvent(self.raw(), mark.event()?, 0)
-                    )
-                }?;
+                unsafe { enqueue!(alone: self, driver, cuStreamWaitEvent(self.raw(), event, 0)) }?;
                 lock(&self.awaited)[slot] = (mark.stream(), mark.seq());
             }
         }
@@ -142,7 +141,7 @@ impl StreamCore {
     pub(crate) fn record(&self, event: Event) -> Result<Mark> {
         let driver = self.context().driver();
         // SAFETY: the stream is alive, and the event is ours alone.
-        let record = || unsafe { call!(driver, cuEventRecord(event.raw(), self.raw())) };
+        let record = || unsafe { enqueue!(self, driver, cuEventRecord(event.raw(), self.raw())) };
         let seq = self.track.timeline.append(record)?;
         Ok(event.recorded_as(seq))
     }

@@ -35,6 +35,9 @@ pub enum Profile {
     /// As [`TwoGpus`](Self::TwoGpus), but once a pool has given a peer access, copies into it from that
     /// peer succeed and write nothing.
     TwoGpusLostWrites,
+    /// A driver that forgets a stream's wait for an event, if another thread is just then giving that stream
+    /// a graph, a host function or a prefetch. Driver 580 sometimes does.
+    LostWaits,
 }
 
 impl Profile {
@@ -57,6 +60,7 @@ impl Profile {
         Self::Volta,
         Self::Blackwell,
         Self::TwoGpusLostWrites,
+        Self::LostWaits,
     ];
 
     /// How many GPUs the machine has.

@@ -10,7 +10,7 @@ use super::settings::{Settings, operation};
 use super::shape::Sizes;
 use super::{Element, GemmShape, Output};
 use crate::Result;
-use crate::error::call;
+use crate::stream_lock::enqueue;
 
 /// A grid has at most 65,535 layers, so longer batches are split.
 pub(super) const LONGEST_BATCH: usize = 65_528;
@@ -99,6 +99,7 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
             compute,
             ..
         } = settings;
+        let stream = settings.stream.core();
         let ([op_a, op_b], order) = (transposed.map(operation), sizes.order());
         let [alpha, beta] =
             [&settings.alpha, &settings.beta].map(|scalar| ptr::from_ref(scalar).cast::<c_void>());
@@ -130,7 +131,8 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
             // SAFETY: the caller's terms. cuBLAS reads the scalars before it returns.
             let multiply = || unsafe {
                 match strides {
-                    None => call!(
+                    None => enqueue!(
+                        stream,
                         cublas,
                         cublasGemmBatchedEx(
                             handle,
@@ -155,14 +157,16 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
                             algo,
                         )
                     ),
-                    Some([Some(step_a), Some(step_b), Some(step_c)]) if count > 1 => call!(
+                    Some([Some(step_a), Some(step_b), Some(step_c)]) if count > 1 => enqueue!(
+                        stream,
                         cublas,
                         cublasGemmStridedBatchedEx(
                             handle, op_a, op_b, m, n, k, alpha, a, input, lda, step_a, b, input,
                             ldb, step_b, beta, c, output, ldc, step_c, count, compute, algo,
                         )
                     ),
-                    Some(_) => call!(
+                    Some(_) => enqueue!(
+                        stream,
                         cublas,
                         cublasGemmEx(
                             handle, op_a, op_b, m, n, k, alpha, a, input, lda, b, input, ldb, beta,

@@ -6,7 +6,7 @@ use super::element::Sealed;
 use super::settings::{Settings, operation};
 use super::shape::Sizes;
 use super::{Element, GemmBatch, Output};
-use crate::error::call;
+use crate::stream_lock::enqueue;
 use crate::{ErrorKind, Result};
 
 /// cuBLAS sends each call's sizes to the device, and holds the host once a few MB of them wait.
@@ -65,7 +65,8 @@ unsafe fn together<I: Element, O: Output<I>>(
     // SAFETY: the caller's terms. Each array on the host has an entry for each batch, and cuBLAS
     // reads them before it returns. The batches' tables lie end to end.
     let multiply = || unsafe {
-        call!(
+        enqueue!(
+            settings.stream.core(),
             settings.cublas,
             cublasGemmGroupedBatchedEx(
                 settings.handle,

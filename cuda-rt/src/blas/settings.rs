@@ -8,7 +8,7 @@ use crate::{Result, Stream};
 
 /// A configured handle, with the scalars and the precision.
 pub(super) struct Settings<'a, I: Element> {
-    stream: &'a Stream,
+    pub(super) stream: &'a Stream,
     pub(super) cublas: &'a Cublas,
     pub(super) handle: cublasHandle_t,
     pub(super) alpha: I::Scalar,

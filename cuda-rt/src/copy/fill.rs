@@ -3,7 +3,8 @@
 use bytemuck::{Pod, pod_read_unaligned};
 
 use super::RawCopy;
-use crate::error::{Bytes, call};
+use crate::error::Bytes;
+use crate::stream_lock::enqueue;
 use crate::{Buffer, Fence, Result, SliceMut, Space, Stream, Submission};
 
 impl<T: Pod> Buffer<T> {
@@ -78,15 +79,18 @@ impl Submission<'_> {
         // SAFETY: the caller's terms.
         unsafe {
             match word.len() {
-                1 => call!(
+                1 => enqueue!(
+                    self.stream.core(),
                     self.driver,
                     cuMemsetD8Async(first, word[0], count, self.as_raw())
                 ),
-                2 => call!(
+                2 => enqueue!(
+                    self.stream.core(),
                     self.driver,
                     cuMemsetD16Async(first, pod_read_unaligned(word), count, self.as_raw())
                 ),
-                _ => call!(
+                _ => enqueue!(
+                    self.stream.core(),
                     self.driver,
                     cuMemsetD32Async(first, pod_read_unaligned(word), count, self.as_raw())
                 ),

@@ -6,8 +6,9 @@ use bytemuck::Pod;
 use cuda_sys::driver::{CU_DEVICE_CPU, CUmemLocation, CUmemLocationType};
 
 use super::Route;
-use crate::error::{call, invalid};
+use crate::error::invalid;
 use crate::memory::resolve;
+use crate::stream_lock::enqueue;
 use crate::{Buffer, Fence, Result, Slice, SliceMut, Space, Stream};
 
 pub(super) fn check_lengths(dst: usize, src: usize) -> Result<()> {
@@ -135,13 +136,18 @@ impl Stream {
         // SAFETY: the range is managed memory that the operation keeps alive.
         operation.submit_ours(|submission| unsafe {
             let (driver, stream) = (submission.driver, submission.as_raw());
-            match call!(
+            match enqueue!(
+                alone: self.core(),
                 driver,
                 cuMemPrefetchAsync_v2(address, bytes, location, 0, stream)
             ) {
                 // No code means no such symbol: a driver older than 12.2.
                 Err(error) if error.code().is_none() => {
-                    call!(driver, cuMemPrefetchAsync(address, bytes, device, stream))
+                    enqueue!(
+                        alone: self.core(),
+                        driver,
+                        cuMemPrefetchAsync(address, bytes, device, stream)
+                    )
                 }
                 outcome => outcome,
             }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use super::RawCopy;
-use crate::error::call;
+use crate::stream_lock::enqueue;
 use crate::{Result, Submission};
 
 /// # Safety
@@ -34,7 +34,8 @@ impl Submission<'_> {
         let copies = Box::into_raw(Box::new(copies));
         // SAFETY: the caller's terms. No graph has pinned memory, so the function runs at most once.
         unsafe {
-            call!(
+            enqueue!(
+                alone: self.stream.core(),
                 self.driver,
                 cuLaunchHostFunc(self.as_raw(), Some(run::<I>), copies.cast())
             )

@@ -4,7 +4,8 @@ use bytemuck::Pod;
 use cuda_sys::driver::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUmemorytype, CUresult};
 
 use super::{RawCopy, Route};
-use crate::error::{call, invalid};
+use crate::error::invalid;
+use crate::stream_lock::enqueue;
 use crate::{Fence, Result, Slice, SliceMut, Stream, Submission};
 
 /// Within pinned memory, the driver takes rows as a list, which costs the host about a microsecond each.
@@ -269,7 +270,13 @@ impl Submission<'_> {
                 ..Default::default()
             };
             // SAFETY: the caller's terms; the driver reads the description before it returns.
-            unsafe { call!(self.driver, cuMemcpy3DPeerAsync(&copy, self.as_raw())) }
+            unsafe {
+                enqueue!(
+                    self.stream.core(),
+                    self.driver,
+                    cuMemcpy3DPeerAsync(&copy, self.as_raw())
+                )
+            }
         } else {
             let kind = CUmemorytype::CU_MEMORYTYPE_UNIFIED;
             let copy = CUDA_MEMCPY2D {
@@ -284,7 +291,13 @@ impl Submission<'_> {
                 ..Default::default()
             };
             // SAFETY: as above.
-            unsafe { call!(self.driver, cuMemcpy2DAsync_v2(&copy, self.as_raw())) }
+            unsafe {
+                enqueue!(
+                    self.stream.core(),
+                    self.driver,
+                    cuMemcpy2DAsync_v2(&copy, self.as_raw())
+                )
+            }
         };
         match outcome {
             // The manual lets the driver refuse any pitch that it did not choose itself.

@@ -5,9 +5,10 @@ use cuda_sys::driver::*;
 use smallvec::SmallVec;
 
 use crate::context::Handle;
-use crate::error::{Bytes, call, invalid};
+use crate::error::{Bytes, invalid};
 use crate::ledger::Mode;
 use crate::memory::{Reach, Region};
+use crate::stream_lock::enqueue;
 use crate::{Device, ErrorKind, Operation, Result, Slice, SliceMut, Space, Submission};
 
 /// Longer batches are split: one driver has crashed near 50,000 entries.
@@ -198,11 +199,16 @@ impl Submission<'_> {
         // SAFETY: the caller's terms; the contexts live as long as the slices.
         unsafe {
             match self.peers(route) {
-                Some([to, from]) => call!(
+                Some([to, from]) => enqueue!(
+                    self.stream.core(),
                     self.driver,
                     cuMemcpyPeerAsync(dst, to.0, src, from.0, len, self.as_raw())
                 ),
-                None => call!(self.driver, cuMemcpyAsync(dst, src, len, self.as_raw())),
+                None => enqueue!(
+                    self.stream.core(),
+                    self.driver,
+                    cuMemcpyAsync(dst, src, len, self.as_raw())
+                ),
             }
         }
     }
@@ -248,7 +254,8 @@ impl Submission<'_> {
         // SAFETY: the caller's terms. The arrays have `count` entries, and one attribute covers all.
         unsafe {
             if device.abilities().batch_copy_v2 {
-                call!(
+                enqueue!(
+                    self.stream.core(),
                     self.driver,
                     cuMemcpyBatchAsync_v2(
                         dsts,
@@ -262,7 +269,8 @@ impl Submission<'_> {
                     )
                 )
             } else {
-                call!(
+                enqueue!(
+                    self.stream.core(),
                     self.driver,
                     cuMemcpyBatchAsync(
                         dsts,

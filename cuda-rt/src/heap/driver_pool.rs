@@ -13,6 +13,7 @@ use crate::fence::{Event, Mark, Marks};
 use crate::ledger::{Ledger, Mode};
 use crate::policy::{CLASSES, class_of};
 use crate::stream_core::StreamCore;
+use crate::stream_lock::enqueue;
 use crate::{ErrorKind, Fence, Result};
 
 type RawPool = Handle<CUmemoryPool>;
@@ -182,7 +183,8 @@ impl DriverPool {
         let mut address = 0;
         // SAFETY: the pool and the stream are alive, and the pointer is to a live local.
         let mut take = |pool: RawPool| unsafe {
-            call!(
+            enqueue!(
+                stream,
                 scope.driver,
                 cuMemAllocFromPoolAsync(&mut address, size, pool.0, stream.raw())
             )
@@ -209,7 +211,9 @@ impl DriverPool {
         outcome?;
         let mark = stream.record(event).inspect_err(|_| {
             // SAFETY: nobody has seen the address.
-            quietly(|| unsafe { call!(scope.driver, cuMemFreeAsync(address, stream.raw())) });
+            quietly(|| unsafe {
+                enqueue!(stream, scope.driver, cuMemFreeAsync(address, stream.raw()))
+            });
         })?;
         Ok((address, mark))
     }
@@ -232,7 +236,7 @@ impl DriverPool {
         };
         stream.wait_for(marks)?;
         // SAFETY: the stream is now ordered behind every use of the block.
-        unsafe { call!(scope.driver, cuMemFreeAsync(address, stream.raw())) }?;
+        unsafe { enqueue!(stream, scope.driver, cuMemFreeAsync(address, stream.raw())) }?;
         // Without this mark, running out of memory is merely noticed sooner.
         if let Ok(mark) = Event::take(&stream.track).and_then(|event| stream.record(event)) {
             for frees in [Some(&self.frees), is_prompt.then_some(&self.prompt_frees)] {

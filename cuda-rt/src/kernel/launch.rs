@@ -8,8 +8,8 @@ use cuda_sys::driver::*;
 use smallvec::SmallVec;
 
 use super::{Argument, Arguments, Kernel, LaunchConfig};
-use crate::error::call;
 use crate::memory::Recorder;
+use crate::stream_lock::enqueue;
 use crate::{Error, ErrorKind, Fence, Result, Stream, Submission};
 
 /// A launch whose memory is named elsewhere, for [`Submission::launch`].
@@ -122,7 +122,8 @@ impl Submission<'_> {
             if config.has_clusters() || config.is_cooperative {
                 return self.start_with_attributes(function, config, parameters);
             }
-            call!(
+            enqueue!(
+                self.stream.core(),
                 self.driver,
                 cuLaunchKernel(
                     function,
@@ -178,7 +179,8 @@ impl Submission<'_> {
         [raw.blockDimX, raw.blockDimY, raw.blockDimZ] = config.block;
         // SAFETY: the caller's terms, and the driver reads the description before it returns.
         unsafe {
-            call!(
+            enqueue!(
+                self.stream.core(),
                 self.driver,
                 cuLaunchKernelEx(&raw, function, parameters, null_mut())
             )

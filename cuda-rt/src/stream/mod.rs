@@ -93,6 +93,8 @@ impl Stream {
     /// The per-thread default stream is a different one on each thread. For it, the result is the legacy
     /// stream, which takes turns with all of those.
     ///
+    /// If its owner may use it while we do, see [`Operation::submit`](crate::Operation::submit) on lost waits.
+    ///
     /// Does not block. Fails for a stream outside `device`'s primary context, and for -1.
     ///
     /// # Safety

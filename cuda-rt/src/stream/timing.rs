@@ -10,6 +10,7 @@ use cuda_sys::driver::CUevent;
 use crate::context::{Context, Handle};
 use crate::error::{call, invalid};
 use crate::fence::wait_for_event;
+use crate::stream_lock::enqueue;
 use crate::{Result, Stream};
 
 /// The moment at which a stream reaches a point, by the GPU's clock.
@@ -40,7 +41,13 @@ impl Stream {
             context: self.device().context().clone(),
         };
         // SAFETY: the event and the stream are alive.
-        unsafe { call!(scope.driver, cuEventRecord(event, self.as_raw())) }?;
+        unsafe {
+            enqueue!(
+                self.core(),
+                scope.driver,
+                cuEventRecord(event, self.as_raw())
+            )
+        }?;
         Ok(timestamp)
     }
 }

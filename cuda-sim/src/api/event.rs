@@ -80,6 +80,7 @@ export!(
         let (lane, recorded) = (call.lane(stream)?, event(call, handle)?.recorded.clone());
         require(flags <= 1)?;
         match (recorded, call.admit(lane)?) {
+            (Recorded::At(..), true) if call.lanes[lane].forgetting > 0 => {}
             (Recorded::At(stamp, _), true) => call.order_after(lane, &stamp),
             (Recorded::At(..), false) if flags == 0 => {
                 call.spoil(lane);

@@ -88,6 +88,7 @@ export!(
     }
 
     fn cuGraphLaunch(call: &mut Call, executable: usize, stream: usize) -> Outcome {
+        call.forget_waits_meanwhile(stream)?;
         let (lane, index) = (call.work_lane(stream)?, find_executable(call, executable)?);
         call.launch_graph(index, lane)
     }

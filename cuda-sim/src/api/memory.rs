@@ -110,6 +110,7 @@ export!(
         device: i32,
         stream: usize,
     ) -> Outcome {
+        call.forget_waits_meanwhile(stream)?;
         let lane = call.work_lane(stream)?;
         if device != CU_DEVICE_CPU {
             call.device(device)?;

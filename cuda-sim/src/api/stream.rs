@@ -110,6 +110,7 @@ export!(
         function: HostFunction,
         data: usize,
     ) -> Outcome {
+        call.forget_waits_meanwhile(stream)?;
         let (lane, function) = (
             call.work_lane(stream)?,
             function.ok_or(code::INVALID_VALUE)?,

@@ -8,6 +8,7 @@ use cuda_sys::driver::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD};
 use super::clock::{Actor, Clock, Point, Stamp};
 use super::watch::Watch;
 use super::{Call, Capture, Outcome, Run, State};
+use crate::Profile;
 use crate::hold::Gate;
 
 /// How many launches and copies a stream takes before the host has to wait.
@@ -58,6 +59,8 @@ pub struct Lane {
     pub capture: Option<Capture>,
     /// How many more queries are answered "not ready" without running anything.
     pub stalls: u8,
+    /// How many threads are in [`Call::forget_waits_meanwhile`].
+    pub forgetting: usize,
     pub queue: VecDeque<Op>,
     /// How many operations have run.
     pub done: u64,
@@ -270,6 +273,17 @@ impl Call<'_> {
         }
         self.follow_legacy_rules(lane);
         self.push(lane, step);
+        Ok(())
+    }
+
+    /// The start of a call that, on [`Profile::LostWaits`], undoes other threads' waits on its stream.
+    pub fn forget_waits_meanwhile(&mut self, stream: usize) -> Outcome {
+        if self.settings.profile == Profile::LostWaits {
+            let lane = self.lane(stream)?;
+            self.lanes[lane].forgetting += 1;
+            self.pause();
+            self.lanes[lane].forgetting = self.lanes[lane].forgetting.saturating_sub(1);
+        }
         Ok(())
     }
 

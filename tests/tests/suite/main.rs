@@ -6,6 +6,7 @@ mod doctor;
 mod faults;
 mod gemm_images;
 mod harness;
+mod lost_waits;
 mod machines;
 mod model;
 #[cfg(target_os = "linux")]

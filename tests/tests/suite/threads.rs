@@ -2,15 +2,17 @@
 
 use std::sync::{Mutex, mpsc};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cuda_copy::{Buffer, LaunchConfig, Queue, QueueOptions, Space};
 use cuda_copy_tests::threads::in_parallel;
 use cuda_copy_tests::{Env, register};
+use cuda_sim::Profile;
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
 
 use crate::model::program::program;
 use crate::model::world::{Machine, World};
+use crate::queue::support::on;
 
 const THREADS: usize = 8;
 const ROUNDS: u32 = 25;
@@ -142,19 +144,27 @@ fn buffers_travel_round_a_ring_of_threads(env: &Env) -> Result<()> {
 fn threads_run_random_programs_on_shared_queues(env: &Env) -> Result<()> {
     let (machine, mut runner) = (Machine::open(&env.platform())?, TestRunner::deterministic());
     let programs = proptest::collection::vec(program(), THREADS);
-    for _ in 0..8 {
+    let share = if env.sim().is_some() { 16 } else { 2 };
+    for round in 0..crate::model::programs()?.div_ceil(share * THREADS as u32) {
         let programs = programs.new_tree(&mut runner).expect("programs").current();
         let setup = programs[0].setup.clone();
         let lanes = World::new(machine.clone(), &setup)?.around.lanes;
-        in_parallel((0..).zip(programs), |(_, mut program)| {
+        in_parallel((0..).zip(programs), |(id, mut program)| {
             // That step expects an idle queue after its wait.
             program.steps.retain(|step| step.op.name != "synchronize");
             let mut world = World::new(machine.clone(), &setup)?;
             world.around.lanes = lanes.clone();
-            crate::model::run(&mut world, &program)
-        })?;
+            crate::model::run(&mut world, &program).with_context(|| format!("thread {id}"))
+        })
+        .with_context(|| format!("round {round}"))?;
     }
     Ok(())
+}
+
+fn random_programs_on_shared_queues_lose_no_wait(_: &Env) -> Result<()> {
+    on(Profile::LostWaits, |env, _| {
+        threads_run_random_programs_on_shared_queues(env)
+    })
 }
 
 register! {
@@ -165,5 +175,6 @@ register! {
         threads_on_one_queue_keep_their_own_pointer_tables,
         buffers_travel_round_a_ring_of_threads,
     ],
+    sim: [random_programs_on_shared_queues_lose_no_wait],
     alone: [threads_run_random_programs_on_shared_queues],
 }

@@ -13,6 +13,7 @@ use super::problem::Problem;
 use crate::blas::settings::operation;
 use crate::error::{call, quietly};
 use crate::handles::Workspace;
+use crate::stream_lock::enqueue;
 use crate::{Error, ErrorKind, Result, Submission};
 
 pub(super) struct Addresses {
@@ -240,7 +241,8 @@ impl<'a> Descriptors<'a> {
         let (bytes, workspace) = workspace.unwrap_or_default();
         // SAFETY: the caller's terms. The scalars are read before the call returns.
         unsafe {
-            call!(
+            enqueue!(
+                submission.stream.core(),
                 self.lt,
                 cublasLtMatmul(
                     handle.cast(),

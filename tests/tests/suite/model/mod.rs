@@ -75,7 +75,7 @@ pub fn setting(name: &str, default: u32) -> Result<u32> {
     })
 }
 
-fn programs() -> Result<u32> {
+pub fn programs() -> Result<u32> {
     setting("CUDA_TEST_PROGRAMS", DEFAULT_PROGRAMS)
 }
 

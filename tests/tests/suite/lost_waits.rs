@@ -1,0 +1,150 @@
+//! A stream keeps its order while other threads make the calls under which driver 580 loses waits.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use cuda_copy_tests::threads::in_parallel;
+use cuda_copy_tests::{Env, kernels, register};
+use cuda_rt::raw::check;
+use cuda_rt::{Buffer, LaunchConfig, Space, Stream};
+use cuda_sim::{Profile, ReportKind};
+
+use crate::queue::support::on;
+
+#[derive(Clone, Copy, Debug)]
+enum Noise {
+    Replay,
+    HostFunction,
+    Prefetch,
+}
+
+/// Gives a burst of noise for each call, through a `Stream` of its own over `shared`.
+fn noisemaker(noise: Noise, shared: &Stream) -> Result<impl FnMut() -> Result<()> + Send> {
+    // SAFETY: the closure borrows `shared`.
+    let stream = unsafe { Stream::from_raw(shared.device(), shared.as_raw()) }?;
+    let new = |space| Buffer::<u32>::zeros(&stream, space, 1024);
+    let (mut device, managed) = (new(Space::Device)?, new(Space::Managed)?);
+    let (mut to, from) = (new(Space::Pinned)?, new(Space::Pinned)?);
+    let (graph, _) = stream.capture(|s| s.fill(&mut device, 1))?;
+    Ok(move || {
+        for place in [Space::Device, Space::Pinned] {
+            match noise {
+                Noise::Replay => stream.replay(&graph)?,
+                // That is its route on the legacy stream.
+                Noise::HostFunction => stream.copy(&mut to, &from)?,
+                Noise::Prefetch => stream.prefetch(&managed, place)?,
+            };
+        }
+        Ok(stream.copy(&mut to, &device)?.wait()?)
+    })
+}
+
+/// Runs `body` while two other threads make noise on `shared`.
+fn beside(noise: Noise, shared: &Stream, body: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    type Part<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
+    let running = Arc::new(());
+    let noisy = || -> Result<Part<'_>> {
+        let (mut burst, running) = (noisemaker(noise, shared)?, Arc::downgrade(&running));
+        Ok(Box::new(move || {
+            while running.strong_count() > 0 {
+                burst()?;
+            }
+            Ok(())
+        }))
+    };
+    let (first, second) = (noisy()?, noisy()?);
+    let main = Box::new(|| {
+        let _running = running;
+        body()
+    });
+    in_parallel([first, second, main], |part| part())
+}
+
+/// Each value is written late on one stream, and copied at once on the other.
+fn hand_over(rounds: u32, streams: [&Stream; 2]) -> Result<()> {
+    let spin = kernels::load(streams[0].device())?.kernel(kernels::SPIN)?;
+    let mut word = Buffer::<u32>::zeros(streams[0], Space::Device, 1)?;
+    let mut seen = Buffer::<u32>::zeros(streams[0], Space::Pinned, 1)?;
+    for round in 1..=rounds {
+        let [writer, reader] = [0, 1].map(|it| streams[(round as usize + it) % 2]);
+        // SAFETY: the kernel takes a time in nanoseconds, and touches no memory.
+        unsafe { writer.launch(&spin, LaunchConfig::new(1, 1), 100_000_u64) }?;
+        writer.fill(&mut word, round)?;
+        reader.copy(&mut seen, &word)?;
+        ensure!(seen.view()? == [round], "round {round} was read early");
+    }
+    Ok(())
+}
+
+fn keeps_order(env: &Env, noise: Noise) -> Result<()> {
+    let (device, rounds) = (env.device(), if env.sim().is_some() { 60 } else { 4000 });
+    // SAFETY: the legacy stream always exists.
+    let legacy = unsafe { Stream::from_raw(&device, null_mut()) }?;
+    for shared in [Stream::new(&device)?, legacy] {
+        let own = Stream::new(&device)?;
+        beside(noise, &shared, || hand_over(rounds, [&own, &shared]))
+            .with_context(|| format!("{noise:?} on {shared:?}"))?;
+    }
+    Ok(())
+}
+
+fn order_holds_beside_replays(env: &Env) -> Result<()> {
+    keeps_order(env, Noise::Replay)
+}
+
+fn order_holds_beside_host_functions(env: &Env) -> Result<()> {
+    keeps_order(env, Noise::HostFunction)
+}
+
+fn order_holds_beside_prefetches(env: &Env) -> Result<()> {
+    keeps_order(env, Noise::Prefetch)
+}
+
+fn order_holds_on_a_driver_that_always_loses_such_waits(_: &Env) -> Result<()> {
+    [Noise::Replay, Noise::HostFunction, Noise::Prefetch]
+        .into_iter()
+        .try_for_each(|noise| on(Profile::LostWaits, |env, _| keeps_order(env, noise)))
+}
+
+fn that_driver_loses_a_raw_wait(_: &Env) -> Result<()> {
+    on(Profile::LostWaits, |env, sim| {
+        let device = env.device();
+        let (own, shared) = (Stream::new(&device)?, Stream::new(&device)?);
+        let word = Buffer::<u8>::zeros(&own, Space::Device, 1)?;
+        own.synchronize()?;
+        let address = cuda_rt::raw::address_of(word.as_slice(), &device)?;
+        // SAFETY: the streams and the byte outlive the work, and the event is this closure's.
+        let write_twice = |driver: &cuda_sys::driver::Driver| unsafe {
+            let mut event = null_mut();
+            check(driver.cuEventCreate(&mut event, 0))?;
+            check(driver.cuMemsetD8Async(address, 1, 1, own.as_raw()))?;
+            check(driver.cuEventRecord(event, own.as_raw()))?;
+            check(driver.cuStreamWaitEvent(shared.as_raw(), event, 0))?;
+            check(driver.cuMemsetD8Async(address, 2, 1, shared.as_raw()))?;
+            check(driver.cuEventDestroy_v2(event))
+        };
+        beside(Noise::Replay, &shared, || {
+            loop {
+                device.with_context(write_twice)?;
+                shared.synchronize().and_then(|()| own.synchronize())?;
+                if let Some(report) = sim.take_reports().first() {
+                    ensure!(report.kind() == ReportKind::Race, "{report}");
+                    return Ok(());
+                }
+            }
+        })
+    })
+}
+
+register! {
+    sim: [
+        order_holds_on_a_driver_that_always_loses_such_waits,
+        that_driver_loses_a_raw_wait,
+    ],
+    long: [
+        order_holds_beside_replays,
+        order_holds_beside_host_functions,
+        order_holds_beside_prefetches,
+    ],
+}
