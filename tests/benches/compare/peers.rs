@@ -13,7 +13,8 @@ use cuda_copy_tests::raw::check;
 use cuda_sys::MissingSymbol;
 use cuda_sys::cublas::{Cublas, cublasHandle_t, cublasStatus_t};
 use cuda_sys::driver::{
-    CUmemPool_attribute, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, Driver,
+    CUgraphExec, CUmemPool_attribute, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream,
+    CUstreamCaptureMode, Driver,
 };
 use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream};
 use cudarc::nvrtc::Ptx;
@@ -108,6 +109,22 @@ impl<'a> Raw<'a> {
         self.synchronize()
     }
 
+    /// A graph of what `enqueue` puts on the stream.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<RawGraph<'_>> {
+        let (driver, stream) = (self.driver, self.stream());
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let relaxed = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is alive, the graph is ours, and the pointers are to locals.
+        unsafe {
+            check(driver.cuStreamBeginCapture_v2(stream, relaxed))?;
+            let enqueued = enqueue();
+            check(driver.cuStreamEndCapture(stream, &mut graph)).and(enqueued)?;
+            check(driver.cuGraphInstantiateWithFlags(&mut executable, graph, 0))?;
+            check(driver.cuGraphDestroy(graph))?;
+        }
+        Ok(RawGraph(self, executable))
+    }
+
     /// cuBLAS and the peers' own handle, which is bound to the legacy stream or to theirs.
     pub fn blas(&self, legacy: bool) -> Result<(&'a Cublas, cublasHandle_t)> {
         let cublas = self.device.platform().libraries().cublas()?;
@@ -120,6 +137,25 @@ impl<'a> Raw<'a> {
             check_blas(cublas.cublasSetStream_v2(self.blas.get(), stream.cast()))?;
         }
         Ok((cublas, self.blas.get()))
+    }
+}
+
+pub struct RawGraph<'a>(&'a Raw<'a>, CUgraphExec);
+
+impl RawGraph<'_> {
+    /// # Safety
+    ///
+    /// All that the captured calls used must be valid, and otherwise unused, until the stream is synchronized.
+    pub unsafe fn launch(&self) -> Result<()> {
+        // SAFETY: the caller's terms.
+        check(unsafe { self.0.driver.cuGraphLaunch(self.1, self.0.stream()) })
+    }
+}
+
+impl Drop for RawGraph<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours.
+        _ = unsafe { self.0.driver.cuGraphExecDestroy(self.1) };
     }
 }
 

@@ -12,7 +12,6 @@ use anyhow::{Result, ensure};
 use cuda_copy::{Buffer, Kernel, Pod, Space, bf16};
 use cuda_copy_tests::raw::check;
 use cuda_sys::cublas::*;
-use cuda_sys::driver::CUstreamCaptureMode;
 
 use self::model::{ARGMAX_THREADS, Affine, Config, Model, THREADS};
 use crate::MIB;
@@ -119,29 +118,23 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
     let step = RawStep::new(b, &model, batch)?;
     let (host, host_at) = b.place(Space::Pinned, &words(0))?;
     let peer = b.raw(if is_replayed { "raw graph" } else { "raw" }, |raw| {
-        let (driver, stream, blas @ (cublas, handle)) =
-            (raw.driver, raw.stream(), raw.blas(false)?);
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let blas @ (cublas, handle) = raw.blas(false)?;
         let exact = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-        let relaxed = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointers are to locals, and the handle's next user sets its stream, which drops
-        // the workspace.
+        // SAFETY: the handle's next user sets its stream, which drops the workspace.
         unsafe {
             let workspace = without_provenance_mut(step.workspace as usize);
             check_blas(cublas.cublasSetWorkspace_v2(handle, workspace, WORKSPACE))?;
             check_blas(cublas.cublasSetMathMode(handle, exact))?;
-            check(driver.cuStreamBeginCapture_v2(stream, relaxed))?;
-            let enqueued = step.enqueue(raw, blas);
-            check(driver.cuStreamEndCapture(stream, &mut graph)).and(enqueued)?;
-            check(driver.cuGraphInstantiateWithFlags(&mut executable, graph, 0))?;
         }
+        // SAFETY: nothing runs until the graph is launched, as below.
+        let graph = raw.capture(|| unsafe { step.enqueue(raw, blas) })?;
         // SAFETY: `host` has a word for the position and for each row, and each step is waited for.
         let run = |turn| unsafe {
             let host = std::slice::from_raw_parts_mut(host_at as *mut u32, host.len());
             host.copy_from_slice(&words(turn));
             raw.copy(step.input, host_at, size_of_val(host))?;
             match is_replayed {
-                true => check(driver.cuGraphLaunch(executable, stream))?,
+                true => graph.launch()?,
                 false => step.enqueue(raw, blas)?,
             }
             raw.copy(host_at, step.best, 4 * batch)?;
@@ -149,12 +142,8 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
             Ok(std::slice::from_raw_parts(host_at as *const u32, batch).to_vec())
         };
         let figure = b.time_output(run, is_right);
-        // SAFETY: the graphs are ours, and the handle is alive.
-        unsafe {
-            check(driver.cuGraphExecDestroy(executable))?;
-            check(driver.cuGraphDestroy(graph))?;
-            check_blas(cublas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_DEFAULT_MATH))?;
-        }
+        // SAFETY: the handle is alive.
+        check_blas(unsafe { cublas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_DEFAULT_MATH) })?;
         figure
     });
     b.compare(&ours, peer, Speed(if is_replayed { 0.95 } else { 0.87 }));

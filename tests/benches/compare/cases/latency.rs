@@ -10,6 +10,7 @@ use cuda_copy_tests::raw::check;
 use cudarc::driver::{CudaSlice, PushKernelArg};
 
 use crate::bench::{Bench, Peer};
+use crate::peers::Raw;
 use crate::rig::Target;
 use crate::row::Goal::{Cost, Record, Speed};
 
@@ -63,36 +64,41 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         b.time(&mut last, |_, _| Ok(queue.replay(&graph)?.wait()?))
     })?;
 
+    let raw_add = |raw: &Raw<'_>, mut dst: u64, mut src: u64| {
+        let (mut addend, mut len) = (1_u32, LEN as u64);
+        let mut parameters: [*mut c_void; 4] = [
+            (&raw mut dst).cast(),
+            (&raw mut src).cast(),
+            (&raw mut addend).cast(),
+            (&raw mut len).cast(),
+        ];
+        let (function, parameters) = (kernel.as_raw(), parameters.as_mut_ptr());
+        let (block, stream) = (LEN as u32, raw.stream());
+        // SAFETY: as for ours.
+        check(unsafe {
+            (raw.driver).cuLaunchKernel(
+                function,
+                1,
+                1,
+                1,
+                block,
+                1,
+                1,
+                0,
+                stream,
+                parameters,
+                null_mut(),
+            )
+        })
+    };
     let raw = b.raw("raw", |raw| {
         let (driver, stream) = (raw.driver, raw.stream());
         // Frees `src` after the launch, unless it is the start of the chain.
-        let add = |mut dst: u64, mut src: u64| {
-            let (mut addend, mut len) = (1_u32, LEN as u64);
-            let mut parameters: [*mut c_void; 4] = [
-                (&raw mut dst).cast(),
-                (&raw mut src).cast(),
-                (&raw mut addend).cast(),
-                (&raw mut len).cast(),
-            ];
-            let (function, parameters) = (kernel.as_raw(), parameters.as_mut_ptr());
-            // SAFETY: as for ours, and `src` is freed in stream order after its last use.
-            unsafe {
-                check(driver.cuLaunchKernel(
-                    function,
-                    1,
-                    1,
-                    1,
-                    LEN as u32,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    parameters,
-                    null_mut(),
-                ))?;
-                if src != first_at {
-                    check(driver.cuMemFreeAsync(src, stream))?;
-                }
+        let add = |dst: u64, src: u64| {
+            raw_add(raw, dst, src)?;
+            if src != first_at {
+                // SAFETY: it is freed in stream order after its last use.
+                check(unsafe { driver.cuMemFreeAsync(src, stream) })?;
             }
             anyhow::Ok(dst)
         };
@@ -109,6 +115,25 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         })
     });
     b.compare(&ours, raw, if is_replayed { Record } else { Cost(1.3) });
+
+    if is_replayed {
+        let spares = [b.place(Space::Device, data)?, b.place(Space::Device, data)?];
+        let middle = spares
+            .iter()
+            .map(|&(_, address)| address)
+            .cycle()
+            .take(links);
+        let path = Vec::from_iter([first_at].into_iter().chain(middle).chain([last.address]));
+        let peer = b.raw("raw graph", |raw| {
+            let add = |&[src, dst]: &[u64; 2]| raw_add(raw, dst, src);
+            let graph = raw.capture(|| path.array_windows().try_for_each(add))?;
+            // SAFETY: the buffers outlive the wait.
+            b.time(&mut last, |_, _| {
+                unsafe { graph.launch() }.and_then(|()| raw.synchronize())
+            })
+        });
+        b.compare(&ours, peer, Speed(0.95));
+    }
 
     let cudarc = b.cudarc(|cudarc| {
         let (stream, kernel) = (&cudarc.stream, cudarc.kernel(ADD_U32)?);
