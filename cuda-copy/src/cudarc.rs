@@ -16,8 +16,8 @@ use std::sync::Arc;
 use ::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
+use cuda_rt::raw::{alone_on, check};
 
-use crate::raw::check;
 use crate::support::invalid;
 use crate::sys::driver::{CU_STREAM_PER_THREAD, CUresult};
 use crate::{Device, Error, Operation, Pod, Result, Slice, SliceMut, Space, Stream};
@@ -39,7 +39,8 @@ impl<T> sealed::Sealed for CudaViewMut<'_, T> {}
 ///
 /// That work follows cudarc's earlier writes, and cudarc's later work and its drop follow ours. This holds
 /// on the memory's own stream. On cudarc's others, our work is ordered as far as its own would be: not
-/// without event tracking, and with it only until another stream reads the memory.
+/// without event tracking, and with it only until another stream reads the memory. And driver 580 can lose
+/// our waits, as it can cudarc's own, while another thread has cudarc launch a graph on that stream.
 ///
 /// Blocks and fails as [`Stream::borrowing`] does. It also fails if the memory is not of `device`'s
 /// primary context, and with an error that cudarc has put aside for its next call.
@@ -50,11 +51,14 @@ pub fn borrow<T: Pod, R, E: From<Error>>(
 ) -> Result<R, E> {
     hand_over(device, memory.stream(), |theirs, stream| {
         // Dropping the guard records the stream's position, so it goes when that is behind our work.
-        let (address, guard) = memory.device_ptr(theirs);
-        // cudarc remembers one reader, and the guard will put us in its place.
-        if let SyncOnDrop::Record(Some((reader, _))) = &guard {
-            theirs.context().record_err(theirs.wait(reader));
-        }
+        let (address, _guard) = alone_on(stream, || {
+            let (address, guard) = memory.device_ptr(theirs);
+            // cudarc remembers one reader, and the guard will put us in its place.
+            if let SyncOnDrop::Record(Some((reader, _))) = &guard {
+                theirs.context().record_err(theirs.wait(reader));
+            }
+            (address, guard)
+        });
         check_context(theirs.context())?;
         stream.borrowing(|lender| {
             // SAFETY: the memory is borrowed throughout. cudarc has ordered the stream behind its writes,
@@ -72,7 +76,7 @@ pub fn borrow_mut<T: Pod, R, E: From<Error>>(
 ) -> Result<R, E> {
     let len = memory.len();
     hand_over(device, &memory.stream().clone(), |theirs, stream| {
-        let (address, _guard) = memory.device_ptr_mut(theirs);
+        let (address, _guard) = alone_on(stream, || memory.device_ptr_mut(theirs));
         check_context(theirs.context())?;
         // SAFETY: as in `borrow`, for reads and writes, and the borrow is exclusive.
         stream.borrowing(|lender| work(unsafe { lender.slice_mut(Space::Device, address, len) }?))

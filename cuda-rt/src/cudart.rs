@@ -1,7 +1,8 @@
 //! The plain calls of libcudart, for programs that share a thread's current device with C code.
 //!
 //! Nothing here is fenced. The runtime uses the same primary contexts as the rest of this crate, so
-//! its pointers can be adopted with [`Buffer::from_raw`](crate::Buffer::from_raw).
+//! its pointers can be adopted with [`Buffer::from_raw`](crate::Buffer::from_raw). Its copies can block, so
+//! they take no lock of ours, as if they were another library's.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;

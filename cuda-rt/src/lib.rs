@@ -124,6 +124,8 @@ pub mod raw {
     pub use crate::policy::Cache;
     #[doc(hidden)]
     pub use crate::process::page_size;
+    #[doc(hidden)]
+    pub use crate::stream::alone_on;
 }
 
 const _: () = {

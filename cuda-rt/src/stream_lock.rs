@@ -12,7 +12,7 @@ use cuda_sys::driver::{CU_STREAM_LEGACY, CUcontext, CUstream};
 
 use crate::sync::lock;
 
-/// A driver stream's lock. It is held across one call of the driver or of cuBLAS.
+/// A driver stream's lock. It is held across one call of NVIDIA's libraries, or a few waits.
 pub(crate) struct StreamLock(Arc<RwLock<()>>);
 
 impl StreamLock {

@@ -36,7 +36,8 @@ pub enum Profile {
     /// peer succeed and write nothing.
     TwoGpusLostWrites,
     /// A driver that forgets a stream's wait for an event, if another thread is just then giving that stream
-    /// a graph, a host function or a prefetch. Driver 580 sometimes does.
+    /// a graph, a host function or a prefetch. Driver 580 sometimes does, though for the last two only on the
+    /// legacy stream.
     LostWaits,
 }
 

@@ -120,9 +120,9 @@ impl<'a> Operation<'a> {
     ///
     /// A conflicting replay waits for `enqueue`, so that must not wait for a thread that replays.
     ///
-    /// On driver 580, a raw graph launch, host function or prefetch can cancel a wait that another thread
-    /// is giving the same stream, and ours can cancel a raw wait. Make such raw calls only while no other
-    /// thread uses the stream.
+    /// On driver 580, a graph launch can cancel a wait that another thread is giving the same stream. So can a
+    /// host function or a prefetch on the legacy stream. Our own calls are kept apart, but not those in
+    /// `enqueue`: make any of the four there only while no other thread uses the stream.
     ///
     /// Does not block unless `enqueue` does, or another thread is enqueuing a conflicting replay. Fails
     /// with `enqueue`'s error, or before calling it if another library is capturing the stream or the

@@ -112,6 +112,7 @@ impl Stream {
         } else {
             raw
         };
+        device.context().check_process()?;
         let core = StreamCore::wrap(device.context(), raw, false);
         if !core.is_legacy() {
             let scope = device.context().enter()?;
@@ -271,6 +272,14 @@ impl Stream {
     pub(crate) fn core(&self) -> &Arc<StreamCore> {
         &self.core
     }
+}
+
+/// Keeps our other calls off `stream` while `waits` has another library make it wait. That must be brief,
+/// and must not call this library.
+#[doc(hidden)]
+pub fn alone_on<T>(stream: &Stream, waits: impl FnOnce() -> T) -> T {
+    let _alone = stream.core.lock.alone();
+    waits()
 }
 
 impl fmt::Debug for Stream {

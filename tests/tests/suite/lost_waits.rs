@@ -1,10 +1,10 @@
 //! A stream keeps its order while other threads make the calls under which driver 580 loses waits.
 
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::mpsc;
+use std::thread;
 
-use anyhow::{Context, Result, ensure};
-use cuda_copy_tests::threads::in_parallel;
+use anyhow::{Context, Result, bail, ensure};
 use cuda_copy_tests::{Env, kernels, register};
 use cuda_rt::raw::check;
 use cuda_rt::{Buffer, LaunchConfig, Space, Stream};
@@ -13,7 +13,7 @@ use cuda_sim::{Profile, ReportKind};
 use crate::queue::support::on;
 
 #[derive(Clone, Copy, Debug)]
-enum Noise {
+pub enum Noise {
     Replay,
     HostFunction,
     Prefetch,
@@ -40,25 +40,30 @@ fn noisemaker(noise: Noise, shared: &Stream) -> Result<impl FnMut() -> Result<()
     })
 }
 
-/// Runs `body` while two other threads make noise on `shared`.
-fn beside(noise: Noise, shared: &Stream, body: impl Fn() -> Result<()> + Sync) -> Result<()> {
-    type Part<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
-    let running = Arc::new(());
-    let noisy = || -> Result<Part<'_>> {
-        let (mut burst, running) = (noisemaker(noise, shared)?, Arc::downgrade(&running));
-        Ok(Box::new(move || {
-            while running.strong_count() > 0 {
-                burst()?;
+/// Runs `body` while two other threads make noise on `shared`, and again until it has overlapped some.
+pub fn beside(noise: Noise, shared: &Stream, mut body: impl FnMut() -> Result<()>) -> Result<()> {
+    let makers = [noisemaker(noise, shared)?, noisemaker(noise, shared)?];
+    thread::scope(|scope| {
+        // Dropping the receiver ends the noise.
+        let (sender, bursts) = mpsc::channel();
+        let threads = makers.map(|mut burst| {
+            let sender = sender.clone();
+            scope.spawn(move || while sender.send(burst()).is_ok() {})
+        });
+        let mut heard = 0;
+        while heard < 20 {
+            body()?;
+            for outcome in bursts.try_iter() {
+                outcome?;
+                heard += 1;
             }
-            Ok(())
-        }))
-    };
-    let (first, second) = (noisy()?, noisy()?);
-    let main = Box::new(|| {
-        let _running = running;
-        body()
-    });
-    in_parallel([first, second, main], |part| part())
+            ensure!(
+                !threads.iter().any(|it| it.is_finished()),
+                "the noise has panicked"
+            );
+        }
+        Ok(())
+    })
 }
 
 /// Each value is written late on one stream, and copied at once on the other.
@@ -125,7 +130,7 @@ fn that_driver_loses_a_raw_wait(_: &Env) -> Result<()> {
             check(driver.cuEventDestroy_v2(event))
         };
         beside(Noise::Replay, &shared, || {
-            loop {
+            for _ in 0..100_000 {
                 device.with_context(write_twice)?;
                 shared.synchronize().and_then(|()| own.synchronize())?;
                 if let Some(report) = sim.take_reports().first() {
@@ -133,6 +138,7 @@ fn that_driver_loses_a_raw_wait(_: &Env) -> Result<()> {
                     return Ok(());
                 }
             }
+            bail!("no wait was lost")
         })
     })
 }

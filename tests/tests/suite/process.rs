@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Result, ensure};
-use cuda_copy::{ErrorKind, Queue, Space};
+use cuda_copy::{ErrorKind, Queue, Space, Stream};
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{Profile, Sim};
 
@@ -136,6 +136,7 @@ fn a_forked_child_is_told_of_the_fork(env: &Env) -> Result<()> {
                 queue.to_vec(&buffer).map(drop),
                 pinned.view().map(drop),
                 Queue::new(queue.device()).map(drop),
+                Stream::from_raw(queue.device(), std::ptr::null_mut()).map(drop),
                 multiply(&queue),
             ];
             let names_it = |it: cuda_copy::Error| {

@@ -127,8 +127,8 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         let peer = b.raw("raw graph", |raw| {
             let add = |&[src, dst]: &[u64; 2]| raw_add(raw, dst, src);
             let graph = raw.capture(|| path.array_windows().try_for_each(add))?;
-            // SAFETY: the buffers outlive the wait.
             b.time(&mut last, |_, _| {
+                // SAFETY: the buffers outlive the wait.
                 unsafe { graph.launch() }.and_then(|()| raw.synchronize())
             })
         });

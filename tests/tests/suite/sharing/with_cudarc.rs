@@ -7,11 +7,13 @@ use anyhow::Result;
 use cuda_copy::cudarc::{borrow, borrow_mut, lend, lend_mut};
 use cuda_copy::{Buffer, ErrorKind, Space, Stream};
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_sim::{Failure, Sim};
+use cuda_sim::{Failure, Profile, Sim};
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr};
 
 use super::cudarc_driver::with_context;
 use super::warm_queue;
+use crate::lost_waits::{Noise, beside};
+use crate::queue::support::on;
 use crate::rt::support::*;
 
 type Theirs = Arc<CudaStream>;
@@ -101,6 +103,27 @@ fn a_borrow_does_not_hide_cudarcs_last_reader(env: &Env) -> Result<()> {
         drop(hold);
         assert!(fetch(worker, &seen)? == vec![1; WORDS]);
         Ok(())
+    })
+}
+
+fn a_borrow_follows_cudarcs_work_beside_our_replays(_: &Env) -> Result<()> {
+    on(Profile::LostWaits, |env, _| {
+        let ([ours], device) = (streams(env), env.device());
+        with_context(env, |context| {
+            let (theirs, worker) = (context.new_stream()?, context.new_stream()?);
+            let mut memory = theirs.alloc_zeros::<u32>(1)?;
+            // SAFETY: `theirs` outlives it.
+            let shared = unsafe { Stream::from_raw(&device, theirs.cu_stream().cast()) }?;
+            beside(Noise::Replay, &shared, || {
+                let mut found = [1];
+                worker.memset_zeros(&mut memory)?;
+                borrow(&device, &memory, |it| ours.read_blocking(&mut found, it))?;
+                worker.memset_zeros(&mut memory)?;
+                borrow_mut(&device, &mut memory, |it| ours.fill(it, 2))?;
+                assert!(found == [0] && fetch(&worker, &memory)? == [2]);
+                Ok(())
+            })
+        })
     })
 }
 
@@ -214,6 +237,6 @@ fn cudarc_uses_our_stream_and_memory(env: &Env) -> Result<()> {
 
 register! {
     held: [a_borrow_does_not_hide_cudarcs_last_reader, a_borrow_follows_cudarcs_work, cudarcs_work_and_drop_follow_a_borrow, a_lent_view_is_ordered_both_ways_even_in_a_panic],
-    sim: [what_cudarc_cannot_share_is_refused],
+    sim: [a_borrow_follows_cudarcs_work_beside_our_replays, what_cudarc_cannot_share_is_refused],
     gpu: [we_use_cudarcs_stream_and_memory, cudarc_uses_our_stream_and_memory],
 }
