@@ -35,6 +35,7 @@ fn noisemaker(noise: Noise, shared: &Stream) -> Result<impl FnMut() -> Result<()
                 Noise::HostFunction => stream.copy(&mut to, &from)?,
                 Noise::Prefetch => stream.prefetch(&managed, place)?,
             };
+            stream.fill(&mut device, 2)?;
         }
         Ok(stream.copy(&mut to, &device)?.wait()?)
     })
@@ -73,9 +74,13 @@ fn hand_over(rounds: u32, streams: [&Stream; 2]) -> Result<()> {
     let mut seen = Buffer::<u32>::zeros(streams[0], Space::Pinned, 1)?;
     for round in 1..=rounds {
         let [writer, reader] = [0, 1].map(|it| streams[(round as usize + it) % 2]);
+        // Long enough, at times, for the reader to get through the noise that is ahead of it.
+        let delay = 1000 * u64::from(round % 701);
         // SAFETY: the kernel takes a time in nanoseconds, and touches no memory.
-        unsafe { writer.launch(&spin, LaunchConfig::new(1, 1), 100_000_u64) }?;
+        unsafe { writer.launch(&spin, LaunchConfig::new(1, 1), delay) }?;
         writer.fill(&mut word, round)?;
+        // So that the wait does not keep step with the noise.
+        (0..round * 7 % 1000).for_each(|_| std::hint::spin_loop());
         reader.copy(&mut seen, &word)?;
         ensure!(seen.view()? == [round], "round {round} was read early");
     }
