@@ -9,7 +9,8 @@
 //! 4. Idle slabs, since freeing one waits for every stream.
 //!
 //! What is left then is live, or was dropped during the round. If the latter is as much as the request
-//! lacks, others have overtaken it: it starts again, and they give way. Otherwise it fails.
+//! lacks, others have overtaken it: it starts again, and they give way. The first time, any amount
+//! counts, since a small block can keep a whole slab, or piece of the driver's pool. Otherwise it fails.
 
 use std::convert::Infallible;
 use std::time::Instant;
@@ -128,9 +129,10 @@ struct Round<'a, S: Source> {
 }
 
 impl<S: Source> Round<'_, S> {
-    fn run(&mut self, need: &Need<'_, S>) -> Result<Infallible, End> {
+    fn run(&mut self, need: &Need<'_, S>, has_precedence: bool) -> Result<Infallible, End> {
         crate::event!(DEBUG, space = %need.space, bytes = need.size, at_cap = self.scope.at_cap, "back-pressure: memory has run out");
         self.scope.empty_caches();
+        let (_, at_start) = self.scope.dropped();
         let backlog = self.scope.backlog();
         self.try_again()?;
         if !need.may_wait || self.scope.is_hopeless() {
@@ -146,9 +148,10 @@ impl<S: Source> Round<'_, S> {
         self.try_again()?;
 
         self.scope.await_transits();
-        let since = self.scope.dropped().1.wrapping_sub(ever);
-        let coming = before_frees.max(after_frees.saturating_add(since));
-        match need.size > 0 && coming >= self.scope.deficit()? {
+        let (_, at_end) = self.scope.dropped();
+        let coming = before_frees.max(after_frees.saturating_add(at_end.wrapping_sub(ever)));
+        let is_first_upset = at_end != at_start && !has_precedence;
+        match need.size > 0 && (is_first_upset || coming >= self.scope.deficit()?) {
             true => Err(End::Overtaken),
             false => Err(End::Refused),
         }
@@ -249,7 +252,7 @@ impl<S: Source> Heap<S> {
                 refusal: &mut refusal,
                 view: None,
             }
-            .run(need);
+            .run(need, precedence.is_some());
             match end {
                 End::Served => return Ok(()),
                 End::Refused => return Err(refusal),

@@ -200,6 +200,33 @@ fn a_pipeline_does_not_keep_a_request_from_its_answer(_: &Env) -> Result<()> {
     Ok(())
 }
 
+fn a_small_block_that_is_dropped_late_counts_for_its_whole_slab(_: &Env) -> Result<()> {
+    let sim = Sim::builder().profile(Profile::NoMemoryPools);
+    simulate(sim.device_memory(128 * MIB).build(), |env| {
+        let [early, late, asker] = [(); 3].map(|()| Stream::new(&env.device()).unwrap());
+        let (sim, new) = (env.expect_sim(), |len| {
+            Buffer::<u8>::new(&asker, Space::Device, len)
+        });
+        // One in each of three slabs of 32 MiB.
+        let pairs = [(); 3].map(|()| (new(31 * MIB).unwrap(), new(MIB).unwrap()));
+        let [mut first, second, third] = pairs.map(|(_, small)| small);
+        let holds = (env.hold(&early), env.hold(&late));
+        early.fill(&mut first, 1)?;
+        drop(first);
+        std::thread::scope(|scope| {
+            let request = scope.spawn(|| new(120 * MIB));
+            until(|| sim.usage().blocked_threads() > 0 || request.is_finished());
+            for mut small in [second, third] {
+                late.fill(&mut small, 1)?;
+            }
+            drop(holds.0);
+            until(|| sim.calls_to("cuMemFree_v2") > 0 || request.is_finished());
+            drop(holds.1);
+            Ok(request.join().unwrap().map(drop)?)
+        })
+    })
+}
+
 fn pinned_memory_that_another_device_holds_idle_is_taken_back(_: &Env) -> Result<()> {
     let sim = Sim::builder()
         .profile(Profile::TwoGpus)
@@ -374,6 +401,7 @@ register! {
         the_staging_of_a_queue_that_is_being_dropped_is_not_missed, nobody_waits_for_staging_that_a_closure_has],
     sim: [
         a_pipeline_does_not_keep_a_request_from_its_answer,
+        a_small_block_that_is_dropped_late_counts_for_its_whole_slab,
         the_drivers_objects_find_room_on_the_simulator,
         a_product_works_with_no_room_for_a_workspace,
         pinned_memory_that_another_device_holds_idle_is_taken_back,
