@@ -118,13 +118,13 @@ impl History {
         })
     }
 
-    /// `settled` gives the tick of this lane that all work yet to run is known to follow.
+    /// `settled` gives the tick of a lane that all work yet to run is known to follow.
     pub fn record(
         &mut self,
         (now, actor): (&Stamp, Actor),
         Range { start, end }: Range<u64>,
         access: Access,
-        settled: impl FnOnce() -> u64,
+        settled: impl Fn(usize) -> u64,
     ) {
         let (lane, tick) = (now.point.lane, now.point.tick);
         let found = self
@@ -132,6 +132,10 @@ impl History {
             .iter()
             .position(|track| track.lane == lane && track.access == access);
         let at = found.unwrap_or_else(|| {
+            // A block that lives long meets every lane, and most never come back to prune their own.
+            if self.0.len() == self.0.capacity() {
+                self.0.retain(|track| track.newest > settled(track.lane));
+            }
             let (log, index) = Default::default();
             self.0.push(Track {
                 lane,
@@ -145,7 +149,7 @@ impl History {
         });
         let track = &mut self.0[at];
         if track.newest != tick && track.log.len() + track.index.len() >= track.prune_at {
-            track.prune(settled());
+            track.prune(settled(lane));
         }
         track.newest = tick;
         match track.log.last_mut() {
@@ -179,4 +183,30 @@ pub fn overlap(writes: &mut [Range<u64>], reads: &[Range<u64>]) -> Option<Range<
                 )
             })
         })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::clock::{Clock, Point};
+    use super::*;
+
+    #[test]
+    fn lanes_are_forgotten_once_all_work_follows_them() {
+        let at = |lane| Stamp {
+            point: Point { lane, tick: 1 },
+            before: Clock::default(),
+        };
+        let actor = Actor {
+            name: "a read",
+            call: 0,
+            stream: None,
+        };
+        let (mut history, settled) = (History::default(), |lane| u64::from(lane > 0));
+        for lane in 0..100 {
+            history.record((&at(lane), actor), 0..4, Access::Read, settled);
+        }
+        assert!(history.0.len() <= 4);
+        assert_eq!(history.0[0].lane, 0);
+        assert!(history.conflict(&at(100), &(0..4), Access::Write).is_some());
+    }
 }

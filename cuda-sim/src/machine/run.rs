@@ -121,13 +121,17 @@ impl<'a> Run<'a> {
         } = &mut *self.state;
         let block = memory.block_at_mut(bytes.start)?;
         let conflict = block.history.conflict(&self.now, &bytes, access);
-        let lane = self.now.point.lane;
         block
             .history
-            .record((&self.now, self.actor), bytes.clone(), access, || {
+            .record((&self.now, self.actor), bytes.clone(), access, |lane| {
+                // This operation may have more accesses to make.
+                let known = match lane == self.now.point.lane {
+                    true => observed.get(lane),
+                    false => observed.get(lane).min(self.now.before.get(lane)),
+                };
                 let others = lanes.iter().enumerate().filter(|&(other, _)| other != lane);
                 let oldest = others.filter_map(|(_, other)| other.queue.front());
-                oldest.fold(observed.get(lane), |tick, op| tick.min(op.before.get(lane)))
+                oldest.fold(known, |tick, op| tick.min(op.before.get(lane)))
             });
         if access == Access::Write && block.is_host_visible() {
             let pages = block.pages(&bytes);
