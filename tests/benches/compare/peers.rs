@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::ptr::null_mut;
+use std::ptr::{self, null_mut};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
-use cuda_copy::{Device, Stream};
+use cuda_copy::{Device, Kernel, Stream};
 use cuda_copy_tests::kernels;
 use cuda_copy_tests::raw::check;
 use cuda_sys::MissingSymbol;
@@ -107,6 +107,42 @@ impl<'a> Raw<'a> {
                 })
         })?;
         self.synchronize()
+    }
+
+    /// Enqueues a kernel of up to eight parameters. One of 32 bits is read from the low half of its argument.
+    ///
+    /// # Safety
+    ///
+    /// The arguments must be the kernel's, with their memory valid and otherwise unused while it runs.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        [x, y, threads, shared]: [u64; 4],
+        arguments: &[u64],
+    ) -> Result<()> {
+        let mut pointers = [null_mut::<c_void>(); 8];
+        for (pointer, argument) in pointers.iter_mut().zip(arguments) {
+            *pointer = ptr::from_ref(argument).cast_mut().cast();
+        }
+        let [x, y, threads, shared] = [x, y, threads, shared].map(|it| it as u32);
+        let (function, stream, pointers) = (kernel.as_raw(), self.stream(), pointers.as_mut_ptr());
+        // SAFETY: the caller's terms.
+        check(unsafe {
+            (self.driver).cuLaunchKernel(
+                function,
+                x,
+                y,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                stream,
+                pointers,
+                null_mut(),
+            )
+        })
     }
 
     /// A graph of what `enqueue` puts on the stream.

@@ -6,11 +6,10 @@ mod model;
 pub mod simulated;
 
 use std::ffi::c_void;
-use std::ptr::{self, null_mut, without_provenance_mut};
+use std::ptr::{self, without_provenance_mut};
 
 use anyhow::{Result, ensure};
 use cuda_copy::{Buffer, Kernel, Pod, Space, bf16};
-use cuda_copy_tests::raw::check;
 use cuda_sys::cublas::*;
 
 use self::model::{ARGMAX_THREADS, Affine, Config, Model, THREADS};
@@ -225,31 +224,9 @@ impl<'a> RawStep<'a> {
             config.vocab_size.into(),
             config.layer_norm_epsilon.to_bits(),
         );
-        // A 32-bit parameter is read from the low half of its argument.
-        let launch = |kernel: &Kernel, [x, y, threads, shared]: [u64; 4], arguments: &[u64]| {
-            let mut pointers = [null_mut::<c_void>(); 8];
-            for (pointer, argument) in pointers.iter_mut().zip(arguments) {
-                *pointer = ptr::from_ref(argument).cast_mut().cast();
-            }
-            let [x, y, threads, shared] = [x, y, threads, shared].map(|it| it as u32);
-            let (function, stream, pointers) =
-                (kernel.as_raw(), raw.stream(), pointers.as_mut_ptr());
-            // SAFETY: the arguments are those of `Model::step`, over memory of the same sizes.
-            check(unsafe {
-                (raw.driver).cuLaunchKernel(
-                    function,
-                    x,
-                    y,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    shared,
-                    stream,
-                    pointers,
-                    null_mut(),
-                )
-            })
+        // SAFETY: the arguments are those of `Model::step`, over memory of the same sizes.
+        let launch = |kernel: &Kernel, sizes, arguments: &[u64]| unsafe {
+            raw.launch(kernel, sizes, arguments)
         };
         // cuBLAS is column-major, so the weights come first. Only the logits use them transposed.
         let product = |out: u64, x: u64, weight: u64, [k, n]: [u64; 2]| {

@@ -1,8 +1,5 @@
 //! Small operations, where the bookkeeping of each call shows.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
-
 use anyhow::Result;
 use cuda_copy::{Buffer, LaunchConfig, Queue, Space};
 use cuda_copy_tests::kernels::{ADD_U32, SUM_U32};
@@ -64,32 +61,9 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         b.time(&mut last, |_, _| Ok(queue.replay(&graph)?.wait()?))
     })?;
 
-    let raw_add = |raw: &Raw<'_>, mut dst: u64, mut src: u64| {
-        let (mut addend, mut len) = (1_u32, LEN as u64);
-        let mut parameters: [*mut c_void; 4] = [
-            (&raw mut dst).cast(),
-            (&raw mut src).cast(),
-            (&raw mut addend).cast(),
-            (&raw mut len).cast(),
-        ];
-        let (function, parameters) = (kernel.as_raw(), parameters.as_mut_ptr());
-        let (block, stream) = (LEN as u32, raw.stream());
-        // SAFETY: as for ours.
-        check(unsafe {
-            (raw.driver).cuLaunchKernel(
-                function,
-                1,
-                1,
-                1,
-                block,
-                1,
-                1,
-                0,
-                stream,
-                parameters,
-                null_mut(),
-            )
-        })
+    // SAFETY: as for ours.
+    let raw_add = |raw: &Raw<'_>, dst: u64, src: u64| unsafe {
+        raw.launch(&kernel, [1, 1, LEN as u64, 0], &[dst, src, 1, LEN as u64])
     };
     let raw = b.raw("raw", |raw| {
         let (driver, stream) = (raw.driver, raw.stream());
