@@ -42,6 +42,7 @@ impl Context {
 }
 
 /// What the libraries keep for each thread.
+#[derive(PartialEq)]
 pub struct Thread {
     pub contexts: Vec<usize>,
     pub capture_mode: CUstreamCaptureMode,
@@ -53,14 +54,17 @@ pub struct Thread {
 
 impl State {
     pub fn thread(&mut self) -> &mut Thread {
-        self.threads
-            .entry(self.caller.thread)
-            .or_insert_with(|| Thread {
-                contexts: Vec::new(),
-                capture_mode: CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
-                last_error: 0,
-                vain_polls: None,
-            })
+        const FRESH: Thread = Thread {
+            contexts: Vec::new(),
+            capture_mode: CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+            last_error: 0,
+            vain_polls: None,
+        };
+        // Nothing says when a thread has ended, but most leave everything as they found it.
+        if !self.threads.contains_key(&self.caller.thread) {
+            self.threads.retain(|_, thread| *thread != FRESH);
+        }
+        self.threads.entry(self.caller.thread).or_insert(FRESH)
     }
 
     pub fn current_context(&self) -> Option<usize> {

@@ -87,6 +87,10 @@ impl Lane {
         while self.pop().is_some() {}
     }
 
+    fn is_over(&self) -> bool {
+        self.destroyed && self.queue.is_empty()
+    }
+
     pub fn has_queued_kernel(&self) -> bool {
         self.last_kernel > self.done
     }
@@ -104,9 +108,13 @@ impl State {
             ..Lane::default()
         };
         let crowded = self.lanes.len() >= MANY_LANES;
+        if crowded && !self.lanes.iter().any(Lane::is_over) {
+            // Nobody may ever wait for a destroyed stream, and its work would pile up for good.
+            self.run_unblocked_of(|lane| lane.destroyed);
+        }
         for (index, old) in self.lanes.iter_mut().enumerate() {
             let forgettable = crowded || self.observed.get(index) >= old.issued;
-            if old.destroyed && old.queue.is_empty() && forgettable {
+            if old.is_over() && forgettable {
                 (lane.issued, lane.done) = (old.issued, old.done);
                 *old = lane;
                 return index;

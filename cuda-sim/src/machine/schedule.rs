@@ -114,10 +114,17 @@ impl State {
     }
 
     pub fn run_unblocked(&mut self) {
+        self.run_unblocked_of(|_| true);
+    }
+
+    /// Runs the work of the lanes that `pick` chooses, and what that needs, unless it waits for the host.
+    pub(super) fn run_unblocked_of(&mut self, pick: impl Fn(&Lane) -> bool) {
         let mut before = None;
         while before.replace(self.time) != Some(self.time) {
             for lane in 0..self.lanes.len() {
-                _ = self.advance(self.tail(lane).point);
+                if pick(&self.lanes[lane]) {
+                    _ = self.advance(self.tail(lane).point);
+                }
             }
         }
     }

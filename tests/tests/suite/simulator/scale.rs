@@ -62,10 +62,27 @@ fn a_huge_allocation_costs_only_what_is_touched(_: &Env) -> Result<()> {
     Ok(())
 }
 
+fn destroyed_streams_do_not_keep_their_work_for_good(env: &Env) -> Result<()> {
+    const STREAMS: usize = 1000;
+    let rig = Rig::new(env)?;
+    let (ones, marks) = (rig.device(&[1_u8]), rig.pinned(&[0_u8; STREAMS]));
+    for index in 0..STREAMS as u64 {
+        let stream = get!(rig, cuStreamCreate(1));
+        ok!(rig, cuMemcpyAsync(marks + index, ones, 1, stream));
+        ok!(rig, cuStreamDestroy_v2(stream));
+    }
+    let marks = load::<u8>(marks, STREAMS);
+    let queued = marks.iter().filter(|&&mark| mark == 0).count();
+    assert!((1..=128).contains(&queued), "{queued}");
+    ok!(rig, cuCtxSynchronize());
+    Ok(())
+}
+
 register! {
     sim: [
         two_unordered_streams_make_many_small_uploads_from_one_slab,
         one_kernel_copies_a_million_segments,
         a_huge_allocation_costs_only_what_is_touched,
+        destroyed_streams_do_not_keep_their_work_for_good,
     ],
 }
