@@ -217,6 +217,17 @@ impl Submission<'_> {
     ///
     /// As for [`copy`](Self::copy).
     unsafe fn copy_by_batch_call(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
+        if let &[
+            RawCopy {
+                dst,
+                src,
+                len: len @ 1..,
+            },
+        ] = copies
+        {
+            // SAFETY: the caller's terms.
+            return unsafe { self.batch_call(route, &mut [dst], &mut [src], &mut [len]) };
+        }
         let (mut dsts, mut srcs, mut sizes) = (
             SmallVec::<[u64; 8]>::new(),
             SmallVec::<[u64; 8]>::new(),
@@ -227,11 +238,25 @@ impl Submission<'_> {
             srcs.push(copy.src);
             sizes.push(copy.len);
         }
-        let count = sizes.len();
-        if count == 0 {
+        if sizes.is_empty() {
             return Ok(());
         }
-        let device = self.stream.device();
+        // SAFETY: the caller's terms.
+        unsafe { self.batch_call(route, &mut dsts, &mut srcs, &mut sizes) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), with lists of one length.
+    #[inline]
+    unsafe fn batch_call(
+        &self,
+        route: Route,
+        dsts: &mut [u64],
+        srcs: &mut [u64],
+        sizes: &mut [usize],
+    ) -> Result<()> {
+        let (device, count) = (self.stream.device(), sizes.len());
         let [dst_hint, src_hint] = route.spaces.map(|space| match space {
             Space::Managed => device.context().location(),
             Space::Device | Space::Pinned => CUmemLocation::default(),

@@ -36,6 +36,7 @@ pub struct Arguments<'a> {
 }
 
 impl<'a> Arguments<'a> {
+    #[inline]
     pub(super) fn new(operation: Operation<'a>) -> Self {
         Self {
             operation,
@@ -76,16 +77,16 @@ impl<'a> Arguments<'a> {
     }
 
     /// Calls `launch` with the operation, and the array of pointers that the driver wants.
+    #[inline]
     pub(super) fn finish<R>(
         mut self,
         launch: impl FnOnce(Operation<'a>, &mut [*mut c_void]) -> R,
     ) -> R {
         let words = self.words.as_mut_ptr();
-        let mut pointers: SmallVec<[_; 12]> = self
-            .places
-            .iter()
-            .map(|&(start, _)| words.wrapping_add(start).cast())
-            .collect();
+        let mut pointers = SmallVec::<[_; 12]>::new();
+        for &(start, _) in &self.places {
+            pointers.push(words.wrapping_add(start).cast());
+        }
         launch(self.operation, &mut pointers)
     }
 }

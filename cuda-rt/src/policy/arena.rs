@@ -21,6 +21,7 @@ enum Shelf {
 
 #[derive(Clone, Copy)]
 struct Slab {
+    address: u64,
     size: usize,
     shelf: Shelf,
 }
@@ -84,8 +85,13 @@ impl Arena {
             Shelf::Class(class_of(taken))
         };
         self.bytes += size;
-        self.slabs.insert(address, Slab { size, shelf });
-        self.add_hole(address + taken as u64, size - taken);
+        let slab = Slab {
+            address,
+            size,
+            shelf,
+        };
+        self.slabs.insert(address, slab);
+        self.add_hole(slab, address + taken as u64, size - taken);
     }
 
     /// Adds a block that is in use, and that is only to be freed once it is given back.
@@ -127,21 +133,21 @@ impl Arena {
         if self.remove_guest(address) {
             return self.spent.push((address, size));
         }
-        let end = address + size as u64;
-        if let Some(&after) = self.holes.get(&end)
-            && !self.slabs.contains_key(&end)
+        let (slab, end) = (self.slab_at(address), address + size as u64);
+        if end < slab.address + slab.size as u64
+            && let Some(&after) = self.holes.get(&end)
         {
-            self.remove_hole(end, after);
+            self.remove_hole(slab, end, after);
             size += after;
         }
-        if let Some((&start, &before)) = self.holes.range(..address).next_back()
+        if address > slab.address
+            && let Some((&start, &before)) = self.holes.range(..address).next_back()
             && start + before as u64 == address
-            && !self.slabs.contains_key(&address)
         {
-            self.remove_hole(start, before);
+            self.remove_hole(slab, start, before);
             (address, size) = (start, size + before);
         }
-        self.add_hole(address, size);
+        self.add_hole(slab, address, size);
     }
 
     /// Removes the slabs of which nothing is in use, and returns their addresses and sizes.
@@ -149,9 +155,10 @@ impl Arena {
         let slabs = self.slabs.iter().map(|(&at, slab)| (at, slab.size));
         let mut idle = Vec::from_iter(slabs.filter(|(at, size)| self.holes.get(at) == Some(size)));
         for &(address, size) in &idle {
-            self.remove_hole(address, size);
+            let slab = self.slab_at(address);
+            self.remove_hole(slab, address, size);
             self.bytes -= size;
-            if self.slab_at(address).shelf == Shelf::Any {
+            if slab.shelf == Shelf::Any {
                 self.mixed_bytes -= size;
             }
             self.slabs.remove(&address);
@@ -162,19 +169,18 @@ impl Arena {
 
     /// The sizes and addresses of the holes on `shelf` that hold `size` bytes, smallest first.
     fn fitting(&self, shelf: Shelf, size: usize) -> impl Iterator<Item = (usize, u64)> {
-        let holes = (shelf, size, 0)..=(shelf, usize::MAX, u64::MAX);
-        (self.by_size.range(holes)).map(|&(_, hole, address)| (hole, address))
+        let holes = self.by_size.range((shelf, size, 0)..);
+        holes.map_while(move |&(its, hole, address)| (its == shelf).then_some((hole, address)))
     }
 
     fn take_from(&mut self, (hole, address): (usize, u64), size: usize) -> u64 {
-        self.remove_hole(address, hole);
-        if let Some(slab) = self.slabs.get_mut(&address)
-            && slab.size == hole
-            && let Shelf::Class(class) = &mut slab.shelf
-        {
-            *class = class_of(size);
+        let mut slab = self.slab_at(address);
+        self.remove_hole(slab, address, hole);
+        if slab.size == hole && matches!(slab.shelf, Shelf::Class(_)) {
+            slab.shelf = Shelf::Class(class_of(size));
+            self.slabs.insert(address, slab);
         }
-        self.add_hole(address + size as u64, hole - size);
+        self.add_hole(slab, address + size as u64, hole - size);
         address
     }
 
@@ -183,18 +189,16 @@ impl Arena {
         *found.expect("every block and hole is in a slab").1
     }
 
-    fn add_hole(&mut self, address: u64, size: usize) {
+    fn add_hole(&mut self, slab: Slab, address: u64, size: usize) {
         if size > 0 {
             self.holes.insert(address, size);
-            let shelf = self.slab_at(address).shelf_of(size);
-            self.by_size.insert((shelf, size, address));
+            self.by_size.insert((slab.shelf_of(size), size, address));
         }
     }
 
-    fn remove_hole(&mut self, address: u64, size: usize) {
+    fn remove_hole(&mut self, slab: Slab, address: u64, size: usize) {
         self.holes.remove(&address);
-        let shelf = self.slab_at(address).shelf_of(size);
-        self.by_size.remove(&(shelf, size, address));
+        self.by_size.remove(&(slab.shelf_of(size), size, address));
     }
 }
 
