@@ -107,6 +107,8 @@ pub use tracing;
 pub mod raw {
     pub use crate::blas::{GemmBatch, GemmShape, batch_size};
     #[doc(hidden)]
+    pub use crate::copy::copy_and_wait;
+    #[doc(hidden)]
     pub use crate::copy::measure_box;
     pub use crate::copy::{RawCopy, Route};
     pub use crate::error::{Status, check_status as check};

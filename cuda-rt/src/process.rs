@@ -1,4 +1,4 @@
-//! The process around us: its exit, its forks and its pages.
+//! The process around us: its exit, its forks, its pages and who watches it.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -113,6 +113,13 @@ pub(crate) fn watch_forks() {
         // the child.
         ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     }
+}
+
+/// Whether compute-sanitizer has started the process. It sets this variable to find its way in.
+pub(crate) fn is_sanitized() -> bool {
+    static IS: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some());
+    *IS
 }
 
 /// The bytes in a page of the host's memory.

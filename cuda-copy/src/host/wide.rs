@@ -16,14 +16,25 @@ pub(crate) fn copy<const EVICT: bool>(dst: &mut [u8], src: &[u8]) {
 /// end of each page.
 #[inline]
 pub(crate) fn fetch_ahead(bytes: &[u8]) {
+    fetch_from(bytes, 4096);
+}
+
+/// Starts fetching `bytes` into the cache.
+#[inline]
+pub(crate) fn fetch(bytes: &[u8]) {
+    fetch_from(bytes, 0);
+}
+
+#[inline]
+fn fetch_from(bytes: &[u8], offset: usize) {
     #[cfg(target_arch = "x86_64")]
     for line in bytes.chunks(x86::LINE) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(x86::PAGE).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(offset).cast()) };
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = bytes;
+    let _ = (bytes, offset);
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -33,7 +44,7 @@ mod x86 {
     /// Below this, the closing fence costs more than the stores save.
     pub(super) const SMALLEST: usize = 2048;
     pub(super) const LINE: usize = 64;
-    pub(super) const PAGE: usize = 4096;
+    const PAGE: usize = 4096;
     /// The hardware prefetcher follows one stream in each page, so four pages go at once.
     const GROUP: usize = 4 * PAGE;
 

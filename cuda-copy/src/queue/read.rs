@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use cuda_rt::raw::copy_and_wait;
 use cuda_rt::{Error, Result, Slice, SliceMut, Space, Stream};
 
 use super::write::check_lengths;
 use super::{Flow, Queue};
-use crate::host::{Crew, pages};
+use crate::host::{Crew, pages, wide};
 use crate::support::Failure;
 
 impl Queue {
@@ -139,7 +140,7 @@ impl Queue {
         {
             match self.overtake(self.stream(), slot.slice_mut()?, src)? {
                 Some(fence) => fence.wait()?,
-                None => self.stream().copy_blocking(slot.slice_mut()?, src)?,
+                None => copy_and_wait(self.stream(), slot.slice_mut()?, src, || wide::fetch(dst))?,
             }
             dst.copy_from_slice(slot.slice()?.view()?);
             return Ok(());

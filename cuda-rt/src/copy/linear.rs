@@ -7,7 +7,9 @@ use cuda_sys::driver::{CU_DEVICE_CPU, CUmemLocation, CUmemLocationType};
 
 use super::Route;
 use crate::error::invalid;
+use crate::ledger::Mode;
 use crate::memory::resolve;
+use crate::operation::Author;
 use crate::stream_lock::enqueue;
 use crate::{Buffer, Fence, Result, Slice, SliceMut, Space, Stream};
 
@@ -18,6 +20,27 @@ pub(super) fn check_lengths(dst: usize, src: usize) -> Result<()> {
     Err(invalid!(
         "the destination has {dst} elements but the source has {src}: slice one to match"
     ))
+}
+
+/// As [`Stream::copy_blocking`], and calls `meanwhile` before it waits.
+#[doc(hidden)]
+#[inline]
+pub fn copy_and_wait<'a, T: Pod>(
+    stream: &Stream,
+    dst: SliceMut<'a, T>,
+    src: Slice<'a, T>,
+    meanwhile: impl FnOnce(),
+) -> Result<()> {
+    stream.refuse_recording()?;
+    let written = match src.region().bytes {
+        0 => Fence::default(),
+        _ => src.region().allocation.fence(Mode::Read)?,
+    };
+    let copied = stream.copy(dst, src)?;
+    meanwhile();
+    // The wait for a kernel has a slow end, which the copy hides. Its own can then be a quick one.
+    written.wait()?;
+    copied.wait()
 }
 
 impl Stream {
@@ -39,7 +62,9 @@ impl Stream {
             return Ok(Fence::default());
         }
         // SAFETY: the copy is the one that `transfer` returned, and `dst` is exclusive.
-        operation.submit_ours(|submission| unsafe { submission.copy(route, &[copy]) })
+        operation.submit_by(Author::Copier, |submission| unsafe {
+            submission.copy(route, &[copy])
+        })
     }
 
     /// As [`copy`](Self::copy), and blocks until the copy is complete.
@@ -49,8 +74,7 @@ impl Stream {
         dst: impl Into<SliceMut<'a, T>>,
         src: impl Into<Slice<'a, T>>,
     ) -> Result<()> {
-        self.refuse_recording()?;
-        self.copy(dst, src)?.wait()
+        copy_and_wait(self, dst.into(), src.into(), || {})
     }
 
     /// Enqueues a copy of the range `src` to position `dst` of the same slice. The two may overlap,

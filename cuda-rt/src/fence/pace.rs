@@ -33,31 +33,42 @@ fn blocking_nap(waited: Duration) -> Option<Duration> {
     (waited >= BLOCKING_SPIN).then(|| (waited / 128).min(LONGEST_NAP))
 }
 
-/// Repeats `query` while it says "not ready", for at most `limit`. Returns whether it said anything else.
-pub(crate) fn outlast(
-    limit: Duration,
-    query: impl Fn() -> Result<CUresult, MissingSymbol>,
-) -> bool {
+type Status = Result<CUresult, MissingSymbol>;
+
+/// Repeats `query` while it says "not ready", for at most `limit`. Returns whatever else it said.
+pub(crate) fn outlast(limit: Duration, query: impl Fn() -> Status) -> Option<Status> {
     let start = Instant::now();
-    while query() == Ok(CUresult::CUDA_ERROR_NOT_READY) {
+    loop {
+        let status = query();
+        if status != Ok(CUresult::CUDA_ERROR_NOT_READY) {
+            return Some(status);
+        }
         let waited = start.elapsed();
         match blocking_nap(waited) {
-            _ if waited >= limit => return false,
+            _ if waited >= limit => return None,
             Some(nap) => thread::sleep(nap),
             None if waited >= SPIN => thread::yield_now(),
             None => std::hint::spin_loop(),
         }
     }
-    true
 }
 
-/// Blocks until an event of `context`, which the caller keeps, has passed.
-pub(crate) fn wait_for_event(context: &Context, event: CUevent) -> Result<()> {
+/// Blocks until an event of `context`, which the caller keeps, has passed. That ends with the driver's
+/// own wait, unless a query has succeeded and that `suffices`.
+pub(crate) fn wait_for_event(
+    context: &Context,
+    event: CUevent,
+    suffices: impl FnOnce() -> bool,
+) -> Result<()> {
     let scope = context.relax()?;
     // SAFETY: the event is alive. The wait also reports whatever failure ends the queries.
     unsafe {
-        if context.spins {
-            outlast(Duration::MAX, || scope.driver.cuEventQuery(event));
+        let query = || scope.driver.cuEventQuery(event);
+        if context.spins
+            && outlast(Duration::MAX, query) == Some(Ok(CUresult::CUDA_SUCCESS))
+            && suffices()
+        {
+            return Ok(());
         }
         call!(scope.driver, cuEventSynchronize(event))
     }

@@ -56,6 +56,12 @@ impl Timeline {
         *lock(&self.recorded)
     }
 
+    /// Whether somebody has already seen point `seq` pass.
+    #[inline]
+    pub(crate) fn has_reached(&self, seq: u64) -> bool {
+        self.passed.load(Ordering::Acquire) >= seq
+    }
+
     /// Notes that point `seq`, and so every earlier one, was seen to succeed.
     pub(crate) fn advance(&self, seq: u64) {
         // Not `fetch_max`: the thread sanitizer cannot see its ordering, and reports false races.
@@ -75,7 +81,7 @@ pub(crate) trait Point: Clone {
 
     /// Whether somebody has already seen this point pass.
     fn has_passed(&self) -> bool {
-        self.timeline().passed.load(Ordering::Acquire) >= self.seq()
+        self.timeline().has_reached(self.seq())
     }
 
     /// Whether reaching `self` implies having reached `other`.
@@ -152,11 +158,12 @@ struct State<P> {
 
 impl<P: Point> Ledger<P> {
     /// A ledger that starts with a write at each of `points`.
+    #[inline]
     pub(crate) fn after(points: impl IntoIterator<Item = P>) -> Self {
-        let entries = points
-            .into_iter()
-            .map(|point| (point, Mode::Write))
-            .collect();
+        let mut entries = SmallVec::new();
+        for point in points {
+            entries.push((point, Mode::Write));
+        }
         Self(Mutex::new(State {
             entries,
             failure: None,
@@ -243,10 +250,17 @@ impl<P: Point> Ledger<P> {
         if (entries.iter()).any(|(other, earlier)| *earlier >= mode && other.covers(point)) {
             return Points::new();
         }
-        entries.retain(|(other, earlier)| {
+        let is_spent = |(other, earlier): &(P, Mode)| {
             let behind = point.covers(other) || mode == Mode::Write && any_covers(waited, other);
-            !(behind && mode >= *earlier || other.has_passed())
-        });
+            behind && mode >= *earlier || other.has_passed()
+        };
+        if let [only] = &mut entries[..]
+            && is_spent(only)
+        {
+            *only = (point.clone(), mode);
+            return Points::new();
+        }
+        entries.retain(|entry| !is_spent(entry));
         let mut stale = Points::new();
         if entries.len() >= SHORT {
             // Two for each one added, and in rotation, so one stalled stream hides no other.
@@ -263,9 +277,15 @@ impl<P: Point> Ledger<P> {
         if let Some(failure) = state.failure.take().filter(|_| state.is_lost) {
             return Err(failure);
         }
-        let ends = state.entries.drain(..).map(|(end, _)| end);
-        let mut open: Points<P> = ends.filter(|end| !end.has_passed()).collect();
-        keep_newest(&mut open);
+        let mut open = Points::<P>::new();
+        while let Some((end, _)) = state.entries.pop() {
+            if !end.has_passed() && !open.last().is_some_and(|newer| newer.covers(&end)) {
+                open.push(end);
+            }
+        }
+        if open.len() > 1 {
+            keep_newest(&mut open);
+        }
         Ok(open)
     }
 

@@ -13,6 +13,8 @@ use crate::{Error, ErrorKind, Fence, Result, Space, Stream};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Author {
     Us,
+    /// Ours, and it runs no kernel.
+    Copier,
     User,
 }
 
@@ -42,13 +44,14 @@ pub(crate) fn fenced<A: AsRef<Allocation>, E: From<Error>>(
     stream.core().wait_for(&waited)?;
 
     // Taken first, so that running out of events fails while nothing is enqueued.
-    let event = Some(stream.take_event()?);
+    let mut event = stream.take_event()?;
+    event.ends_a_plain_copy = author == Author::Copier && waited.is_empty();
     let mut stamper = Stamper {
         stream,
         touched,
         author,
         waited,
-        event,
+        event: Some(event),
     };
     let outcome = enqueue(&Submission {
         stream,

@@ -215,7 +215,7 @@ impl Stream {
         let newest = timeline.newest();
         // SAFETY: the stream is alive.
         let query = || unsafe { scope.driver.cuStreamQuery(self.as_raw()) };
-        if !self.core.context().spins || outlast(SHORT_WAIT, query) {
+        if !self.core.context().spins || outlast(SHORT_WAIT, query).is_some() {
             self.core.synchronize()?;
         } else {
             self.fence()?.wait()?;

@@ -67,8 +67,8 @@ impl Timestamp {
         }
         let scope = self.context.enter()?;
         let (start, end, mut millis) = (earlier.event.0, self.event.0, 0.0_f32);
-        wait_for_event(&self.context, start)?;
-        wait_for_event(&self.context, end)?;
+        wait_for_event(&self.context, start, || false)?;
+        wait_for_event(&self.context, end, || false)?;
         // SAFETY: both events are alive, and the pointer is to a live local.
         unsafe { call!(scope.driver, cuEventElapsedTime(&mut millis, start, end)) }?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())

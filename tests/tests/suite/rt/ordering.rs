@@ -1,9 +1,10 @@
 //! What each allocation remembers, and so what later work and host views wait for.
 
 use anyhow::Result;
+use cuda_copy_tests::kernels::ADD_U32;
 use cuda_copy_tests::raw::check;
 use cuda_copy_tests::{Env, register};
-use cuda_rt::{Buffer, Space, Stream};
+use cuda_rt::{Buffer, Fence, Space, Stream};
 
 use super::support::*;
 
@@ -178,6 +179,29 @@ fn host_views_wait_alike_on_every_profile(_: &Env) -> Result<()> {
     on_every_profile(a_host_view_waits_only_for_its_own_allocation)
 }
 
+/// The driver's wait is what prints a kernel's output.
+fn only_a_copy_with_nothing_before_it_passes_by_a_query_alone(env: &Env) -> Result<()> {
+    let ([stream, other], sim) = (streams(env), env.expect_sim());
+    let kernel = suite_kernel(&env.device(), ADD_U32)?;
+    let (mut src, mut dst) = (
+        filled(&stream, Space::Device, 1)?,
+        filled(&stream, Space::Device, 0)?,
+    );
+    let waits_to_pass = |fence: Fence| -> Result<u64> {
+        let before = sim.calls_to("cuEventSynchronize");
+        while !fence.is_ready()? {}
+        Ok(sim.calls_to("cuEventSynchronize") - before)
+    };
+    stream.synchronize()?;
+    assert_eq!(waits_to_pass(stream.copy(&mut dst, &src)?)?, 0);
+    assert_eq!(waits_to_pass(add(&stream, &kernel, &mut src, &dst, 1)?)?, 1);
+    for launcher in [&stream, &other] {
+        add(launcher, &kernel, &mut src, &dst, 1)?;
+        assert_eq!(waits_to_pass(stream.copy(&mut dst, &src)?)?, 1);
+    }
+    holds_only(&stream, &dst, 3)
+}
+
 register! {
     both: [threads_that_read_on_one_stream_leave_the_newest_stamp],
     held: [
@@ -188,5 +212,9 @@ register! {
         a_fence_keeps_its_event_until_its_last_clone_goes,
         a_host_view_waits_only_for_its_own_allocation,
     ],
-    sim: [a_buffer_read_on_many_streams_keeps_few_events, host_views_wait_alike_on_every_profile],
+    sim: [
+        a_buffer_read_on_many_streams_keeps_few_events,
+        host_views_wait_alike_on_every_profile,
+        only_a_copy_with_nothing_before_it_passes_by_a_query_alone,
+    ],
 }
