@@ -117,6 +117,7 @@ impl StreamCore {
                 // SAFETY: the stream is alive, and the mark owns its event.
                 unsafe { enqueue!(alone: self, driver, cuStreamWaitEvent(self.raw(), event, 0)) }?;
                 lock(&self.awaited)[slot] = (mark.stream(), mark.seq());
+                self.track.timeline.skip();
             }
         }
         Ok(())

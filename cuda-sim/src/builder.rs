@@ -9,7 +9,8 @@ use crate::{Profile, Sim};
 #[non_exhaustive]
 pub enum Schedule {
     /// As late as the API allows: only when the host waits for it, or for something that needs it.
-    /// Once 128 streams exist or have work left, making another runs the work of the destroyed ones.
+    /// Once 128 streams exist or have work left, making another runs the work of the destroyed ones,
+    /// and what that needs. A race with that work may then go unreported.
     #[default]
     Late,
     /// In a legal order, and at moments, that the seed chooses.

@@ -38,7 +38,7 @@ pub fn copy_and_wait<'a, T: Pod>(
     };
     let copied = stream.copy(dst, src)?;
     meanwhile();
-    // The wait for a kernel has a slow end, which the copy hides. Its own can then be a quick one.
+    // The driver's wait after a kernel is slow. Here it overlaps the copy, which a query then settles.
     written.wait()?;
     copied.wait()
 }

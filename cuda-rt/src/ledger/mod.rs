@@ -52,6 +52,11 @@ impl Timeline {
         Ok(*recorded)
     }
 
+    /// Numbers work that has no point of its own, so that the next point is not taken to follow the last directly.
+    pub(crate) fn skip(&self) {
+        *lock(&self.recorded) += 1;
+    }
+
     pub(crate) fn newest(&self) -> u64 {
         *lock(&self.recorded)
     }

@@ -45,7 +45,7 @@ pub(crate) fn fenced<A: AsRef<Allocation>, E: From<Error>>(
 
     // Taken first, so that running out of events fails while nothing is enqueued.
     let mut event = stream.take_event()?;
-    event.ends_a_plain_copy = author == Author::Copier && waited.is_empty();
+    event.ends_our_copy = author == Author::Copier && stream.core().owned;
     let mut stamper = Stamper {
         stream,
         touched,

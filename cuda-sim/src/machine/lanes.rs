@@ -15,7 +15,7 @@ use crate::hold::Gate;
 const LAUNCH_QUEUE: usize = 1021;
 
 /// Past this many lanes, one is reused even if the host never saw it finish. That can hide a race
-/// between its two streams, and it keeps clocks short.
+/// with its earlier stream, and it keeps clocks short.
 const MANY_LANES: usize = 128;
 
 /// A graph may run it many times.

@@ -199,6 +199,9 @@ fn only_a_copy_with_nothing_before_it_passes_by_a_query_alone(env: &Env) -> Resu
         add(launcher, &kernel, &mut src, &dst, 1)?;
         assert_eq!(waits_to_pass(stream.copy(&mut dst, &src)?)?, 1);
     }
+    let mut apart = filled(&other, Space::Device, 0)?;
+    stream.wait_for(&add(&other, &kernel, &mut apart, &src, 1)?)?;
+    assert_eq!(waits_to_pass(stream.copy(&mut dst, &src)?)?, 1);
     holds_only(&stream, &dst, 3)
 }
 
