@@ -9,7 +9,6 @@ use super::Route;
 use crate::error::invalid;
 use crate::ledger::Mode;
 use crate::memory::resolve;
-use crate::operation::Author;
 use crate::stream_lock::enqueue;
 use crate::{Buffer, Fence, Result, Slice, SliceMut, Space, Stream};
 
@@ -62,9 +61,7 @@ impl Stream {
             return Ok(Fence::default());
         }
         // SAFETY: the copy is the one that `transfer` returned, and `dst` is exclusive.
-        operation.submit_by(Author::Copier, |submission| unsafe {
-            submission.copy(route, &[copy])
-        })
+        operation.submit_copies(|submission| unsafe { submission.copy(route, &[copy]) })
     }
 
     /// As [`copy`](Self::copy), and blocks until the copy is complete.

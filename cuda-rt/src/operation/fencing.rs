@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Fence, Result, Space, Stream};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Author {
     Us,
-    /// Ours, and it runs no kernel.
+    /// Ours, and it only copies, so it prints nothing.
     Copier,
     User,
 }

@@ -145,6 +145,17 @@ impl<'a> Operation<'a> {
         self.submit_by(Author::Us, enqueue)
     }
 
+    /// As [`submit`](Self::submit), for a closure that only enqueues copies, by the driver or by a kernel
+    /// that prints nothing.
+    #[doc(hidden)]
+    #[inline]
+    pub fn submit_copies(
+        self,
+        enqueue: impl FnOnce(&Submission<'_>) -> Result<()>,
+    ) -> Result<Fence> {
+        self.submit_by(Author::Copier, enqueue)
+    }
+
     #[inline]
     pub(crate) fn submit_by<E: From<Error>>(
         mut self,
