@@ -83,6 +83,16 @@ fn a_soak_ends_with_right_bytes_and_flat_memory(env: &Env) -> Result<()> {
         }
         history.push([reserved, if seconds > 0 { resident_bytes()? } else { 0 }]);
     }
+    drop((server, machine));
+    if let Some(sim) = env.sim() {
+        sim.run_queued();
+    }
+    // A pool keeps what it has needed at the worst moment so far. None of that may be stuck in it.
+    for pool in &pools {
+        pool.trim()?;
+        let usage = pool.usage()?;
+        ensure!(usage.reserved == 0, "after a trim: {usage:?}");
+    }
     let (early, late) = history.split_at(history.len() / 2);
     for (index, name) in ["the pools", "the process"]
         .into_iter()
