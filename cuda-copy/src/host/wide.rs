@@ -1,4 +1,4 @@
-//! The wide copy: twice the speed of `memcpy` on data that is not in the cache.
+//! For data that is not in the cache: the wide copy, at twice the speed of `memcpy`, and prefetching.
 
 /// Copies `src` to `dst`, which is as long, with stores that bypass the cache. `EVICT` also
 /// moves what was read from the core's own cache to the shared one, where the CPU can.
