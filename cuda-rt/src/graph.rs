@@ -188,7 +188,7 @@ impl Stream {
                 "a buffer of the graph is lent to another library: end the loan first"
             ));
         }
-        fenced(self, &graph.named, Author::Us, |submission| {
+        fenced(self, &graph.named, Author::UsForUser, |submission| {
             let (executable, stream) = (graph.executable.raw.0, submission.as_raw());
             // SAFETY: the graph keeps all that its work uses, and this operation fences it. The guard of
             // its own ledger keeps other threads from the driver's object, which is not thread-safe.

@@ -71,7 +71,7 @@ impl Queue {
             true,
         );
         // SAFETY: the operation names the table, whose one segment is empty.
-        let fence = operation.submit_copies(|submission| unsafe { gather.enqueue(submission) })?;
+        let fence = operation.submit_ours(|submission| unsafe { gather.enqueue(submission) })?;
         self.link().note_kernel(&kernel);
         fence.wait()
     }

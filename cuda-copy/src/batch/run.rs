@@ -84,7 +84,7 @@ impl Queue {
         );
         // SAFETY: the caller's terms. The segments and the driver's part make up its copies, and there
         // are segments only if the route is addressable.
-        let fence = operation.submit_copies(|submission| unsafe {
+        let fence = operation.submit_ours(|submission| unsafe {
             gather.iter().try_for_each(|it| it.enqueue(submission))?;
             match &plan.for_driver[..] {
                 [] => Ok(()),

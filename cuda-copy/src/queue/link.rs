@@ -178,7 +178,7 @@ impl Queue {
         // SAFETY: the operation names the table and both ends, which the device can address. The segments
         // are disjoint, and `dst` is exclusive.
         operation
-            .submit_copies(|submission| unsafe { gather.enqueue(submission) })
+            .submit_ours(|submission| unsafe { gather.enqueue(submission) })
             .map(Some)
     }
 }

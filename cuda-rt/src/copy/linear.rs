@@ -61,7 +61,7 @@ impl Stream {
             return Ok(Fence::default());
         }
         // SAFETY: the copy is the one that `transfer` returned, and `dst` is exclusive.
-        operation.submit_copies(|submission| unsafe { submission.copy(route, &[copy]) })
+        operation.submit_ours(|submission| unsafe { submission.copy(route, &[copy]) })
     }
 
     /// As [`copy`](Self::copy), and blocks until the copy is complete.

@@ -23,8 +23,8 @@ pub(crate) struct Track {
 pub(crate) struct Event {
     track: Arc<Track>,
     raw: Handle<CUevent>,
-    /// Whether it is for the end of a copy, on a stream that we made.
-    pub(crate) ends_our_copy: bool,
+    /// Whether it is for the end of work that is ours or cuBLAS's, on a stream that we made.
+    pub(crate) ends_our_work: bool,
 }
 
 impl Event {
@@ -33,7 +33,7 @@ impl Event {
         Ok(Self {
             raw: track.context.take_event()?,
             track: track.clone(),
-            ends_our_copy: false,
+            ends_our_work: false,
         })
     }
 
@@ -78,7 +78,7 @@ impl Mark {
         Event {
             track,
             raw,
-            ends_our_copy: false,
+            ends_our_work: false,
         }
         .recorded_as(1)
     }
@@ -98,10 +98,11 @@ impl Mark {
     }
 
     /// Whether a query that has succeeded can do without the driver's wait, which adds 4% to a small
-    /// transfer. Only the wait is promised to print what kernels have written, so none may lie between
-    /// the last point that passed and this one. compute-sanitizer counts only the wait as ordering.
+    /// transfer, and more to a kernel. Only the wait is promised to print what kernels have written, so none
+    /// of a user's may lie between the last point that passed and this one. compute-sanitizer counts only
+    /// the wait as ordering.
     fn query_suffices(&self) -> bool {
-        self.0.0.ends_our_copy
+        self.0.0.ends_our_work
             && self.timeline().has_reached(self.seq() - 1)
             && !process::is_sanitized()
     }

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::{Argument, Arguments, Kernel, LaunchConfig};
 use crate::memory::Recorder;
+use crate::operation::Author;
 use crate::stream_lock::enqueue;
 use crate::{Error, ErrorKind, Fence, Result, Stream, Submission};
 
@@ -74,7 +75,9 @@ impl Stream {
             .map_err(|error| failed(error, kernel, &config))?;
         collected.finish(|operation, parameters| {
             // SAFETY: the caller's terms, and the device is checked.
-            operation.submit_ours(|it| unsafe { it.start(kernel, &config, parameters) })
+            operation.submit_by(Author::UsForUser, |it| unsafe {
+                it.start(kernel, &config, parameters)
+            })
         })
     }
 }

@@ -13,8 +13,8 @@ use crate::{Error, ErrorKind, Fence, Result, Space, Stream};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Author {
     Us,
-    /// Ours, and it only copies, so it prints nothing.
-    Copier,
+    /// Ours, but the work has a user's kernels, which may print.
+    UsForUser,
     User,
 }
 
@@ -45,7 +45,7 @@ pub(crate) fn fenced<A: AsRef<Allocation>, E: From<Error>>(
 
     // Taken first, so that running out of events fails while nothing is enqueued.
     let mut event = stream.take_event()?;
-    event.ends_our_copy = author == Author::Copier && stream.core().owned;
+    event.ends_our_work = author == Author::Us && stream.core().owned;
     let mut stamper = Stamper {
         stream,
         touched,

@@ -136,24 +136,11 @@ impl<'a> Operation<'a> {
         self.submit_by(Author::User, enqueue)
     }
 
-    /// As [`submit`](Self::submit), for a closure that only enqueues.
-    #[inline]
-    pub(crate) fn submit_ours(
-        self,
-        enqueue: impl FnOnce(&Submission<'_>) -> Result<()>,
-    ) -> Result<Fence> {
-        self.submit_by(Author::Us, enqueue)
-    }
-
-    /// As [`submit`](Self::submit), for a closure that only enqueues copies, by the driver or by a kernel
-    /// that prints nothing.
+    /// As [`submit`](Self::submit), for a closure that only enqueues, and no kernel that prints.
     #[doc(hidden)]
     #[inline]
-    pub fn submit_copies(
-        self,
-        enqueue: impl FnOnce(&Submission<'_>) -> Result<()>,
-    ) -> Result<Fence> {
-        self.submit_by(Author::Copier, enqueue)
+    pub fn submit_ours(self, enqueue: impl FnOnce(&Submission<'_>) -> Result<()>) -> Result<Fence> {
+        self.submit_by(Author::Us, enqueue)
     }
 
     #[inline]

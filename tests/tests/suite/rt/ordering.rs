@@ -180,7 +180,7 @@ fn host_views_wait_alike_on_every_profile(_: &Env) -> Result<()> {
 }
 
 /// The driver's wait is what prints a kernel's output.
-fn only_a_copy_with_nothing_before_it_passes_by_a_query_alone(env: &Env) -> Result<()> {
+fn only_our_own_work_passes_by_a_query_alone(env: &Env) -> Result<()> {
     let ([stream, other], sim) = (streams(env), env.expect_sim());
     let kernel = suite_kernel(&env.device(), ADD_U32)?;
     let (mut src, mut dst) = (
@@ -195,6 +195,12 @@ fn only_a_copy_with_nothing_before_it_passes_by_a_query_alone(env: &Env) -> Resu
     stream.synchronize()?;
     assert_eq!(waits_to_pass(stream.copy(&mut dst, &src)?)?, 0);
     assert_eq!(waits_to_pass(add(&stream, &kernel, &mut src, &dst, 1)?)?, 1);
+    let (graph, _) = stream.capture(|it| add(it, &kernel, &mut src, &dst, 1))?;
+    assert_eq!(waits_to_pass(stream.replay(&graph)?)?, 1);
+    let theirs = stream
+        .operation()
+        .submit(|_| cuda_rt::Result::<()>::Ok(()))?;
+    assert_eq!(waits_to_pass(theirs)?, 1);
     for launcher in [&stream, &other] {
         add(launcher, &kernel, &mut src, &dst, 1)?;
         assert_eq!(waits_to_pass(stream.copy(&mut dst, &src)?)?, 1);
@@ -218,6 +224,6 @@ register! {
     sim: [
         a_buffer_read_on_many_streams_keeps_few_events,
         host_views_wait_alike_on_every_profile,
-        only_a_copy_with_nothing_before_it_passes_by_a_query_alone,
+        only_our_own_work_passes_by_a_query_alone,
     ],
 }
