@@ -5,6 +5,7 @@
 //! worker is busy, or when it is made from a worker.
 
 use std::any::Any;
+use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, LockResult, PoisonError};
@@ -72,20 +73,35 @@ impl Job {
     }
 }
 
+/// On cache lines of its own, so that the threads which poll it are not disturbed by a neighbour's writes.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+impl<T> Deref for Apart<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Board {
-    jobs: RwLock<Vec<Arc<Job>>>,
+    jobs: Apart<RwLock<Vec<Arc<Job>>>>,
     /// Counts the jobs ever posted.
-    posted: AtomicU64,
+    posted: Apart<AtomicU64>,
     /// The microseconds for which a worker spins before it sleeps. Nothing is ordered by it.
-    spin: std::sync::atomic::AtomicU64,
+    spin: Apart<std::sync::atomic::AtomicU64>,
     /// Sleeping workers, with their numbers.
     asleep: Mutex<Vec<(usize, Thread)>>,
 }
 
 impl Board {
     pub(super) fn spin_for(&self, time: Duration) {
-        self.spin.store(time.as_micros() as u64, Relaxed);
+        if self.spin() != time {
+            self.spin.store(time.as_micros() as u64, Relaxed);
+        }
     }
 
     fn spin(&self) -> Duration {

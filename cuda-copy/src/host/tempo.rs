@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// A transfer that starts within this time of the last work on a large one is part of a run.
-const RUN: Duration = Duration::from_micros(250);
+/// A transfer that starts within this time of the last work on a large one is part of a run. That
+/// covers the wait for a large batch, and the planning of the next.
+const RUN: Duration = Duration::from_micros(500);
 /// Sleeping workers would come too late to help with a copy of less.
 const WORTH_WAKING: usize = 2 << 20;
 /// From this size, the link may keep the workers waiting between chunks.
