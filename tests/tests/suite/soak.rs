@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use cuda_copy::Queue;
+use cuda_copy_tests::raw::{Primary, check};
 use cuda_copy_tests::threads::block_on;
 use cuda_copy_tests::{Env, register};
 use fastrand::Rng;
@@ -84,9 +85,9 @@ fn a_soak_ends_with_right_bytes_and_flat_memory(env: &Env) -> Result<()> {
         history.push([reserved, if seconds > 0 { resident_bytes()? } else { 0 }]);
     }
     drop((server, machine));
-    if let Some(sim) = env.sim() {
-        sim.run_queued();
-    }
+    // The dropped queues may have work left, and a trim spares its memory.
+    // SAFETY: the call takes no arguments.
+    Primary::retain(env.libraries())?.with(|driver| check(unsafe { driver.cuCtxSynchronize() }))?;
     // A pool keeps what it has needed at the worst moment so far. None of that may be stuck in it.
     for pool in &pools {
         pool.trim()?;
