@@ -15,6 +15,9 @@ pub enum Schedule {
     Late,
     /// In a legal order, and at moments, that the seed chooses.
     Random,
+    /// As on a GPU that keeps up with the host: whatever can run has run before the next call.
+    /// It finds code that counts on work being unfinished.
+    Early,
 }
 
 /// Sets up a [`Sim`]. Made by [`Sim::builder`].

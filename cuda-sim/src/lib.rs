@@ -21,7 +21,7 @@
 //!
 //! # It is an adversary
 //!
-//! Queued work runs as late as the API allows, or in a seeded random order ([`Schedule`]). New
+//! Queued work runs as late as the API allows, unless you choose another [`Schedule`]. New
 //! memory holds junk, addresses and handles come back at once, and a query says "not ready" a few
 //! times before it says "ready". Calls that hold the host on a GPU do so here, and calls that return
 //! early there do too. It can play other machines ([`Profile`]) and fail any call ([`Failure`]).

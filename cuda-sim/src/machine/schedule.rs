@@ -21,7 +21,10 @@ enum Obstacle {
 impl State {
     /// How many times a query of new work is answered "not ready" before that work runs.
     pub fn draw_stalls(&mut self) -> u8 {
-        self.rng.u8(0..=3)
+        match self.settings.schedule {
+            Schedule::Early => 0,
+            _ => self.rng.u8(0..=3),
+        }
     }
 
     fn is_satisfied(&self, wait: ValueWait) -> bool {
@@ -77,8 +80,16 @@ impl State {
         run.finish();
     }
 
+    /// Runs what the schedule has run since the last call.
+    pub fn catch_up(&mut self) {
+        match self.settings.schedule {
+            Schedule::Early => self.run_unblocked(),
+            _ => self.drift(),
+        }
+    }
+
     /// On the random schedule, runs some work that nobody has asked for.
-    pub fn drift(&mut self) {
+    fn drift(&mut self) {
         if self.settings.schedule == Schedule::Random && !self.lanes.is_empty() {
             // A program makes several calls for each operation, so most must run nothing, or no
             // queue would ever build up.

@@ -15,28 +15,30 @@ pub struct Env {
     device: OnceLock<Device>,
     platform: Platform,
     machine: Machine,
+    holding: bool,
 }
 
 #[derive(Debug)]
 enum Machine {
     Sim(Sim),
-    Gpu { gpu: &'static Gpu, holding: bool },
+    Gpu(&'static Gpu),
 }
 
 impl Env {
-    pub(super) fn on_sim(sim: Sim) -> Self {
-        Self::new(sim.platform(), Machine::Sim(sim))
+    pub(super) fn on_sim(sim: Sim, holding: bool) -> Self {
+        Self::new(sim.platform(), Machine::Sim(sim), holding)
     }
 
     pub(super) fn on_gpu(gpu: &'static Gpu, platform: Platform, holding: bool) -> Self {
-        Self::new(platform, Machine::Gpu { gpu, holding })
+        Self::new(platform, Machine::Gpu(gpu), holding)
     }
 
-    fn new(platform: Platform, machine: Machine) -> Self {
+    fn new(platform: Platform, machine: Machine, holding: bool) -> Self {
         Self {
             device: OnceLock::new(),
             platform,
             machine,
+            holding,
         }
     }
 
@@ -44,7 +46,7 @@ impl Env {
     pub(super) fn into_sim(self) -> Option<Sim> {
         match self.machine {
             Machine::Sim(sim) => Some(sim),
-            Machine::Gpu { .. } => None,
+            Machine::Gpu(_) => None,
         }
     }
 
@@ -72,7 +74,7 @@ impl Env {
     pub fn sim(&self) -> Option<&Sim> {
         match &self.machine {
             Machine::Sim(sim) => Some(sim),
-            Machine::Gpu { .. } => None,
+            Machine::Gpu(_) => None,
         }
     }
 
@@ -86,10 +88,10 @@ impl Env {
         self.sim().expect("the test is registered under `sim`")
     }
 
-    /// Whether holds hold. They do not in the warm-up pass of a `held` test on a GPU, so only
+    /// Whether holds hold. They do not in one pass of each `held` test, so only
     /// assert that work is unfinished when this is true.
     pub fn is_holding(&self) -> bool {
-        !matches!(self.machine, Machine::Gpu { holding: false, .. })
+        self.holding
     }
 
     /// Keeps work that is enqueued on `stream` from now on from starting, until the hold is
@@ -105,10 +107,11 @@ impl Env {
     /// Like [`Env::hold`], for a live stream of device 0 that was made by raw calls.
     pub fn hold_raw(&self, stream: CUstream) -> Hold {
         let (sim, _gate) = match &self.machine {
+            _ if !self.holding => (None, None),
             Machine::Sim(sim) => (Some(sim.hold_raw(stream)), None),
-            Machine::Gpu { gpu, holding } => (
+            Machine::Gpu(gpu) => (
                 None,
-                holding.then(|| gpu.hold(stream).expect("the stream can be held")),
+                Some(gpu.hold(stream).expect("the stream can be held")),
             ),
         };
         Hold { sim, _gate }

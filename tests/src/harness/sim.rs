@@ -11,12 +11,19 @@ use crate::kernels;
 pub(super) fn run(test: &Test) -> Result<()> {
     let schedules: &[Schedule] = match test.kind {
         Kind::Sim => &[Schedule::Late],
-        _ => &[Schedule::Late, Schedule::Random],
+        Kind::Long => &[Schedule::Late, Schedule::Random],
+        _ => &[Schedule::Late, Schedule::Random, Schedule::Early],
     };
     for &schedule in schedules {
         // Printed first, so that it precedes a panic's message too.
         println!("on the simulator, schedule {schedule:?}");
-        simulate(Sim::builder().schedule(schedule).build(), test.body)?;
+        // As in the warm-up pass on a GPU.
+        let holding = (test.kind, schedule) != (Kind::Held, Schedule::Early);
+        judge(
+            Sim::builder().schedule(schedule).build(),
+            holding,
+            test.body,
+        )?;
     }
     Ok(())
 }
@@ -24,8 +31,12 @@ pub(super) fn run(test: &Test) -> Result<()> {
 /// Runs `body` on `sim` as the harness would: with the test kernels registered, and failing on any
 /// report that `body` has not taken. This is how a `sim` test tries another profile.
 pub fn simulate(sim: Sim, body: impl FnOnce(&Env) -> Result<()>) -> Result<()> {
+    judge(sim, true, body)
+}
+
+fn judge(sim: Sim, holding: bool, body: impl FnOnce(&Env) -> Result<()>) -> Result<()> {
     kernels::register(&sim);
-    let env = Env::on_sim(sim);
+    let env = Env::on_sim(sim, holding);
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(&env)));
 
     // Work that is still queued is judged only when it runs.

@@ -140,7 +140,7 @@ fn run_alone(env: &Env, machine: world::Machine, program: &Program) -> Result<()
 fn random_programs_match_the_model_on_every_profile(_: &Env) -> Result<()> {
     let machines = (
         select([Profile::ALL, &[Profile::Pascal]].concat()),
-        select(&[Schedule::Late, Schedule::Random][..]),
+        select(&[Schedule::Late, Schedule::Random, Schedule::Early][..]),
         any::<u32>().no_shrink(),
     );
     let unreached = RefCell::new([ROUTES, &["the gather/scatter kernel"]].concat());

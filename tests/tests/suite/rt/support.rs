@@ -22,7 +22,7 @@ pub fn streams<const N: usize>(env: &Env) -> [Stream; N] {
     std::array::from_fn(|_| Stream::new(&env.device()).expect("a stream can be made"))
 }
 
-/// Runs `body` on `profile`, under both schedules.
+/// Runs `body` on `profile`, under the late and the random schedule.
 pub fn on_profile(profile: Profile, body: impl Fn(&Env) -> Result<()>) -> Result<()> {
     [Schedule::Late, Schedule::Random]
         .into_iter()

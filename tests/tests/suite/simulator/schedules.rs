@@ -1,4 +1,4 @@
-//! When work runs: the two schedules, queries, holds, and the calls that wait.
+//! When work runs: the schedules, queries, holds, and the calls that wait.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -29,6 +29,24 @@ fn late_work_runs_only_when_a_wait_needs_it(env: &Env) -> Result<()> {
         .count();
     assert!(refusals <= 3);
     assert_eq!(load::<u8>(flags, 3), [0, 1, 0]);
+    Ok(())
+}
+
+fn early_work_has_run_by_the_next_call_unless_it_is_held(_: &Env) -> Result<()> {
+    let rig = Rig::on(&Sim::builder().schedule(Schedule::Early).build())?;
+    let (free, held, event) = (rig.stream(), rig.stream(), rig.event());
+    let flags = rig.pinned(&[0_u8; 2]);
+    let hold = rig.sim().hold_raw(held);
+    ok!(rig, cuMemsetD8Async(flags + 1, 1, 1, held));
+    for round in 1..=20 {
+        ok!(rig, cuMemsetD8Async(flags, round, 1, free));
+        ok!(rig, cuEventRecord(event, free));
+        assert_eq!(load::<u8>(flags, 2), [round, 0]);
+        ok!(rig, cuEventQuery(event));
+    }
+    drop(hold);
+    ok!(rig, cuStreamQuery(free));
+    assert_eq!(load::<u8>(flags, 2), [20, 1]);
     Ok(())
 }
 
@@ -170,6 +188,7 @@ fn the_holder_may_wait_if_it_says_so(env: &Env) -> Result<()> {
 register! {
     sim: [
         late_work_runs_only_when_a_wait_needs_it,
+        early_work_has_run_by_the_next_call_unless_it_is_held,
         a_random_schedule_is_legal_repeatable_and_differs_by_seed,
         a_full_launch_queue_makes_the_host_wait_for_the_oldest,
         calls_that_hold_the_host_on_a_gpu_wait_for_a_held_stream,
