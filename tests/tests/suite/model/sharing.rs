@@ -3,6 +3,8 @@
 use anyhow::Result;
 use cuda_copy::raw::check;
 use cuda_copy::{Buffer, Error, Loan, Stream};
+use cuda_rt::raw::alone_on;
+use cuda_sys::driver::Driver;
 
 use super::lifetime::LARGE;
 use super::turn::{Turn, noise, pick, span};
@@ -38,9 +40,10 @@ fn scribble(turn: &mut Turn<'_>, theirs: &Stream, address: u64) -> Result<()> {
     if !range.is_empty() {
         let (start, len) = (address + range.start as u64, range.len());
         // SAFETY: the range is within the loan.
-        let memset = |it: &cuda_sys::driver::Driver| unsafe {
-            it.cuMemsetD8Async(start, value, len, theirs.as_raw())
-        };
+        let memset =
+            |it: &Driver| unsafe { it.cuMemsetD8Async(start, value, len, theirs.as_raw()) };
+        // Another thread may be replaying a graph on that stream, which a raw call must not overlap.
+        let memset = |it: &Driver| alone_on(theirs, || memset(it));
         // The sweep knows its failures by the call's name, which a raw one lacks.
         if theirs
             .device()
