@@ -77,11 +77,12 @@ mod x86 {
         };
         let mut at = start;
         while end - at >= GROUP {
+            // What lies past the end may be another column, or another thread's share.
+            let ahead = GROUP.min(end - at - GROUP);
             for offset in (at..at + PAGE).step_by(2 * LINE) {
                 for page in [offset, offset + PAGE, offset + 2 * PAGE, offset + 3 * PAGE] {
-                    // A prefetch past the end is harmless: it never faults.
-                    _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + GROUP).cast());
-                    _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + GROUP + LINE).cast());
+                    _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + ahead).cast());
+                    _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + ahead + LINE).cast());
                     line(page);
                     line(page + LINE);
                 }
