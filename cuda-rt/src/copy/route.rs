@@ -13,8 +13,8 @@ use crate::{Device, ErrorKind, Operation, Result, Slice, SliceMut, Space, Submis
 
 /// Longer batches are split: one driver has crashed near 50,000 entries.
 const LONGEST_BATCH: usize = 8192;
-/// Up to this size, an upload is a microsecond quicker to enqueue if its source may be read early.
-const SMALL_UPLOAD: usize = 16 << 10;
+/// Below this size, an upload can be a microsecond quicker if its source may be read early.
+const SMALL_UPLOAD: usize = 32 << 10;
 
 /// One copy between raw addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -263,7 +263,7 @@ impl Submission<'_> {
         });
         // Only a settled source may be read out of stream order, and no other upload comes here.
         let may_read_early =
-            route.is_upload() && matches!(sizes[..], [size] if size <= SMALL_UPLOAD);
+            route.is_upload() && matches!(sizes[..], [size] if size < SMALL_UPLOAD);
         let mut attributes = CUmemcpyAttributes {
             srcAccessOrder: if may_read_early {
                 CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY

@@ -181,23 +181,26 @@ fn fills_and_copies_reach_past_4_gib(env: &Env) -> Result<()> {
 /// Only a source with no write pending may be read out of stream order.
 fn a_small_upload_waits_for_the_write_to_its_source_and_for_earlier_reads(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let (old, new) = (words(256, 1), words(256, 2));
-    let (mut device, mut pinned) = (
-        upload(&stream, Space::Device, &old)?,
-        upload(&stream, Space::Pinned, &new)?,
-    );
-    let (settled, mut back) = (
-        upload(&stream, Space::Pinned, &new)?,
-        upload(&stream, Space::Device, &new)?,
-    );
-    stream.synchronize()?;
-    let hold = env.hold(&stream);
-    stream.copy(&mut pinned, &device)?;
-    stream.copy(&mut back, &pinned)?;
-    stream.copy(&mut device, &settled)?;
-    drop(hold);
-    holds(&stream, &back, &old)?;
-    holds(&stream, &device, &new)
+    for len in [256, 6000] {
+        let (old, new) = (words(len, 1), words(len, 2));
+        let (mut device, mut pinned) = (
+            upload(&stream, Space::Device, &old)?,
+            upload(&stream, Space::Pinned, &new)?,
+        );
+        let (settled, mut back) = (
+            upload(&stream, Space::Pinned, &new)?,
+            upload(&stream, Space::Device, &new)?,
+        );
+        stream.synchronize()?;
+        let hold = env.hold(&stream);
+        stream.copy(&mut pinned, &device)?;
+        stream.copy(&mut back, &pinned)?;
+        stream.copy(&mut device, &settled)?;
+        drop(hold);
+        holds(&stream, &back, &old)?;
+        holds(&stream, &device, &new)?;
+    }
+    Ok(())
 }
 
 /// On a real GPU, the batch call reads the end of such a fill too early.
