@@ -112,8 +112,14 @@ impl Staging {
 
     /// The size that every kept slot has at least.
     #[inline]
-    pub(crate) fn smallest_kept(&self) -> usize {
+    fn smallest_kept(&self) -> usize {
         self.largest_kept.min(SMALLEST_KEPT)
+    }
+
+    /// The nearest to `bytes` of the sizes between the smallest kept slot's and the largest's.
+    #[inline]
+    pub(crate) fn kept_size(&self, bytes: usize) -> usize {
+        bytes.clamp(self.smallest_kept(), self.largest_kept)
     }
 
     /// Forgets the slots that have passed, and returns the fence of each stream's next.
@@ -233,7 +239,7 @@ impl Staging {
                 state.kept_count += 1;
             }
         }
-        let size = (bytes.next_power_of_two()).clamp(self.smallest_kept(), self.largest_kept);
+        let size = self.kept_size(bytes.next_power_of_two());
         // If there is no room for this, there may be for a slot of the exact size.
         unless_out_of_memory(self.slot(len, None).allocate(stream, size, false))
     }

@@ -23,7 +23,7 @@ const SMALLEST_SHARE: usize = 64 << 10;
 const WORTH_A_WORKER: usize = 512 << 10;
 
 /// A smaller transfer is likely to be in the cache, or wanted there.
-const WIDE_FROM: usize = 64 << 10;
+pub(crate) const WIDE_FROM: usize = 64 << 10;
 /// With this many workers the link is the limit, so the method is chosen to suit the link.
 const AMPLE_WORKERS: usize = 7;
 /// `memcpy` is slower for each thread, so it takes this many to stay ahead of the link.

@@ -5,7 +5,7 @@ use cuda_rt::{Buffer, Error, ErrorKind, Result, Slice, Stream};
 
 use super::{Queue, SMALLEST_CHUNK};
 use crate::holders::outwaiting;
-use crate::host::pages;
+use crate::host::{WIDE_FROM, pages};
 use crate::staging::{Slot, Staging, unless_out_of_memory};
 
 fn is_smallest<T>(len: usize, row: usize) -> bool {
@@ -106,9 +106,10 @@ impl Queue {
     /// latency. Where pinned memory is short it does not, since the pipeline makes do with less.
     #[inline]
     pub(super) fn stage_one_piece(&self, bytes: usize) -> Result<Option<Slot<'_, u8>>> {
+        let options = self.options();
         if bytes == 0
-            || bytes > self.0.staging.smallest_kept()
-            || bytes >= self.options().large_from
+            || bytes > self.0.staging.kept_size(options.largest_chunk())
+            || bytes >= options.large_from.min(WIDE_FROM)
             || self.stream().is_recording()
         {
             return Ok(None);

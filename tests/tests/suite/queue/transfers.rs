@@ -45,7 +45,9 @@ fn sizes_around_a_chunk_arrive_whole_in_every_space(env: &Env) -> Result<()> {
 
 fn sizes_around_the_default_thresholds_arrive_whole(env: &Env) -> Result<()> {
     let queue = Queue::new(&env.device())?;
-    for len in [MIB - 1, MIB, MIB + 1, 9 * MIB + 31] {
+    let thresholds = [16 << 10, 32 << 10, 64 << 10, 256 << 10, MIB];
+    let around = thresholds.into_iter().flat_map(|it| it - 1..=it + 1);
+    for len in around.chain([9 * MIB + 31]) {
         round_trip(&queue, Space::Device, len % 13, len)?;
     }
     Ok(())
