@@ -208,7 +208,9 @@ impl<'a> Scratch<'a> {
     /// Has `new` read an input from a copy of `old`'s in scratch memory.
     fn replace_input(&mut self, old: &Product, new: &mut Product, input: usize) -> Result<()> {
         let copy = self.stand_in(old, new, input)?;
-        self.moves.before.push(copy);
+        if old.mnk()[2] > 0 {
+            self.moves.before.push(copy);
+        }
         Ok(())
     }
 
@@ -238,8 +240,9 @@ impl<'a> Scratch<'a> {
     /// Gives an operand of `new` scratch memory, and returns the copy of `old`'s into that.
     fn stand_in(&mut self, old: &Product, new: &mut Product, operand: usize) -> Result<Move> {
         let (size, [length, lines]) = (new.operands[operand].size, new.stored(operand));
+        // cuBLAS wants a leading dimension of at least 1, also for the empty lines of an empty sum.
         let leading = match length {
-            ..=2 => length,
+            ..=2 => length.max(1),
             _ => (length.next_multiple_of(ALIGNMENT / size)).min(i32::MAX as u64),
         };
         let stride = (leading * lines).next_multiple_of(ALIGNMENT / size);

@@ -6,7 +6,7 @@ use cuda_copy_tests::{Env, register, simulate, skip};
 use cuda_sim::{Profile, Sim};
 
 use super::job::{Call, Job};
-use super::store::Spacing;
+use super::store::{Spacing, Store};
 use super::types::*;
 use crate::queue::support::{on, same};
 
@@ -409,6 +409,28 @@ fn no_input_counts_with_an_alpha_of_zero(_: &Env) -> Result<()> {
     )
 }
 
+/// Sums without terms, where a far operand sends others to scratch memory: the inputs' copies are empty.
+fn far_operands_of_empty_sums() -> Vec<Job> {
+    let mut jobs = Vec::new();
+    let few_lines = [[1, 5, 3], [5, 1, 3], [5, 5, 3]].map(|shape| (shape, 5 << 27));
+    let many_lines = [[1, 221, 3], [221, 1, 3]].map(|shape| (shape, 10_000_000));
+    for (shape, pitch) in few_lines.into_iter().chain(many_lines) {
+        for (far, layouts) in (0..3).flat_map(|far| (0..8).map(move |bits| (far, bits))) {
+            let mut job = Job::new(F16_F32, Call::Single, 2, shape);
+            for (index, store) in job.runs[0].iter_mut().enumerate() {
+                *store = Store::dense(2, store.shape, layouts >> index & 1 == 1);
+            }
+            job.alpha = 0.0;
+            jobs.extend(through(&[Call::Strided], spread(job, far, pitch)));
+        }
+    }
+    jobs
+}
+
+fn an_empty_sum_may_have_far_operands(_: &Env) -> Result<()> {
+    straddle(far_operands_of_empty_sums(), &[OF_CUDA_13_0], &[])
+}
+
 /// From 8 on, GELU changes no `f32`.
 pub fn add_and_apply_gelu(queue: &Queue) -> Result<()> {
     let (ones, mut c) = (
@@ -516,7 +538,12 @@ pub fn other_triggers() -> Vec<Job> {
 }
 
 fn each_trigger_is_exact_on_this_cublas(env: &Env) -> Result<()> {
-    let jobs = [triggers_of_algorithm_66(), other_triggers()].concat();
+    let jobs = [
+        triggers_of_algorithm_66(),
+        other_triggers(),
+        far_operands_of_empty_sums(),
+    ]
+    .concat();
     jobs.iter().try_for_each(|job| check(&env.device(), job))
 }
 
@@ -563,6 +590,7 @@ register! {
         a_vector_gets_its_bias,
         an_empty_sum_raises_no_exception,
         no_input_counts_with_an_alpha_of_zero,
+        an_empty_sum_may_have_far_operands,
         an_empty_sum_is_not_taken_for_one_of_algorithm_66,
         gelu_of_8_bit_floats_is_right_in_place,
         a_shared_input_is_read_within_its_bounds,
