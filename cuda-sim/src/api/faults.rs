@@ -180,9 +180,14 @@ impl Library {
             && matches!(gemm.beta, Scalar::Value(1.0))
             && gemm.fusion.to_addend == 0;
         let steps_far = algorithm.id == 11 && gemm.k > 8 && gemm.a.leading > 1 << 28;
+        let is_large =
+            |&(operand, span): &(Operand, u64)| span.next_multiple_of(operand.leading) >= REACH / 2;
+        let loses_epilogue = algorithm.id == 11
+            && (gemm.fusion.bias.is_some() || gemm.fusion.activation.is_some())
+            && spans(gemm).iter().any(is_large);
         (of_66.flatten().or(of_vector.flatten()))
             .or(reads_past.then_some(Flaw::IllegalAddress))
-            .or((spoils_gelu || steps_far).then_some(Flaw::WrongValues))
+            .or((spoils_gelu || steps_far || loses_epilogue).then_some(Flaw::WrongValues))
     }
 
     fn flaw_of_66(self, gemm: &Gemm, algorithm: Algorithm) -> Option<Flaw> {

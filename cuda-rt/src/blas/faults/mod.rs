@@ -36,6 +36,8 @@ pub(super) enum Fault {
     LargeCluster,
     /// As `FarLines`, for algorithms 11 and 35.
     FarStep,
+    /// Another algorithm than 11 is taken.
+    LostEpilogue,
     /// In this and the next two, the vectors become matrices of two lines in scratch memory.
     FarVector,
     LongVector,
@@ -117,6 +119,7 @@ impl Fault {
         Self::TensorMemory,
         Self::LargeCluster,
     ];
+    pub(super) const OF_ALGORITHM_11: [Self; 2] = [Self::FarStep, Self::LostEpilogue];
     pub(super) const OF_VECTORS: [Self; 3] = [Self::FarVector, Self::LongVector, Self::VectorBias];
 
     #[inline]
@@ -138,6 +141,10 @@ impl Fault {
             Self::TensorMemory | Self::LargeCluster => may_be_66,
             Self::FarVector => is_vector && (0..3).any(|it| product.extent(it) > REACH),
             Self::FarStep => (0..3).any(|it| has_far_steps(product, it)),
+            Self::LostEpilogue => {
+                epilogue > Epilogue::CUBLASLT_EPILOGUE_DEFAULT.0
+                    && (0..3).any(|it| product.extent(it) >= 1 << 30)
+            }
             Self::LongVector => is_vector && m.max(n) > 3_145_680 && !product.beta.is_zero(),
             Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
             Self::EmptySum => k == 0,

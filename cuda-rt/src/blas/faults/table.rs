@@ -1,4 +1,4 @@
-//! The faults that NVIDIA has published, in the calls and the modes that we use, and one that we have seen.
+//! The faults that NVIDIA has published, in the calls and the modes that we use, and those that we have seen.
 //!
 //! They are from the release notes of CUDA 12.0 to 13.4 update 2, and of cuBLAS's patches. Versions are
 //! cuBLAS's own: CUDA 13.0 update 2 has cuBLAS 13.1.0.
@@ -103,6 +103,14 @@ pub(super) const PUBLISHED: &[Published] = &[
         id: "seen with cuBLAS 13.1.0",
         what: "a matrix that spans over 2³¹ elements, in lines of millions, can give wrong values",
         fault: Some(FarStep),
+        since: ALWAYS,
+        fixes: &[],
+        cards: |_| true,
+    },
+    Published {
+        id: "seen with cuBLAS 13.1.0",
+        what: "a product with a matrix that spans 2³⁰ elements or more can lose its bias and activation",
+        fault: Some(LostEpilogue),
         since: ALWAYS,
         fixes: &[],
         cards: |_| true,

@@ -125,16 +125,17 @@ impl Chooser<'_> {
     /// `algorithm`, mended if need be, unless it would still meet a fault.
     fn vet(&self, algorithm: Algorithm) -> Result<Option<Algorithm>> {
         let threaten = |faults: &[Fault]| self.caller.faults.threaten(faults, self.piece);
-        if !threaten(&Fault::OF_ALGORITHM_66) && !threaten(&[Fault::FarStep]) {
+        if !threaten(&Fault::OF_ALGORITHM_66) && !threaten(&Fault::OF_ALGORITHM_11) {
             return Ok(Some(algorithm));
         }
-        let id = self.setting::<i32>(&algorithm, Config::CUBLASLT_ALGO_CONFIG_ID)?;
-        if id != 66 {
-            return Ok(
-                (![11, 35].contains(&id) || !threaten(&[Fault::FarStep])).then_some(algorithm)
-            );
+        let unless = |faults: &[Fault]| (!threaten(faults)).then_some(algorithm);
+        match self.setting::<i32>(&algorithm, Config::CUBLASLT_ALGO_CONFIG_ID)? {
+            11 => return Ok(unless(&Fault::OF_ALGORITHM_11)),
+            35 => return Ok(unless(&[Fault::FarStep])),
+            66 => {}
+            _ => return Ok(Some(algorithm)),
         }
-        let mut sound = (!threaten(&[Fault::FarLines, Fault::TensorMemory])).then_some(algorithm);
+        let mut sound = unless(&[Fault::FarLines, Fault::TensorMemory]);
         if let Some(algorithm) = sound.filter(|_| threaten(&[Fault::LargeCluster])) {
             sound = self.with_small_clusters(algorithm)?;
         }

@@ -28,7 +28,7 @@ pub struct Limits {
 enum Far {
     /// The next line is 2 GiB or more away.
     Line,
-    /// The last line is over 2³¹ elements away.
+    /// The last line is 2³⁰ or 2³¹ elements away, or a little more.
     End,
     Matrix,
 }
@@ -146,7 +146,7 @@ fn run(rng: &mut Rng, job: &Job, limits: Limits, far: Option<(usize, Far)>) -> [
     let far = far.map(|(it, kind)| {
         let (size, axis) = (sizes[it], if kind == Far::Matrix { 3 } else { axes[it][0] });
         let least = match kind {
-            Far::End => FAR.div_ceil(counts[axis].max(3) - 1),
+            Far::End => pick(rng, [FAR / 2, FAR]).div_ceil(counts[axis].max(3) - 1),
             Far::Matrix if size <= 2 && rng.bool() => FAR,
             // A leading dimension has 31 bits.
             _ => (FAR / size).min(FAR - 4096),

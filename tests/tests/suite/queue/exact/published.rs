@@ -300,6 +300,59 @@ fn few_rows_may_be_multiplied_by_lines_that_are_far_apart(_: &Env) -> Result<()>
     straddle(far_steps(), &[OF_CUDA_13_0], &[])
 }
 
+/// Few rows with a bias or a ReLU, where each operand in turn has 4 lines that span `extent` elements.
+fn large_matrices_with_an_epilogue(extent: usize) -> Vec<Job> {
+    let with = |operand| {
+        let job = spread(
+            Job::new(F32, Call::Fused, 2, [4, 16, 4]),
+            operand,
+            extent / 4,
+        );
+        let relu = Job {
+            activation: Some(Activation::Relu),
+            ..job.clone()
+        };
+        [
+            relu,
+            Job {
+                bias: Some(0),
+                ..job
+            },
+        ]
+    };
+    (0..3).flat_map(with).collect()
+}
+
+fn a_large_matrix_keeps_its_bias_and_activation(_: &Env) -> Result<()> {
+    let choices = |job| route(OF_CUDA_13_0, &job).map(|calls| calls[6]);
+    for job in large_matrices_with_an_epilogue(1 << 30) {
+        assert!(choices(job)? > 0, "no algorithm was looked at");
+    }
+    for job in large_matrices_with_an_epilogue((1 << 30) - 32) {
+        assert_eq!(choices(job)?, 0);
+    }
+    Ok(())
+}
+
+/// A layer of 4 GiB with no gaps. Its inputs are ones, and its bias is -1.
+fn a_dense_layer_of_a_billion_weights_keeps_its_bias(env: &Env) -> Result<()> {
+    let (queue, [k, n]) = (Queue::new(&env.device())?, [1 << 12, 1 << 18]);
+    let (mut ones, mut y) = (queue.alloc::<f32>(k * n)?, queue.alloc::<f32>(2 * n)?);
+    queue.fill(&mut ones, 1.0)?;
+    let bias = queue.upload(&vec![-1.0; n])?;
+    let (x, weights) = (ones.slice(..2 * k)?.matrix(2, k)?, ones.matrix(k, n)?);
+    queue.gemm_fused(
+        1.0,
+        x,
+        weights,
+        0.0,
+        y.matrix_mut(2, n)?,
+        Fusion::new().bias(&bias),
+    )?;
+    same(&queue.to_vec(&y)?, &vec![k as f32 - 1.0; 2 * n]);
+    Ok(())
+}
+
 /// These products are too large for our own kernels.
 fn far_lines_that_a_list_shares_are_copied_once(_: &Env) -> Result<()> {
     let copies = |count| {
@@ -526,6 +579,7 @@ pub fn other_triggers() -> Vec<Job> {
     [
         (0..3).flat_map(far_vectors).collect(),
         far_steps(),
+        large_matrices_with_an_epilogue(1 << 30),
         long_vector(3_145_681),
         vectors_with_a_bias(),
         empty_sums(),
@@ -575,7 +629,7 @@ fn relu_keeps_a_nan(env: &Env) -> Result<()> {
 
 register! {
     both: [a_sum_of_11_528_ones_is_11_528, relu_keeps_a_nan],
-    huge: [each_trigger_is_exact_on_this_cublas],
+    huge: [each_trigger_is_exact_on_this_cublas, a_dense_layer_of_a_billion_weights_keeps_its_bias],
     sim: [
         a_split_sum_keeps_its_last_terms,
         no_length_of_a_sum_loses_terms,
@@ -585,6 +639,7 @@ register! {
         no_large_cluster_is_taken_under_mps,
         a_matrix_times_a_vector_may_span_over_31_bits,
         few_rows_may_be_multiplied_by_lines_that_are_far_apart,
+        a_large_matrix_keeps_its_bias_and_activation,
         far_lines_that_a_list_shares_are_copied_once,
         a_vector_of_millions_is_added_to,
         a_vector_gets_its_bias,
