@@ -44,8 +44,8 @@ pub enum Profile {
     /// a graph, a host function or a prefetch. Driver 580 sometimes does, though for the last two only on the
     /// legacy stream.
     LostWaits,
-    /// A cuBLAS with the faults that NVIDIA has published for its version on such a GPU. Wherever a
-    /// product may go wrong there, it does here.
+    /// A cuBLAS with the faults that NVIDIA has published for its version on such a GPU, and those that
+    /// `doctor` lists as seen. Wherever a product may go wrong there, it does here.
     FaultyCublas {
         /// cuBLAS's own major, minor and patch number.
         version: [u8; 3],

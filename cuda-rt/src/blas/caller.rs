@@ -27,9 +27,9 @@ impl Caller<'_> {
 
     /// How much of `product` one call may take.
     pub(super) fn cut(&self, product: &Product) -> Cut {
-        // Not every kernel keeps a stride in 64 bits.
-        let is_far = (product.operands.iter()).any(|it| it.stride > i32::MAX as u64);
-        let one_by_one = is_far || self.faults.threaten(&[Fault::SharedInput], product);
+        let one_by_one = self
+            .faults
+            .threaten(&[Fault::FarMatrices, Fault::SharedInput], product);
         Cut {
             products: if one_by_one { 1 } else { LONGEST_BATCH },
             columns: usize::MAX,

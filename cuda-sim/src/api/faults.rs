@@ -195,7 +195,11 @@ impl Library {
         let has_large_clusters =
             algorithm.cluster == Cluster::CUBLASLT_CLUSTER_SHAPE_2x2x1.0.into();
         let shares_tensor_memory = self.capability.0 > 9 && self.version >= [12, 8, 0];
-        if self.is_unpatched() && [gemm.a, gemm.b, gemm.c].iter().any(is_far) {
+        let adds_far_matrices = gemm.batch > 1
+            && gemm.fusion.activation.is_some()
+            && !matches!(gemm.beta, Scalar::Value(0.0))
+            && matches!(gemm.c.matrices, Matrices::Strided(_, stride) if stride as u64 * gemm.c.element.size() >= REACH);
+        if adds_far_matrices || self.is_unpatched() && [gemm.a, gemm.b, gemm.c].iter().any(is_far) {
             Some(Flaw::IllegalAddress)
         } else if self.is_unpatched() && shares_tensor_memory
             || self.mps && self.capability.0 == 9 && has_large_clusters

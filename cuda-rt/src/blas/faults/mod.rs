@@ -48,6 +48,8 @@ pub(super) enum Fault {
     GeluInPlace,
     /// The batch goes by pointer tables, or product by product.
     SharedInput,
+    /// The batch goes product by product.
+    FarMatrices,
     /// What cuBLASLt refuses whole, it gets in pieces.
     Refusal,
 }
@@ -159,6 +161,7 @@ impl Fault {
                 };
                 product.count > 1 && !product.is_listed && (0..2).any(is_shared)
             }
+            Self::FarMatrices => product.count > 1 && (0..3).any(|it| product.step(it) > REACH),
             Self::Refusal => product.count > 1 || n > 65_536,
         }
     }

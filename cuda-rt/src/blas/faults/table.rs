@@ -116,6 +116,14 @@ pub(super) const PUBLISHED: &[Published] = &[
         cards: |_| true,
     },
     Published {
+        id: "seen with cuBLAS 13.1.0",
+        what: "a batch whose matrices are 2 GiB or more apart can give wrong values or an illegal address",
+        fault: Some(FarMatrices),
+        since: ALWAYS,
+        fixes: &[],
+        cards: |_| true,
+    },
+    Published {
         id: "CUB-10445",
         what: "adding to a vector of over 3,145,680 elements can give wrong values",
         fault: Some(LongVector),

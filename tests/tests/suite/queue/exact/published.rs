@@ -244,6 +244,26 @@ fn lines_may_be_2_gib_apart(_: &Env) -> Result<()> {
     straddle(rounded((1 << 29) - 4), &[], &[OF_CUDA_13_0])
 }
 
+/// Three products that add to an `f32` C and apply ReLU. C's matrices are `lines` of 2 KiB apart.
+fn far_results(shape: [usize; 3], lines: usize) -> Job {
+    let mut job = Job {
+        beta: 1.0,
+        activation: Some(Activation::Relu),
+        ..Job::new(BF16_F32, Call::Fused, 3, shape)
+    };
+    job.runs[0][2].spacing = Spacing::Stacked {
+        pitch: 512,
+        gap: lines - shape[0],
+    };
+    job
+}
+
+fn the_matrices_of_a_batch_may_be_2_gib_apart(_: &Env) -> Result<()> {
+    let calls = |lines| route(OF_CUDA_13_0, &far_results([8, 16, 16], lines)).map(|it| it[4]);
+    assert_eq!([calls((1 << 20) - 1)?, calls(1 << 20)?], [1, 3]);
+    Ok(())
+}
+
 fn common_products() -> Vec<Job> {
     let mut jobs = through(&PLAIN_CALLS, Job::new(F16, Call::Single, 3, [8, 160, 256]));
     jobs.push(Job::new(E4_BF16, Call::Fused, 1, [16, 16, 256]));
@@ -571,6 +591,9 @@ pub fn triggers_of_algorithm_66() -> Vec<Job> {
         common_products(),
         far_result_of_8_bit_floats(),
         long_far_lines(),
+        Vec::from(
+            [(1 << 20) - 1, 1 << 20, 1_377_633].map(|lines| far_results([424, 352, 352], lines)),
+        ),
     ]
     .concat()
 }
@@ -640,6 +663,7 @@ register! {
         a_matrix_times_a_vector_may_span_over_31_bits,
         few_rows_may_be_multiplied_by_lines_that_are_far_apart,
         a_large_matrix_keeps_its_bias_and_activation,
+        the_matrices_of_a_batch_may_be_2_gib_apart,
         far_lines_that_a_list_shares_are_copied_once,
         a_vector_of_millions_is_added_to,
         a_vector_gets_its_bias,
