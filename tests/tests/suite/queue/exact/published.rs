@@ -46,18 +46,20 @@ pub fn check(device: &Device, job: &Job) -> Result<()> {
     job.check(&QueueOptions::new().tf32(job.tf32).open(device)?)
 }
 
-fn simulator(release: Release) -> Sim {
-    Sim::builder()
+/// Checks `job` on a simulator of `release`, and returns that for its counts of calls.
+fn check_on(release: Release, job: &Job) -> Result<Sim> {
+    let sim = Sim::builder()
         .profile(release.profile())
         .device_memory(64 << 30)
-        .build()
+        .build();
+    simulate(sim.clone(), |env| check(&env.device(), job))
+        .with_context(|| format!("{release:?}"))?;
+    Ok(sim)
 }
 
 /// Checks `job`, and counts the calls that tell one route from another.
 fn route(release: Release, job: &Job) -> Result<[u64; 8]> {
-    let sim = simulator(release);
-    simulate(sim.clone(), |env| check(&env.device(), job))
-        .with_context(|| format!("{release:?}"))?;
+    let sim = check_on(release, job)?;
     Ok([
         "cublasGemmEx",
         "cublasGemmStridedBatchedEx",
@@ -75,7 +77,7 @@ fn route(release: Release, job: &Job) -> Result<[u64; 8]> {
 fn straddle(jobs: Vec<Job>, struck: &[Release], spared: &[Release]) -> Result<()> {
     for job in &jobs {
         for &it in struck {
-            route(it, job)?;
+            check_on(it, job)?;
         }
         for &it in spared {
             let flawless = Release([99, 0, 0], it.1, false);
@@ -259,7 +261,10 @@ fn far_results(shape: [usize; 3], lines: usize) -> Job {
 }
 
 fn the_matrices_of_a_batch_may_be_2_gib_apart(_: &Env) -> Result<()> {
-    let calls = |lines| route(OF_CUDA_13_0, &far_results([8, 16, 16], lines)).map(|it| it[4]);
+    let calls = |lines| {
+        check_on(OF_CUDA_13_0, &far_results([8, 16, 16], lines))
+            .map(|sim| sim.calls_to("cublasLtMatmul"))
+    };
     assert_eq!([calls((1 << 20) - 1)?, calls(1 << 20)?], [1, 3]);
     Ok(())
 }
@@ -344,7 +349,9 @@ fn large_matrices_with_an_epilogue(extent: usize) -> Vec<Job> {
 }
 
 fn a_large_matrix_keeps_its_bias_and_activation(_: &Env) -> Result<()> {
-    let choices = |job| route(OF_CUDA_13_0, &job).map(|calls| calls[6]);
+    let choices = |job| {
+        check_on(OF_CUDA_13_0, &job).map(|sim| sim.calls_to("cublasLtMatmulAlgoConfigGetAttribute"))
+    };
     for job in large_matrices_with_an_epilogue(1 << 30) {
         assert!(choices(job)? > 0, "no algorithm was looked at");
     }
@@ -384,9 +391,7 @@ fn far_lines_that_a_list_shares_are_copied_once(_: &Env) -> Result<()> {
         job.runs[0][1].count = 1;
         // A gap between the results keeps the batch from being folded into one product.
         job.runs[0][2].spacing = Spacing::Stacked { pitch: 160, gap: 1 };
-        let sim = simulator(OF_CUDA_13_0);
-        simulate(sim.clone(), |env| check(&env.device(), &job))?;
-        anyhow::Ok(sim.calls_to("cuMemcpy2DAsync_v2"))
+        check_on(OF_CUDA_13_0, &job).map(|sim| sim.calls_to("cuMemcpy2DAsync_v2"))
     };
     assert_eq!(copies(4)?, copies(12)?);
     Ok(())
