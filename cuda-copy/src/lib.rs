@@ -44,40 +44,89 @@
 //! feature `safetensors` adds a module that loads and saves checkpoints, `cudarc` one that shares memory
 //! with that crate, `ndarray` methods for its arrays, and `tracing` events for routes, growth and waits.
 
-#[cfg(feature = "ndarray")]
-mod arrays;
-mod batch;
-#[cfg(feature = "cudarc")]
-pub mod cudarc;
-mod doctor;
-mod gemm;
-mod holders;
-mod host;
-mod kernels;
-mod options;
-mod pointers;
-mod queue;
-#[cfg(feature = "safetensors")]
-pub mod safetensors;
-mod staging;
+// The modules are layers: each uses only those above it in this list.
 mod support;
 
-pub use cuda_rt::{
-    Abilities, Activation, Argument, Arguments, Blas, Buffer, ByValue, Device, Dim3, Dtype,
-    Element, Error, ErrorKind, Extent, F8E4M3, F8E5M2, Fence, FenceFuture, FusedOutput, Fusion,
-    Graph, Kernel, LaunchConfig, Lendable, Lender, Loan, MatMut, MatRef, Matrices, MatricesMut,
-    Module, Operation, Output, Pitch, Platform, Pod, Pool, PoolUsage, Recorded, Rejected, Result,
-    Slice, SliceMut, Space, Stream, Submission, Timestamp, bf16, bytemuck, cudart, dlpack, f16,
-    half, raw, sys,
-};
-pub use doctor::{Diagnosis, diagnose};
-pub use host::convert::convert;
-pub use options::QueueOptions;
-pub use pointers::PointerArray;
-pub use queue::{Download, DownloadFuture, Downloaded, Queue, QueueFuture};
+mod element;
+
+mod fence;
+
+mod heap;
+
+mod device;
+
+mod buffer;
+
+mod operation;
+
+mod launch;
+
+mod queue;
+
+mod transfer;
+
+mod gemm;
+
+mod graph;
+
+mod interop;
+
+#[cfg(feature = "safetensors")]
+#[path = "checkpoint/mod.rs"]
+pub mod safetensors;
+
+mod setup;
+
+pub use buffer::{Buffer, MatMut, MatRef, Matrices, MatricesMut, Slice, SliceMut};
+pub use bytemuck::{self, Pod};
+pub use cuda_rt::{Error, ErrorKind, Result, sys};
+pub use device::{Abilities, Device, Platform, Pool, PoolUsage, Stream, Timestamp};
+pub use element::{Dtype, Element, F8E4M3, F8E5M2, FusedOutput, Output};
+pub use fence::{Fence, FenceFuture};
+pub use gemm::cublas::{Activation, Blas, Fusion};
+pub use graph::{Graph, Recorded};
+pub use half::{self, bf16, f16};
+#[cfg(feature = "cudarc")]
+pub use interop::cudarc;
+pub use interop::{Lendable, Lender, Loan, cudart, dlpack};
+pub use launch::{Argument, Arguments, ByValue, Dim3, Kernel, LaunchConfig, Module};
+pub use operation::{Operation, Submission};
+pub use queue::{Queue, QueueFuture, QueueOptions};
+pub use setup::{Diagnosis, diagnose};
+pub use support::{Rejected, Space};
+pub use transfer::{Download, DownloadFuture, Downloaded, Extent, Pitch, PointerArray, convert};
+
+/// Checking the result of a raw call of [`sys`].
+pub mod raw {
+    pub use cuda_rt::{Status, check};
+
+    pub use crate::buffer::AllocationId;
+    pub use crate::gemm::cublas::{GemmBatch, GemmShape, batch_size};
+    pub use crate::launch::RawLaunch;
+    pub use crate::transfer::copy::{RawCopy, Route};
+}
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
-    shareable::<(Diagnosis, Queue, QueueOptions, QueueFuture, PointerArray)>();
+    shareable::<(Platform, Device, Pool, Stream, Timestamp, Diagnosis)>();
+    shareable::<(Fence, FenceFuture, Error, Rejected<Buffer<u8>>)>();
+    shareable::<(Buffer<f32>, Slice<f32>, SliceMut<f32>, PointerArray)>();
+    shareable::<(MatRef<f32>, MatMut<f32>, Matrices<f32>, MatricesMut<f32>)>();
+    shareable::<(
+        Operation,
+        Graph,
+        Recorded,
+        Module,
+        Kernel,
+        Blas,
+        Fusion<f32>,
+    )>();
+    shareable::<(Queue, QueueOptions, QueueFuture)>();
     shareable::<(Download<f32>, DownloadFuture<f32>, Downloaded<f32>)>();
+    shareable::<(
+        Loan<Buffer<f32>>,
+        dlpack::Managed,
+        dlpack::Tensor<f32>,
+        cudart::Cudart,
+    )>();
 };

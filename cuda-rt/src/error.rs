@@ -25,7 +25,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// Device, pinned or managed memory ran out, or a pool reached its cap.
     OutOfMemory,
-    /// The call cannot be part of a [graph](crate::Graph), or another library is capturing the stream.
+    /// The call cannot be part of a graph, or another library is capturing the stream.
     /// Nothing was enqueued, and the capture is intact.
     Capturing,
     /// Any other failure of the driver, the runtime or cuBLAS: see [`Error::code`].
@@ -78,7 +78,7 @@ impl Error {
 
     /// Puts what was being attempted in front of the message.
     #[cold]
-    pub(crate) fn context(mut self, attempt: impl fmt::Display) -> Self {
+    pub fn context(mut self, attempt: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.message = format!("{attempt}: {}", details.message);
         self
@@ -86,20 +86,20 @@ impl Error {
 
     /// For a status whose meaning depends on the call.
     #[cold]
-    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         Arc::make_mut(&mut self.0).kind = kind;
         self
     }
 
     /// Adds a further line to the message.
     #[cold]
-    pub(crate) fn note(mut self, note: impl fmt::Display) -> Self {
+    pub fn note(mut self, note: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.message = format!("{}\n{note}", details.message);
         self
     }
 
-    pub(crate) fn is(&self, status: CUresult) -> bool {
+    pub fn is(&self, status: CUresult) -> bool {
         self.code() == Some(status.0)
     }
 }
@@ -142,38 +142,6 @@ impl From<Error> for std::io::Error {
             _ => Io::Other,
         };
         Self::new(kind, error)
-    }
-}
-
-/// The error of a call that takes ownership of a value: it hands the value back.
-#[derive(thiserror::Error)]
-#[error("{error}")]
-pub struct Rejected<T> {
-    pub(crate) value: T,
-    pub(crate) error: Error,
-}
-
-impl<T> Rejected<T> {
-    /// Why the call failed.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// The value that was passed in, unchanged.
-    pub fn into_inner(self) -> T {
-        self.value
-    }
-}
-
-impl<T> fmt::Debug for Rejected<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<T> From<Rejected<T>> for Error {
-    fn from(rejected: Rejected<T>) -> Self {
-        rejected.error
     }
 }
 
@@ -286,7 +254,7 @@ impl Code for cublasStatus_t {
 }
 
 #[inline]
-pub(crate) fn check(call: &'static str, outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
+pub fn check(call: &'static str, outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
     match outcome? {
         status if status.number() == 0 => Ok(()),
         status => Err(failure(&call, Some(call), status)),
@@ -295,8 +263,6 @@ pub(crate) fn check(call: &'static str, outcome: Result<impl Status, MissingSymb
 
 /// Turns what a function of [`sys`](crate::sys) returned into a result, with the kind and the advice that
 /// the library's own errors have. The message names the caller's line. Does not block.
-///
-/// [`Device::with_context`](crate::Device::with_context) has an example.
 #[track_caller]
 pub fn check_status(outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
     let line = std::panic::Location::caller();
@@ -308,7 +274,7 @@ pub fn check_status(outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
 
 /// What the driver would say in the child of a fork.
 #[cold]
-pub(crate) fn forked() -> Error {
+pub fn forked() -> Error {
     failure(
         &"a call on the parent's device",
         None,
@@ -329,50 +295,4 @@ fn failure(what: &dyn fmt::Display, call: Option<&'static str>, status: impl Sta
         call,
         code: Some(code),
     }))
-}
-
-/// Calls a function of a table and checks its status.
-macro_rules! call {
-    ($table:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $crate::error::check(stringify!($function), $table.$function($($argument),*))
-    };
-}
-pub(crate) use call;
-
-/// Formats an [`ErrorKind::InvalidInput`] error.
-macro_rules! invalid {
-    ($($message:tt)*) => {
-        $crate::Error::new($crate::ErrorKind::InvalidInput, format!($($message)*))
-    };
-}
-pub(crate) use invalid;
-
-/// Formats an [`ErrorKind::Capturing`] error.
-macro_rules! capturing {
-    ($($message:tt)*) => {
-        $crate::Error::new($crate::ErrorKind::Capturing, format!($($message)*))
-    };
-}
-pub(crate) use capturing;
-
-/// Runs a clean-up step that has nobody to report to. It gets a second try, since giving up on a
-/// passing failure would leak or leave the thread changed. Returns whether it worked.
-pub(crate) fn quietly(mut step: impl FnMut() -> Result<()>) -> bool {
-    step().is_ok() || step().is_ok()
-}
-
-/// Displays a number of bytes in binary units.
-pub(crate) struct Bytes(pub(crate) usize);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-        match self.0.max(1).ilog(1024) {
-            0 => write!(f, "{} B", self.0),
-            power => {
-                let value = self.0 as f64 / 1024_usize.pow(power) as f64;
-                write!(f, "{value:.1} {}", UNITS[power as usize])
-            }
-        }
-    }
 }

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{LazyLock, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -33,7 +33,7 @@ unsafe extern "C" {
 
 /// Puts our handler ahead of all that are registered so far, which tear the libraries down. If that
 /// fails, there is only the old order.
-pub(crate) fn precede_teardown() {
+pub fn precede_teardown() {
     atexit(on_exit);
 }
 
@@ -52,28 +52,28 @@ fn another_thread_exits() -> bool {
 
 /// While another thread ends the process, keeps this one from reporting the failures that causes.
 #[cold]
-pub(crate) fn stand_aside_for_an_exit() {
+pub fn stand_aside_for_an_exit() {
     if let Some(began) = EXIT_BEGAN.get().filter(|_| another_thread_exits()) {
         thread::sleep(GRACE.saturating_sub(began.elapsed()));
     }
 }
 
 /// The process is ending, and cuBLAS may be gone.
-pub(crate) struct Exiting;
+pub struct Exiting;
 
 /// Keeps an exit from tearing cuBLAS down under this thread.
-pub(crate) struct InsideCublas(PhantomData<*const ()>);
+pub struct ExitGuard(PhantomData<*const ()>);
 
-impl InsideCublas {
+impl ExitGuard {
     #[inline]
-    pub(crate) fn enter() -> Result<Self, Exiting> {
+    pub fn enter() -> Result<Self, crate::Error> {
         if DEPTH.get() == 0 {
             // Either this sees the exit, or the exit sees this.
             INSIDE.fetch_add(1, SeqCst);
             if another_thread_exits() {
                 INSIDE.fetch_sub(1, SeqCst);
                 stand_aside_for_an_exit();
-                return Err(Exiting);
+                return Err(Exiting.into());
             }
         }
         DEPTH.set(DEPTH.get() + 1);
@@ -81,7 +81,7 @@ impl InsideCublas {
     }
 }
 
-impl Drop for InsideCublas {
+impl Drop for ExitGuard {
     #[inline]
     fn drop(&mut self) {
         DEPTH.set(DEPTH.get() - 1);
@@ -97,11 +97,11 @@ impl Drop for InsideCublas {
 
 /// A number that changes in the child of a fork, once forks are [watched](watch_forks).
 #[inline]
-pub(crate) fn generation() -> usize {
+pub fn generation() -> usize {
     FORKS.load(Relaxed)
 }
 
-pub(crate) fn watch_forks() {
+pub fn watch_forks() {
     #[cfg(target_os = "linux")]
     {
         extern "C" fn in_child() {
@@ -113,25 +113,4 @@ pub(crate) fn watch_forks() {
         // the child.
         ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     }
-}
-
-/// Whether compute-sanitizer has started the process. It sets this variable to find its way in.
-pub(crate) fn is_sanitized() -> bool {
-    static IS: LazyLock<bool> =
-        LazyLock::new(|| std::env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some());
-    *IS
-}
-
-/// The bytes in a page of the host's memory.
-#[doc(hidden)]
-pub fn page_size() -> usize {
-    static BYTES: LazyLock<usize> = LazyLock::new(|| {
-        #[cfg(target_os = "linux")]
-        // SAFETY: the call has no terms.
-        if let Ok(bytes) = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }) {
-            return bytes;
-        }
-        4096
-    });
-    *BYTES
 }

@@ -5,7 +5,7 @@
 //! memory, matrix products are computed on the CPU, and kernels are closures.
 //!
 //! ```
-//! use cuda_rt::Stream;
+//! use cuda_copy::Stream;
 //! use cuda_sim::Sim;
 //!
 //! let sim = Sim::new();
@@ -16,7 +16,7 @@
 //! assert!(!stream.is_ready()?);
 //! drop(hold);
 //! fence.wait()?;
-//! # Ok::<(), cuda_rt::Error>(())
+//! # Ok::<(), cuda_copy::Error>(())
 //! ```
 //!
 //! # It is an adversary

@@ -1,6 +1,6 @@
 //! Opening `cuda-rt` on a simulated machine.
 
-use cuda_rt::{Device, Platform, Result, Stream};
+use cuda_copy::{Device, Platform, Result, Stream};
 
 use crate::{Hold, Sim};
 

@@ -28,7 +28,7 @@ pub struct Sim(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     machine: Arc<Machine>,
     libraries: Libraries,
-    pub platform: OnceLock<cuda_rt::Platform>,
+    pub platform: OnceLock<cuda_copy::Platform>,
 }
 
 impl Sim {

@@ -1,6 +1,6 @@
 //! Seeded data, and the sizes and spaces to try it in.
 
-use cuda_rt::{Pod, Space};
+use cuda_copy::{Pod, Space};
 
 /// The bytes in a mebibyte.
 pub const MIB: usize = 1 << 20;

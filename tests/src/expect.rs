@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use anyhow::{Result, bail, ensure};
 use bytemuck::{bytes_of, cast_slice};
-use cuda_rt::{Error, ErrorKind, Pod};
+use cuda_copy::{Error, ErrorKind, Pod};
 
 use crate::Env;
 
@@ -62,7 +62,7 @@ pub fn invalid<T>(outcome: Result<T, impl Into<Error>>, phrases: &[&str]) {
 /// Asserts that work is unfinished, unless holds are switched off. It asks many times, since work
 /// that nothing holds may be unfinished at first too.
 #[track_caller]
-pub fn pending(env: &Env, ready: impl Fn() -> cuda_rt::Result<bool>) {
+pub fn pending(env: &Env, ready: impl Fn() -> cuda_copy::Result<bool>) {
     for _ in 0..if env.is_holding() { 100 } else { 0 } {
         assert!(
             !ready().expect("the query works"),

@@ -61,3 +61,13 @@ unsafe impl GlobalAlloc for Counting {
         unsafe { System.dealloc(block, layout) }
     }
 }
+
+/// The bytes in a page, which is the unit of `/proc/self/statm`.
+pub fn page_size() -> usize {
+    #[cfg(unix)]
+    // SAFETY: the call has no terms.
+    let bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+    #[cfg(not(unix))]
+    let bytes = 4096;
+    bytes as usize
+}

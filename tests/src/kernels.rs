@@ -4,7 +4,7 @@
 
 use std::ffi::CStr;
 
-use cuda_rt::{Device, Module};
+use cuda_copy::{Device, Module};
 use cuda_sim::{Launch, Report, ReportKind, Sim};
 
 /// The module that holds every kernel named here.
@@ -50,7 +50,7 @@ pub const FAULT: &str = "fault";
 const FAULT_ADDRESS: u64 = 256;
 
 /// Loads [`PTX`]. That may wait for the device's streams, held ones too.
-pub fn load(device: &Device) -> cuda_rt::Result<Module> {
+pub fn load(device: &Device) -> cuda_copy::Result<Module> {
     // SAFETY: the image is PTX text.
     unsafe { Module::load(device, PTX.to_bytes()) }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use cuda_rt::{Extent, Pitch, Pod, SliceMut};
+use cuda_copy::{Extent, Pitch, Pod, SliceMut};
 
 /// Splits `slice` into `ranges`, which are disjoint and in order.
 pub fn carve<'a, T: Pod>(

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use cuda_rt::{Element, F8E4M3, F8E5M2, Pod, bf16, f16};
+use cuda_copy::{Element, F8E4M3, F8E5M2, Pod, bf16, f16};
 
 /// An element that converts to and from `f64`.
 pub trait Real: Element + PartialEq + Debug {

@@ -1,13 +1,13 @@
 //! From three iterators of matrices to checked shapes and addresses.
 
 use cuda_copy_kernels::gemm::Shape;
-use cuda_rt::raw::{GemmShape, batch_size};
-use cuda_rt::{Element, MatMut, MatRef, Operation, Output, Result};
 
 use super::element_bytes;
 use super::group::{Description, Group, Places, plain};
 use super::operand::Operand;
 use super::walk::walk;
+use crate::gemm::cublas::{GemmShape, batch_size};
+use crate::{Element, MatMut, MatRef, Operation, Output, Result};
 
 /// Checks every product, and names its matrices in `operation`. If all three operands are
 /// `Matrices` or one matrix, it looks at two products, however many there are.

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use cuda_copy_kernels::gemm::{Product, Shape};
-use cuda_rt::raw::GemmShape;
-use cuda_rt::{Element, Output};
 use smallvec::SmallVec;
+
+use crate::gemm::cublas::GemmShape;
+use crate::{Element, Output};
 
 /// The addresses of A, B and C.
 pub(super) type Addresses = [u64; 3];

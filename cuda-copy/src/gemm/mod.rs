@@ -1,5 +1,6 @@
 //! Products of matrices from anywhere: describe the batch, plan its routes, and run them.
 
+pub(crate) mod cublas;
 mod describe;
 mod fold;
 mod group;
@@ -16,18 +17,18 @@ mod walk;
 use bytemuck::Zeroable;
 use cuda_copy_kernels::convert::Format;
 use cuda_copy_kernels::gemm::{Gpu, Input, Kind, Scaling, Table, Uniform};
-use cuda_rt::raw::{GemmShape, RawLaunch};
-use cuda_rt::{
-    Element, Fence, FusedOutput, Fusion, LaunchConfig, MatMut, MatRef, Matrices, MatricesMut,
-    Output, Pod, Result, Stream,
-};
 
 use self::describe::{describe, drop_sums};
 use self::group::ElementBytes;
 use self::plan::Planner;
 use self::run::Supplies;
-use crate::host::convert::format_of;
-use crate::{Queue, kernels};
+use crate::element::format_of;
+use crate::gemm::cublas::GemmShape;
+use crate::launch::{RawLaunch, kernels};
+use crate::{
+    Element, Fence, FusedOutput, Fusion, LaunchConfig, MatMut, MatRef, Matrices, MatricesMut,
+    Output, Pod, Queue, Result, Stream,
+};
 
 fn element_bytes<I, O>() -> ElementBytes {
     [size_of::<I>(), size_of::<I>(), size_of::<O>()].map(|size| size as u64)
@@ -98,7 +99,7 @@ impl Queue {
     }
 
     /// Enqueues C = activation(alpha × A × B + beta × C + bias), for one product or an evenly spaced
-    /// batch, also with 8-bit inputs. [`Blas::gemm_fused`](cuda_rt::Blas::gemm_fused) says what each
+    /// batch, also with 8-bit inputs. [`Blas::gemm_fused`](crate::Blas::gemm_fused) says what each
     /// type needs, and how the call blocks and fails.
     ///
     /// ```
@@ -141,7 +142,7 @@ impl Queue {
     /// queue, unless its usual route fails for want of memory.
     ///
     /// Does not block, apart from the first use of each of our kernels, which
-    /// [`warm_up`](Self::warm_up) pays for, and cuBLAS's [first-use costs](cuda_rt::Blas). Fails,
+    /// [`warm_up`](Self::warm_up) pays for, and cuBLAS's [first-use costs](crate::Blas). Fails,
     /// before any product is enqueued, if the counts or shapes do not fit together, if a size or stride
     /// is past `i32::MAX`, if a matrix is on another device, if the batch needs cuBLAS or a kernel
     /// that cannot be loaded, or if there is no room for the scratch that its strides need.
@@ -188,7 +189,7 @@ impl Queue {
         let mut supplies = Supplies::new(self);
         let mut plan = planner.plan::<I, O>(description, &mut supplies)?;
         plan.respace::<I, O>(self.blas(), beta)?;
-        cuda_rt::event!(
+        crate::support::event!(
             DEBUG,
             uniform_launches = plan.uniform.len(),
             mixed_products = plan.mixed.len(),

@@ -2,7 +2,7 @@
 
 use std::iter::{Fuse, RepeatN};
 
-use cuda_rt::{Element, MatMut, MatRef, Matrices, MatricesMut};
+use crate::{Element, MatMut, MatRef, Matrices, MatricesMut};
 
 /// An operand's matrices, of which the first two have been looked at.
 pub(super) struct Operand<M: Iterator> {

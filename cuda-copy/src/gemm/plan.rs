@@ -3,14 +3,14 @@
 use std::array::from_fn;
 
 use cuda_copy_kernels::gemm::{Batch, Geometry, Gpu, Input, Kind, Product, Scaling, Spacing};
-use cuda_rt::raw::GemmShape;
-use cuda_rt::{Element, Error, ErrorKind, Output, Result};
 use smallvec::{SmallVec, smallvec};
 
 use super::group::{self, Description, ElementBytes, Group, List, Places};
 use super::repack::Repacking;
 use super::{element_bytes, fold, limits};
-use crate::kernels;
+use crate::gemm::cublas::GemmShape;
+use crate::launch::kernels;
+use crate::{Element, Error, ErrorKind, Output, Result};
 
 /// What a plan may use. Each answer can cost a load or an allocation, so it is asked for only when
 /// the plan depends on it.

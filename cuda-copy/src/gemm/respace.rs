@@ -1,11 +1,10 @@
 //! Giving cuBLAS a batch by tables in place of strides, or the reverse, to keep clear of its faults.
 
-use cuda_rt::raw::{GemmBatch, GemmShape};
-use cuda_rt::{Blas, Element, Output, Result};
-
 use super::element_bytes;
 use super::group::{Group, Places, bits};
 use super::plan::Plan;
+use crate::gemm::cublas::{GemmBatch, GemmShape};
+use crate::{Blas, Element, Output, Result};
 
 impl Plan {
     /// Lists an even group where its tables would be aligned, and gives each product of a listed one a

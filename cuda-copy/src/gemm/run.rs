@@ -2,15 +2,16 @@
 
 use bytemuck::cast_slice;
 use cuda_copy_kernels::gemm::{Kind, MOST_THREADS, Repack, Table};
-use cuda_rt::raw::{GemmBatch, GemmShape, RawLaunch, address_of};
-use cuda_rt::{Buffer, Element, Fence, Kernel, LaunchConfig, Operation, Output, Result};
 use smallvec::SmallVec;
 
 use super::group::{Group, Places};
 use super::plan::{Means, Plan, Planner};
-use crate::queue::Source;
+use crate::buffer::address_of;
+use crate::gemm::cublas::{GemmBatch, GemmShape};
+use crate::launch::{RawLaunch, kernels};
 use crate::support::invalid;
-use crate::{Queue, kernels};
+use crate::transfer::Source;
+use crate::{Buffer, Element, Fence, Kernel, LaunchConfig, Operation, Output, Queue, Result};
 
 /// A table that is read once is left in pinned memory up to this size, which saves a copy.
 const PINNED_TABLE_BYTES: usize = 64 << 10;

@@ -1,11 +1,11 @@
 //! Plans for batches too large for the simulator to run.
 
 use cuda_copy_kernels::gemm::{Gpu, Kind, Product, Scaling, Shape};
-use cuda_rt::{Element, Output, Result, bf16};
 
 use super::group::{Description, Group, Places};
 use super::plan::{Means, Plan, Planner};
 use super::{element_bytes, fold, input_of};
+use crate::{Element, Output, Result, bf16};
 
 const FIRST: [u64; 3] = [1 << 40, 2 << 40, 3 << 40];
 const SCRATCH: u64 = 4 << 40;

@@ -1,12 +1,12 @@
 //! Describing a batch product by product. The host's time for a long list is all spent here.
 
 use cuda_copy_kernels::gemm::{Product, Shape};
-use cuda_rt::raw::{GemmShape, batch_size};
-use cuda_rt::{Element, MatMut, MatRef, Operation, Output, Result};
 
 use super::element_bytes;
 use super::group::{Addresses, Description, Group, Places, plain};
 use super::operand::Operand;
+use crate::gemm::cublas::{GemmShape, batch_size};
+use crate::{Element, MatMut, MatRef, Operation, Output, Result};
 
 /// An iterator that is too long is counted only this far, since it may never end.
 const MOST_SURPLUS: usize = 1 << 24;

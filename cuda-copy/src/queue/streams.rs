@@ -2,9 +2,8 @@
 
 use std::sync::OnceLock;
 
-use cuda_rt::{Result, Space, Stream};
-
 use super::Queue;
+use crate::{Result, Space, Stream};
 
 /// Which way a transfer crosses the link.
 #[derive(Clone, Copy, PartialEq, Eq)]

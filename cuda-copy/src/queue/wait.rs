@@ -3,9 +3,8 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use cuda_rt::{Fence, FenceFuture, Result, Stream};
-
 use super::Queue;
+use crate::{Fence, FenceFuture, Result, Stream};
 
 impl Queue {
     /// A fence for everything enqueued so far, on all of the queue's streams. Does not block.

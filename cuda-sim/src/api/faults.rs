@@ -193,7 +193,7 @@ impl Library {
     fn flaw_of_66(self, gemm: &Gemm, algorithm: Algorithm) -> Option<Flaw> {
         let is_far = |it: &Operand| it.leading * it.element.size() >= REACH;
         let has_large_clusters =
-            algorithm.cluster == Cluster::CUBLASLT_CLUSTER_SHAPE_2x2x1.0.into();
+            algorithm.cluster == u64::from(Cluster::CUBLASLT_CLUSTER_SHAPE_2x2x1.0);
         let shares_tensor_memory = self.capability.0 > 9 && self.version >= [12, 8, 0];
         let adds_far_matrices = gemm.batch > 1
             && gemm.fusion.activation.is_some()

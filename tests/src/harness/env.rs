@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use cuda_rt::{Device, Platform, Stream};
+use cuda_copy::{Device, Platform, Stream};
 use cuda_sim::Sim;
 use cuda_sys::Libraries;
 use cuda_sys::driver::CUstream;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{ptr, slice, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cuda_rt::Platform;
+use cuda_copy::Platform;
 use cuda_sys::Libraries;
 use cuda_sys::driver::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUstream, CUstreamWaitValue_flags,

@@ -1,12 +1,12 @@
 //! The uniform kernel's images for older GPUs, which a newer one loads too but would never choose.
 
 use anyhow::{Context, Result};
+use cuda_copy::raw::RawLaunch;
 use cuda_copy::{LaunchConfig, Module, Queue, bf16, f16};
 use cuda_copy_kernels::gemm::{Batch, Gpu, IMAGES, Input, Kind, Scaling, Shape, Spacing, Table};
 use cuda_copy_tests::expect::same;
 use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register};
-use cuda_rt::raw::RawLaunch;
 
 fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
     let gpu = Gpu {

@@ -1,9 +1,9 @@
 //! The harness notices what it is there to notice.
 
 use anyhow::Result;
+use cuda_copy::Stream;
 use cuda_copy_tests::raw::{Primary, check};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_rt::Stream;
 use cuda_sim::Sim;
 
 fn a_held_stream_passes_no_fence(env: &Env) -> Result<()> {

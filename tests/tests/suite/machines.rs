@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use cuda_copy::cudart::Cudart;
-use cuda_copy::raw::{address_of, check};
+use cuda_copy::raw::check;
 use cuda_copy::sys::driver::CUresult;
 use cuda_copy::sys::runtime::{cudaError_t, cudaMemcpyKind};
 use cuda_copy::{
@@ -150,8 +150,8 @@ fn cudart_copies_pool_memory_in_the_streams_context(_: &Env) -> Result<()> {
                 Queue::new(&env.platform().device(1)?)?,
             );
             let (dst, src) = (queue.zeros::<u32>(1)?, queue.upload(&[5_u32])?);
-            let [to, from] =
-                [&dst, &src].map(|it| address_of(it.as_slice(), queue.device()).unwrap() as *mut _);
+            let [to, from] = [&dst, &src]
+                .map(|it| queue.stream().operation().read(it.as_slice()).unwrap() as *mut _);
             let (libraries, kind) = (env.libraries(), cudaMemcpyKind::cudaMemcpyDefault);
             cudart.set_device(0)?;
             // SAFETY: both hold a word, and all their work is on that stream.
@@ -181,7 +181,7 @@ fn an_asynchronous_download_to_ordinary_memory_orders_nothing(env: &Env) -> Resu
         [(); 2].map(|()| Queue::new(&env.device()).unwrap()),
     );
     let (src, mut host) = (first.zeros::<u32>(1)?, 0_u32);
-    let address = address_of(src.as_slice(), first.device())?;
+    let address = first.stream().operation().read(src.as_slice())?;
     first.synchronize()?;
     // SAFETY: both ends hold a word, and outlive the work.
     first.device().with_context(|driver| unsafe {

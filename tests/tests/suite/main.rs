@@ -14,10 +14,10 @@ mod process;
 mod queue;
 mod raw_hazards;
 mod raw_kernels;
-mod rt;
 mod sharing;
 mod simulator;
 mod soak;
+mod stream;
 mod threads;
 
 #[global_allocator]

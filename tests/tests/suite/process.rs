@@ -1,13 +1,14 @@
 //! A process that exits, forks, or has settings in its environment.
 
 use std::process::{Command, Output};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Result, ensure};
-use cuda_copy::{ErrorKind, Queue, Space, Stream};
+use cuda_copy::{Diagnosis, ErrorKind, Queue, Space, Stream};
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{Profile, Sim};
 
@@ -166,11 +167,11 @@ fn a_variable_switches_the_batch_call_either_way(_: &Env) -> Result<()> {
         return Ok(());
     }
     let uses = |profile| {
-        Sim::builder()
-            .profile(profile)
-            .build()
-            .device(0)
-            .map(|it| it.uses_batch_copy())
+        Sim::builder().profile(profile).build().device(0).map(|it| {
+            Diagnosis::of(it.platform())
+                .to_string()
+                .contains("batch copy: yes")
+        })
     };
     let expected = match &*env::var(SETTING)? {
         "" => [true, false, false],

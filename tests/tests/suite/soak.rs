@@ -39,7 +39,7 @@ fn resident_bytes() -> Result<usize> {
         .nth(1)
         .context("no second field")?
         .parse::<usize>()?
-        * cuda_rt::raw::page_size())
+        * cuda_copy_tests::heap::page_size())
 }
 
 fn a_soak_ends_with_right_bytes_and_flat_memory(env: &Env) -> Result<()> {

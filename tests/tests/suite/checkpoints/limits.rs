@@ -136,7 +136,7 @@ fn opening_takes_work_in_proportion_to_the_shards(_: &Env) -> Result<()> {
 fn address_space() -> Result<usize> {
     let counts = fs::read_to_string("/proc/self/statm")?;
     let pages: usize = counts.split(' ').next().context("no size")?.parse()?;
-    Ok(pages * cuda_rt::raw::page_size())
+    Ok(pages * cuda_copy_tests::heap::page_size())
 }
 
 /// `count` items with commas between them, in which `#` stands for the item's number.

@@ -9,7 +9,6 @@ use cuda_copy_tests::expect::{invalid, pending, refused, same};
 use cuda_copy_tests::heap::peak_bytes;
 use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_rt::raw::address_of;
 use cuda_sim::{Failure, MemoryKind, Sim};
 use cuda_sys::driver::CUresult;
 use fastrand::Rng;
@@ -43,7 +42,11 @@ fn every_type_and_shape_loads_from_misaligned_shards(env: &Env) -> Result<()> {
             assert_eq!((tensor.name(), tensor.shape()), (&name[..], &shape[..]));
             assert_eq!(tensor.dtype().to_string(), *dtype);
             assert_eq!(
-                address_of(tensor.buffer().as_slice(), queue.device())? % 256,
+                queue
+                    .stream()
+                    .operation()
+                    .read(tensor.buffer().as_slice())?
+                    % 256,
                 0
             );
             same(&queue.to_vec(tensor.buffer())?, bytes);
@@ -228,11 +231,11 @@ fn a_load_waits_for_memory_that_a_dropped_adoption_holds(env: &Env) -> Result<()
     let queue = Queue::new(&env.device())?;
     queue.device().pool(Space::Device).set_cap(Some(3 * MIB))?;
     let owner = queue.alloc::<u8>(2 * MIB)?;
-    let address = address_of(owner.as_slice(), queue.device())?;
+    let address = queue.stream().operation().read(owner.as_slice())?;
     // SAFETY: the memory was allocated on this stream, and nothing else can reach its owner.
     let adopted =
         unsafe { Buffer::<u8>::from_raw(queue.stream(), Space::Device, address, 2 * MIB, owner) };
-    let mut adopted = adopted.map_err(cuda_rt::Error::from)?;
+    let mut adopted = adopted.map_err(cuda_copy::Error::from)?;
     queue.fill(&mut adopted, 1)?;
     drop(adopted);
     let loaded = checkpoint.load(&queue, ["w"])?;

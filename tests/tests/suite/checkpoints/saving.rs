@@ -5,12 +5,11 @@ use std::fs;
 
 use anyhow::Result;
 use cuda_copy::safetensors::{Checkpoint, View, save};
-use cuda_copy::{Dtype, Pod, Queue, Space, bf16, f16};
+use cuda_copy::{Dtype, F8E4M3, F8E5M2, Pod, Queue, Space, bf16, f16};
 use cuda_copy_tests::data::{MIB, noise};
 use cuda_copy_tests::expect::{invalid, same};
 use cuda_copy_tests::threads::in_parallel;
 use cuda_copy_tests::{Env, register};
-use cuda_rt::{F8E4M3, F8E5M2};
 use cuda_sim::Failure;
 use safetensors::SafeTensors;
 use tempfile::TempDir;

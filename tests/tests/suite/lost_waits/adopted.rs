@@ -3,14 +3,14 @@
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result};
+use cuda_copy::{Buffer, Space, Stream};
 use cuda_copy_tests::{Env, register};
-use cuda_rt::{Buffer, Space, Stream};
 use cuda_sim::Profile;
 
 use super::{Noise, Outcome, Race, beside, beside_raw};
 use crate::conformance::rig::*;
 use crate::queue::support::on;
-use crate::rt::support::ForeignStream;
+use crate::stream::support::ForeignStream;
 
 /// Calls `case` with each noise that driver 580 minds on each kind of stream, and a count of waits.
 fn each_case(env: &Env, mut case: impl FnMut(Noise, &Stream, u32) -> Result<()>) -> Result<()> {

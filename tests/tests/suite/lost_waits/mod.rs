@@ -7,9 +7,9 @@ mod race;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, bail, ensure};
+use cuda_copy::raw::check;
+use cuda_copy::{Buffer, LaunchConfig, Space, Stream};
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_rt::raw::check;
-use cuda_rt::{Buffer, LaunchConfig, Space, Stream};
 use cuda_sim::{Profile, ReportKind};
 
 pub use self::noise::{Noise, beside, beside_raw};
@@ -72,7 +72,7 @@ fn that_driver_loses_a_raw_wait(_: &Env) -> Result<()> {
         let (own, shared) = (Stream::new(&device)?, Stream::new(&device)?);
         let word = Buffer::<u8>::zeros(&own, Space::Device, 1)?;
         own.synchronize()?;
-        let address = cuda_rt::raw::address_of(word.as_slice(), &device)?;
+        let address = own.operation().read(&word)?;
         // SAFETY: the streams and the byte outlive the work, and the event is this closure's.
         let write_twice = |driver: &cuda_sys::driver::Driver| unsafe {
             let mut event = null_mut();

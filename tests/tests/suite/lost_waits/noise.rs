@@ -5,9 +5,9 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Result, ensure};
+use cuda_copy::{Buffer, Space, Stream};
 use cuda_copy_tests::Env;
 use cuda_copy_tests::raw::check;
-use cuda_rt::{Buffer, Space, Stream};
 use cuda_sys::driver::{CU_DEVICE_CPU, CUgraphExec, CUstreamCaptureMode, Driver};
 
 use crate::conformance::rig::*;

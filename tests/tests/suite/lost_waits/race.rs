@@ -4,8 +4,8 @@
 //! whole time slice, and would seem to need its wait however short its delay was.
 
 use anyhow::{Result, ensure};
+use cuda_copy::{Fence, Kernel, LaunchConfig, Stream};
 use cuda_copy_tests::{Env, kernels};
-use cuda_rt::{Fence, Kernel, LaunchConfig, Stream};
 
 use super::Noise;
 
@@ -25,7 +25,7 @@ pub struct Outcome {
 
 impl Round<'_> {
     /// Keeps `writer` busy for a while.
-    pub fn delay(&self, writer: &Stream) -> cuda_rt::Result<Fence> {
+    pub fn delay(&self, writer: &Stream) -> cuda_copy::Result<Fence> {
         // SAFETY: the kernel takes a time in nanoseconds, and touches no memory.
         let busy = unsafe { writer.launch(self.spin, LaunchConfig::new(1, 1), self.nanoseconds) };
         // So that the wait does not keep step with the noise.

@@ -2,12 +2,11 @@
 //!
 //! A replay's effect on the model is found by making its calls again, on a simulator of their own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map};
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Error, ErrorKind, Graph, Queue, Space};
+use cuda_copy::{Buffer, Error, ErrorKind, Graph, Queue, Space, Stream};
 use cuda_copy_tests::kernels;
-use cuda_rt::raw::address_of;
 use cuda_sim::Sim;
 use fastrand::Rng;
 
@@ -46,14 +45,6 @@ const MOST_GRAPHS: usize = 3;
 /// A buffer's address and length. While a graph uses the memory, no other buffer has the same.
 type Place = (u64, usize);
 
-fn place_of(entry: &Entry) -> Result<Place> {
-    let buffer = &entry.buffer;
-    Ok((
-        address_of(buffer.as_slice(), buffer.device())?,
-        buffer.len(),
-    ))
-}
-
 /// A step, with the order in which it takes the three buffers.
 #[derive(Clone, Copy)]
 struct Call {
@@ -77,9 +68,19 @@ pub struct Graphs {
     captured: Vec<Captured>,
     models: HashMap<Place, Vec<u8>>,
     has_replayed: bool,
+    /// For each device, an idle stream to ask for addresses on.
+    streams: HashMap<usize, Stream>,
 }
 
 impl Graphs {
+    fn place_of(&mut self, Entry { buffer, .. }: &Entry) -> Result<Place> {
+        let stream = match self.streams.entry(buffer.device().ordinal()) {
+            hash_map::Entry::Occupied(known) => known.into_mut(),
+            hash_map::Entry::Vacant(place) => place.insert(Stream::new(buffer.device())?),
+        };
+        Ok((stream.operation().read(buffer)?, buffer.len()))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.captured.is_empty()
     }
@@ -87,7 +88,8 @@ impl Graphs {
     /// Before a step, takes over what earlier ones did to the buffers.
     pub fn follow(&mut self, entries: &[Entry]) -> Result<()> {
         for entry in entries {
-            if let Some(model) = self.models.get_mut(&place_of(entry)?) {
+            let place = self.place_of(entry)?;
+            if let Some(model) = self.models.get_mut(&place) {
                 model.clone_from(&entry.bytes);
             }
         }
@@ -98,7 +100,8 @@ impl Graphs {
     pub fn lead(&mut self, entries: &mut [Entry]) -> Result<()> {
         if std::mem::take(&mut self.has_replayed) {
             for entry in entries {
-                if let Some(model) = self.models.get(&place_of(entry)?) {
+                let place = self.place_of(entry)?;
+                if let Some(model) = self.models.get(&place) {
                     entry.bytes.clone_from(model);
                 }
             }
@@ -108,7 +111,7 @@ impl Graphs {
 
     /// Drops the graphs over a buffer that is about to be cut up.
     pub fn drop_those_over(&mut self, entry: &Entry) -> Result<()> {
-        let place = place_of(entry)?;
+        let place = self.place_of(entry)?;
         self.captured.retain(|it| !it.places.contains(&place));
         Ok(())
     }
@@ -167,7 +170,11 @@ pub fn capture(turn: &mut Turn<'_>) -> Result<()> {
     let (graph, output) = outcome?;
 
     let graphs = &mut turn.around.graphs;
-    let places = [place_of(a)?, place_of(b)?, place_of(c)?];
+    let places = [
+        graphs.place_of(a)?,
+        graphs.place_of(b)?,
+        graphs.place_of(c)?,
+    ];
     for (place, entry) in places.into_iter().zip([a, b, c]) {
         graphs.models.insert(place, entry.bytes.clone());
     }

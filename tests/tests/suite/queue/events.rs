@@ -4,7 +4,6 @@ use std::fmt::{Debug, Write};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use cuda_copy::raw::address_of;
 use cuda_copy::{Buffer, Queue, Space};
 use cuda_copy_tests::{Env, register};
 use tracing::field::Field;
@@ -85,7 +84,10 @@ fn routes_and_growth_are_told(env: &Env) -> Result<()> {
 fn a_wait_between_streams_names_its_buffer(env: &Env) -> Result<()> {
     let queue = Queue::new(&env.device())?;
     let (mut dst, mut src) = (queue.zeros::<u8>(256)?, queue.zeros::<u8>(256)?);
-    let address = format!("address={} ", address_of(src.as_slice(), queue.device())?);
+    let address = format!(
+        "address={} ",
+        queue.stream().operation().read(src.as_slice())?
+    );
     let _hold = hold_buffer(env, &mut src)?;
     emits(&["wait between streams", "mode=Read", &address], || {
         queue.copy(&mut dst, &src)

@@ -5,7 +5,6 @@ use std::any::Any;
 use anyhow::Result;
 use cuda_copy::{Buffer, Graph, Queue, Space};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_rt::raw::address_of;
 use cuda_sim::{Failure, MemoryKind, Profile, Sim};
 use fastrand::Rng;
 
@@ -159,7 +158,7 @@ fn a_graphs_workspace_takes_the_room_of_dropped_foreign_memory(_: &Env) -> Resul
         let (queue, other) = (Queue::new(&env.device())?, Queue::new(&env.device())?);
         let (a, mut c) = (queue.zeros::<f32>(1)?, queue.alloc::<f32>(1)?);
         let owner = other.alloc::<u8>(40 * MIB)?;
-        let address = address_of(owner.as_slice(), other.device())?;
+        let address = other.stream().operation().read(owner.as_slice())?;
         // SAFETY: the owner keeps the memory, and nothing else uses it.
         let adopted =
             unsafe { Buffer::<u8>::from_raw(other.stream(), Space::Device, address, 1, owner) };

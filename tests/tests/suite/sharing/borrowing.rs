@@ -11,7 +11,7 @@ use cuda_copy_tests::{Env, register};
 use cuda_sim::Failure;
 
 use super::{Library, warm_queue};
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 fn words_at<'a>(lender: &'a Lender<'_>, address: u64) -> Result<SliceMut<'a, u32>> {
     // SAFETY: the tests give an address from `Library::alloc`, once in a borrow.

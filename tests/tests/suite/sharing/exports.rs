@@ -12,7 +12,7 @@ use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 use super::Library;
 use super::imports::{ABIS, CODES, device_of, type_of};
 use super::loans::lend;
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 /// What a consumer sees, and its call of the deleter.
 fn consume(managed: Managed, abi: Abi) -> (DLTensor, DlpackFlags, impl FnOnce() + Send) {

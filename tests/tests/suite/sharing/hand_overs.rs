@@ -9,7 +9,7 @@ use cuda_sim::{Failure, Profile, Sim};
 use cuda_sys::driver::CUresult;
 
 use super::Library;
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 fn value_calls(sim: &Sim) -> [u64; 2] {
     ["cuStreamWriteValue32_v2", "cuStreamWaitValue32_v2"].map(|it| sim.calls_to(it))

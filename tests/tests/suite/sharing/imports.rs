@@ -2,7 +2,8 @@
 
 use std::fmt::Debug;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use bytemuck::cast_slice;
@@ -16,7 +17,7 @@ use dlpark::ffi::{
 };
 
 use super::{Library, warm_queue};
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 pub const ABIS: [Abi; 2] = [Abi::Versioned, Abi::Legacy];
 

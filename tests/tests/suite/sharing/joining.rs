@@ -5,7 +5,7 @@ use cuda_copy::{ErrorKind, Queue, Recorded, Space};
 use cuda_copy_tests::{Env, register};
 
 use super::Library;
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 fn join<R>(queue: &Queue, record: impl FnOnce(&Queue) -> Result<R>) -> Result<(Recorded, R)> {
     // SAFETY: the tests keep the result, and wait for each replay before they use what it names.

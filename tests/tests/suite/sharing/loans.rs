@@ -8,7 +8,7 @@ use cuda_copy_tests::{Env, register};
 use cuda_sim::Failure;
 
 use super::Library;
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 pub fn lend<B: Lendable>(theirs: &Library, buffer: B) -> Result<Loan<B>, Error> {
     // SAFETY: the tests use the address on that stream, during the loan, and keep the stream longer.

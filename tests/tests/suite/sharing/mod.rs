@@ -23,7 +23,7 @@ use cuda_copy::{Device, Stream};
 use cuda_copy_tests::{Env, Hold};
 
 use crate::queue::support::warm_queue;
-use crate::rt::support::{ForeignStream, MIB, WORDS};
+use crate::stream::support::{ForeignStream, MIB, WORDS};
 
 /// Another library: raw calls on one stream, with no fences.
 struct Library {

@@ -6,7 +6,7 @@ use cuda_copy_tests::heap::peak_bytes;
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{MemoryKind, Profile};
 
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 fn pin(stream: &Stream, vector: Vec<u32>) -> Result<Buffer<u32>, Error> {
     Ok(Buffer::from_vec(stream, vector)?)

@@ -15,7 +15,7 @@ use super::cudarc_driver::with_context;
 use super::warm_queue;
 use crate::lost_waits::{Noise, Outcome, Race, beside, beside_raw};
 use crate::queue::support::on;
-use crate::rt::support::*;
+use crate::stream::support::*;
 
 type Theirs = Arc<CudaStream>;
 

@@ -192,7 +192,7 @@ fn a_function_that_it_lacks_is_blamed_on_the_simulator(_: &Env) -> Result<()> {
     let rig = rig(Profile::Cuda13)?;
     // SAFETY: the function is not there to be called.
     let missing = unsafe { rig.cuGraphCreate(&mut std::ptr::null_mut(), 0) }.unwrap_err();
-    let text = cuda_rt::Error::from(missing).to_string();
+    let text = cuda_copy::Error::from(missing).to_string();
     assert!(text.contains("the simulator has no `cuGraphCreate`") && !text.contains("install"));
     Ok(())
 }

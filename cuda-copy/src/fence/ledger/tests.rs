@@ -1,0 +1,297 @@
+//! The ledger's rules, one at a time, and under loom in every interleaving.
+
+use std::sync::Arc;
+
+use super::*;
+
+#[derive(Clone)]
+pub(crate) struct At(Arc<Timeline>, u64);
+
+impl Point for At {
+    fn timeline(&self) -> &Timeline {
+        &self.0
+    }
+
+    fn seq(&self) -> u64 {
+        self.1
+    }
+}
+
+pub(crate) fn stream() -> Arc<Timeline> {
+    Arc::new(Timeline::new())
+}
+
+pub(crate) fn record(stream: &Arc<Timeline>) -> At {
+    At(stream.clone(), stream.append(|| Ok(())).unwrap())
+}
+
+fn conflicts(ledger: &Ledger<At>, mode: Mode) -> Points<At> {
+    let mut points = Points::new();
+    ledger.conflicts(mode, &mut points).unwrap();
+    points
+}
+
+fn waits_for(ledger: &Ledger<At>, mode: Mode, point: &At) -> bool {
+    conflicts(ledger, mode)
+        .iter()
+        .any(|found| found.covers(point))
+}
+
+#[cfg(not(loom))]
+mod rules {
+    use super::*;
+
+    #[test]
+    fn a_late_stamp_does_not_replace_a_newer_one() {
+        let (ledger, stream) = (Ledger::after([]), stream());
+        let (older, newer) = (record(&stream), record(&stream));
+        ledger.stamp(&newer, Mode::Read, &[]);
+        ledger.stamp(&older, Mode::Write, &[]);
+        ledger.stamp(&older, Mode::Read, &[]);
+        assert!(waits_for(&ledger, Mode::Write, &newer));
+        assert!(waits_for(&ledger, Mode::Read, &older));
+    }
+
+    #[test]
+    fn a_write_removes_only_what_it_waited_for() {
+        let (waited, concurrent, write) = (record(&stream()), record(&stream()), record(&stream()));
+        let ledger = Ledger::after([waited.clone(), concurrent.clone()]);
+        ledger.stamp(&write, Mode::Write, std::slice::from_ref(&waited));
+        assert!(waits_for(&ledger, Mode::Read, &concurrent));
+        assert!(!waits_for(&ledger, Mode::Read, &waited));
+    }
+
+    #[test]
+    fn a_write_behind_many_readers_looks_at_each_only_a_few_times() {
+        thread_local!(static LOOKS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
+        #[derive(Clone)]
+        struct Counted(At);
+
+        impl Point for Counted {
+            fn timeline(&self) -> &Timeline {
+                LOOKS.set(LOOKS.get() + 1);
+                self.0.timeline()
+            }
+
+            fn seq(&self) -> u64 {
+                self.0.seq()
+            }
+        }
+
+        let readers = Vec::from_iter((0..3000).map(|_| Counted(record(&stream()))));
+        let (ledger, mut waited) = (Ledger::after(readers.iter().rev().cloned()), Points::new());
+        ledger.conflicts(Mode::Write, &mut waited).unwrap();
+        merge_all(&mut waited, &readers);
+        ledger.stamp(&Counted(record(&stream())), Mode::Write, &waited);
+        assert_eq!((waited.len(), lock(&ledger.0).entries.len()), (3000, 1));
+        assert!(LOOKS.get() < 100 * readers.len(), "{}", LOOKS.get());
+    }
+
+    #[test]
+    fn a_fork_starts_with_the_open_entries_and_then_goes_its_own_way() {
+        let (read, later) = (record(&stream()), record(&stream()));
+        let whole = Ledger::after([]);
+        whole.stamp(&read, Mode::Read, &[]);
+        let parts = [whole.fork().unwrap(), whole.fork().unwrap()];
+        parts[0].stamp(&later, Mode::Write, &[]);
+        assert!(waits_for(&parts[1], Mode::Write, &read));
+        assert!(conflicts(&parts[1], Mode::Read).is_empty());
+    }
+
+    #[test]
+    fn reads_do_not_wait_for_reads() {
+        let (ledger, read) = (Ledger::after([]), record(&stream()));
+        ledger.stamp(&read, Mode::Read, &[]);
+        assert!(conflicts(&ledger, Mode::Read).is_empty());
+        assert!(waits_for(&ledger, Mode::Write, &read));
+    }
+
+    #[test]
+    fn the_list_stays_short_behind_a_stalled_stream() {
+        let stalled = record(&stream());
+        let ledger = Ledger::after([stalled.clone()]);
+        for _ in 0..1000 {
+            for stale in ledger.stamp(&record(&stream()), Mode::Read, &[]) {
+                if !stale.covers(&stalled) {
+                    stale.0.advance(stale.1);
+                }
+            }
+        }
+        assert!(lock(&ledger.0).entries.len() <= 2 * SHORT);
+        assert!(waits_for(&ledger, Mode::Read, &stalled));
+    }
+
+    #[test]
+    fn a_failed_ledger_reports_its_first_error() {
+        let ledger = Ledger::<At>::after([]);
+        ledger.fail(&crate::support::invalid!("first"));
+        ledger.fail(&crate::support::invalid!("second"));
+        let error = ledger
+            .conflicts(Mode::Read, &mut Points::new())
+            .unwrap_err();
+        assert_eq!(error.to_string(), "first");
+    }
+}
+
+#[cfg(loom)]
+mod loom_models {
+    use super::*;
+
+    /// The three steps of an operation. Returns its end and what it waited for.
+    fn operate(ledger: &Ledger<At>, stream: &Arc<Timeline>, mode: Mode) -> (At, Points<At>) {
+        let waited = conflicts(ledger, mode);
+        let end = record(stream);
+        ledger.stamp(&end, mode, &waited);
+        (end, waited)
+    }
+
+    #[test]
+    fn no_concurrent_access_is_forgotten() {
+        use Mode::*;
+        for (modes, one_stream) in [[Read, Read], [Read, Write], [Write, Write]]
+            .into_iter()
+            .flat_map(|m| [(m, true), (m, false)])
+        {
+            loom::model(move || {
+                let ledger = Arc::new(Ledger::after([]));
+                let first = stream();
+                let second = if one_stream { first.clone() } else { stream() };
+                let shared = ledger.clone();
+                let other = loom::thread::spawn(move || operate(&shared, &first, modes[0]));
+                let ours = operate(&ledger, &second, modes[1]);
+                let done = [other.join().unwrap(), ours];
+                for later in [Read, Write] {
+                    for (index, (end, _)) in done.iter().enumerate() {
+                        let (peer, peer_waited) = &done[1 - index];
+                        let through_peer = waits_for(&ledger, later, peer)
+                            && peer_waited.iter().any(|w| w.covers(end));
+                        let needed = later.max(modes[index]) == Write;
+                        assert!(!needed || waits_for(&ledger, later, end) || through_peer);
+                    }
+                }
+            });
+        }
+    }
+
+    struct Guarded(Guard, Ledger<At>);
+
+    impl AsRef<Guard> for Arc<Guarded> {
+        fn as_ref(&self) -> &Guard {
+            &self.0
+        }
+    }
+
+    /// One operation on all of `touched`, by a replay or else by a call.
+    fn operate_guarded(touched: &[(Arc<Guarded>, Mode)], is_replay: bool) -> (At, Points<At>) {
+        let mut call = CallGuards::default();
+        let _replay = is_replay.then(|| ReplayGuards::take(touched));
+        for (it, mode) in touched.iter().filter(|_| !is_replay) {
+            call.take(&it.0, *mode);
+        }
+        let waited = touched
+            .iter()
+            .flat_map(|(it, mode)| conflicts(&it.1, *mode));
+        let (waited, end) = (Points::from_iter(waited), record(&stream()));
+        (touched.iter()).for_each(|(it, mode)| drop(it.1.stamp(&end, *mode, &[])));
+        (end, waited)
+    }
+
+    fn held() -> Arc<Guarded> {
+        let it = Arc::new(Guarded(Guard::default(), Ledger::after([])));
+        it.0.hold();
+        it
+    }
+
+    fn is_behind((_, waited): &(At, Points<At>), (end, _): &(At, Points<At>)) -> bool {
+        waited.iter().any(|it| it.covers(end))
+    }
+
+    #[test]
+    fn a_replay_and_what_conflicts_with_it_are_ordered_one_way() {
+        use Mode::*;
+        for modes in [[Read, Write], [Write, Read], [Write, Write]] {
+            for is_replay in [false, true] {
+                loom::model(move || {
+                    let both = [held(), held()];
+                    let replay = both.clone().map(|it| (it, modes[0]));
+                    let mut other = both.map(|it| (it, modes[1]));
+                    if !is_replay {
+                        // A call takes its guards in any order.
+                        other.reverse();
+                    }
+                    let theirs = loom::thread::spawn(move || operate_guarded(&replay, true));
+                    let ours = operate_guarded(&other, is_replay);
+                    let theirs = theirs.join().unwrap();
+                    assert!(is_behind(&ours, &theirs) != is_behind(&theirs, &ours));
+                });
+            }
+        }
+    }
+
+    /// As when the closure of an operation makes a call of its own.
+    #[test]
+    fn a_waiting_replay_holds_up_no_call() {
+        loom::model(|| {
+            let [first, second] = [held(), held()];
+            let replay = [first.clone(), second.clone()].map(|it| (it, Mode::Write));
+            let mut outer = CallGuards::default();
+            outer.take(&second.0, Mode::Read);
+            let theirs = loom::thread::spawn(move || operate_guarded(&replay, true));
+            let inner = [(first, Mode::Write), (second.clone(), Mode::Read)];
+            let ours = operate_guarded(&inner, false);
+            drop(outer);
+            assert!(is_behind(&theirs.join().unwrap(), &ours));
+        });
+    }
+
+    #[test]
+    fn every_sleeper_is_woken() {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(|| {
+            let it = held();
+            let enter = |is_replay| {
+                let touched = [(it.clone(), Mode::Write)];
+                loom::thread::spawn(move || operate_guarded(&touched, is_replay))
+            };
+            let others = [enter(true), enter(false)];
+            let ours = operate_guarded(&[(it.clone(), Mode::Write)], true);
+            for theirs in others.map(|it| it.join().unwrap()) {
+                assert!(is_behind(&ours, &theirs) != is_behind(&theirs, &ours));
+            }
+        });
+    }
+
+    #[test]
+    fn numbers_follow_the_order_of_recording() {
+        loom::model(|| {
+            let (stream, position) = (stream(), Arc::new(AtomicU64::new(0)));
+            let append = move || {
+                let mut at = 0;
+                let seq = stream.append(|| {
+                    at = position.fetch_add(1, Ordering::SeqCst) + 1;
+                    Ok(())
+                });
+                assert_eq!(seq.unwrap(), at);
+            };
+            let other = loom::thread::spawn(append.clone());
+            append();
+            other.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn passing_an_older_point_never_drops_a_newer_one() {
+        loom::model(|| {
+            let stream = stream();
+            let older = record(&stream);
+            let ledger = Ledger::after([older.clone()]);
+            let poller = loom::thread::spawn(move || older.0.advance(older.1));
+            let (newer, _) = operate(&ledger, &stream, Mode::Read);
+            poller.join().unwrap();
+            assert!(waits_for(&ledger, Mode::Write, &newer));
+            assert!(conflicts(&ledger, Mode::Read).is_empty());
+        });
+    }
+}

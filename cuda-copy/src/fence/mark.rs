@@ -1,0 +1,155 @@
+//! One recorded event: the unit that fences and ledgers are made of.
+
+use std::ptr::null_mut;
+use std::sync::{Arc, OnceLock};
+
+use cuda_rt::error::check;
+use cuda_sys::driver::{CUevent, CUresult};
+
+use super::wait_for_event;
+use crate::Result;
+use crate::fence::{Context, Handle, Point, Points, Timeline};
+use crate::support::{call, capturing};
+
+pub(crate) type Marks = Points<Mark>;
+
+/// What marks need to know of their stream. It may outlive the stream itself.
+pub(crate) struct Track {
+    pub(crate) timeline: Timeline,
+    pub(crate) context: Arc<Context>,
+    /// Which stream of its context an adopted one is, if that is known.
+    pub(crate) driver_id: OnceLock<u64>,
+}
+
+impl Track {
+    /// Whether the two are known to be of one driver stream, which may have been adopted twice.
+    #[inline]
+    pub(crate) fn is_same_stream(&self, other: &Self) -> bool {
+        let is_other = |id| other.driver_id.get() == Some(id);
+        self.timeline.id == other.timeline.id
+            || self.driver_id.get().is_some_and(is_other)
+                && self.context.same_device(&other.context)
+    }
+}
+
+/// An event that has been taken from the pool, and goes back when dropped.
+pub(crate) struct Event {
+    track: Arc<Track>,
+    raw: Handle<CUevent>,
+    /// Whether it is for the end of work that is ours or cuBLAS's, on a stream that we made.
+    pub(crate) ends_our_work: bool,
+}
+
+impl Event {
+    /// The track's context must be current.
+    pub(crate) fn take(track: &Arc<Track>) -> Result<Self> {
+        Ok(Self {
+            raw: track.context.take_event()?,
+            track: track.clone(),
+            ends_our_work: false,
+        })
+    }
+
+    pub(crate) fn raw(&self) -> CUevent {
+        self.raw.0
+    }
+
+    /// Turns the event into the mark of point `seq`, where it has just been recorded.
+    pub(crate) fn recorded_as(self, seq: u64) -> Mark {
+        Mark(Arc::new((self, seq)))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if !self.raw().is_null() {
+            self.track.context.return_event(self.raw);
+        }
+    }
+}
+
+/// A point in one stream. It owns its event until its last clone goes.
+#[derive(Clone)]
+pub(crate) struct Mark(Arc<(Event, u64)>);
+
+impl Point for Mark {
+    #[inline]
+    fn timeline(&self) -> &Timeline {
+        &self.0.0.track.timeline
+    }
+
+    #[inline]
+    fn seq(&self) -> u64 {
+        self.0.1
+    }
+}
+
+impl Mark {
+    /// The end of work that went into a graph. It has no event, and never passes.
+    pub(crate) fn in_graph(track: &Arc<Track>) -> Self {
+        let (track, raw) = (track.clone(), Handle(null_mut()));
+        Event {
+            track,
+            raw,
+            ends_our_work: false,
+        }
+        .recorded_as(1)
+    }
+
+    #[inline]
+    pub(crate) fn event(&self) -> Result<CUevent> {
+        match self.0.0.raw() {
+            event if event.is_null() => Err(capturing!(
+                "the fence is of a call that was captured, and did not run: use the fence of a replay"
+            )),
+            event => Ok(event),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn track(&self) -> &Track {
+        &self.0.0.track
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.0.0.track.context
+    }
+
+    /// Whether a query that has succeeded can do without the driver's wait, which adds 4% to a small
+    /// transfer, and more to a kernel. Only the wait is promised to print what kernels have written, so none
+    /// of a user's may lie between the last point that passed and this one. compute-sanitizer counts only
+    /// the wait as ordering.
+    fn query_suffices(&self) -> bool {
+        self.0.0.ends_our_work
+            && self.timeline().has_reached(self.seq() - 1)
+            && !crate::support::is_sanitized()
+    }
+
+    /// Whether the point has passed. Only success passes.
+    pub(crate) fn poll(&self) -> Result<bool> {
+        if self.has_passed() {
+            return Ok(true);
+        }
+        let scope = self.context().relax()?;
+        // SAFETY: `self` owns the event.
+        let status = unsafe { scope.driver.cuEventQuery(self.event()?) };
+        if matches!(status, Ok(CUresult::CUDA_ERROR_NOT_READY)) {
+            return Ok(false);
+        }
+        check("cuEventQuery", status)?;
+        if !self.query_suffices() {
+            // SAFETY: as above.
+            unsafe { call!(scope.driver, cuEventSynchronize(self.event()?)) }?;
+        }
+        self.timeline().advance(self.seq());
+        Ok(true)
+    }
+
+    pub(crate) fn wait(&self) -> Result<()> {
+        if !self.has_passed() {
+            wait_for_event(self.context(), self.event()?, || self.query_suffices())?;
+            self.timeline().advance(self.seq());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,174 @@
+//! Relays: streams of ours that make, in an adopted stream's place, the calls that are not safe on it.
+//!
+//! Driver 580 [loses waits for events](crate::stream_lock) on a stream that threads share, and no lock of
+//! ours reaches another library. So a relay, which one thread has at a time, takes our waits for events
+//! and the calls that would undo theirs. It then raises its counter, and a [sentry](super::sentry) on their
+//! stream waits for that.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use cuda_sys::driver::CUstream;
+
+use super::StreamCore;
+use super::counter::Counter;
+use super::sentry::Sentry;
+use crate::fence::{Context, Event, Track, outlast};
+use crate::support::lock;
+use crate::{ErrorKind, Result};
+
+/// A device's relays that no thread has. There are as many as adopted streams have waited at once. The
+/// device keeps them, and so their counters, until it has closed.
+#[derive(Default)]
+pub(crate) struct Relays {
+    free: Mutex<Vec<Relay>>,
+    /// With an error, the driver cannot load it, and the host waits in its place.
+    sentry: OnceLock<Result<Sentry>>,
+    loading: Mutex<()>,
+}
+
+struct Relay {
+    stream: StreamCore,
+    /// That of the streams it serves, since a graph's kernels take it from the stream that launches them.
+    priority: i32,
+    /// The stream that it last served.
+    served: Arc<Track>,
+    /// Made for the first hand-over.
+    counter: Option<Counter>,
+}
+
+/// A relay that one thread has, for one adopted stream. The context must be current while it does.
+pub(crate) struct Lease<'a> {
+    /// Missing only during the drop.
+    relay: Option<Relay>,
+    relays: &'a Relays,
+    theirs: &'a StreamCore,
+}
+
+impl Relays {
+    /// Loads the sentry, unless that has been tried or `theirs` is being captured. No hand-over then has to
+    /// wait for the device.
+    pub(crate) fn prepare(&self, theirs: &StreamCore) -> Result<()> {
+        if self.sentry.get().is_none() {
+            let _scope = theirs.context().enter()?;
+            // The hand-over that needs it deals with a failure.
+            _ = (theirs.refuse_capture()).and_then(|()| self.sentry(&theirs.track.context));
+        }
+        Ok(())
+    }
+
+    fn sentry(&self, context: &Arc<Context>) -> Result<&Sentry> {
+        let _loading = self.sentry.get().is_none().then(|| lock(&self.loading));
+        let loaded = match self.sentry.get() {
+            Some(loaded) => loaded,
+            None => match Sentry::load(context) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
+                loaded => self.sentry.get_or_init(|| loaded),
+            },
+        };
+        loaded.as_ref().map_err(Clone::clone)
+    }
+
+    /// A relay with no work that `theirs` does not wait for anyway.
+    pub(super) fn check_out<'a>(&'a self, theirs: &'a StreamCore) -> Result<Lease<'a>> {
+        let mut relay = match self.take(|it| Ok(it.served.is_same_stream(&theirs.track)))? {
+            Some(relay) => relay,
+            None => self.idle_or_new(theirs)?,
+        };
+        relay.served = theirs.track.clone();
+        Ok(Lease {
+            relay: Some(relay),
+            relays: self,
+            theirs,
+        })
+    }
+
+    fn idle_or_new(&self, theirs: &StreamCore) -> Result<Relay> {
+        let priority = theirs.priority()?;
+        match self.take(|it| Ok(it.priority == priority && it.stream.is_idle()?))? {
+            Some(relay) => Ok(relay),
+            None => Ok(Relay {
+                stream: StreamCore::create(&theirs.track.context, priority)?,
+                priority,
+                served: theirs.track.clone(),
+                counter: None,
+            }),
+        }
+    }
+
+    fn take(&self, suits: impl Fn(&Relay) -> Result<bool>) -> Result<Option<Relay>> {
+        let mut relays = lock(&self.free);
+        for index in 0..relays.len() {
+            if suits(&relays[index])? {
+                return Ok(Some(relays.swap_remove(index)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Lease<'_> {
+    pub(super) fn stream(&self) -> &StreamCore {
+        &self.relay.as_ref().expect("a lease has its relay").stream
+    }
+
+    /// Makes the relay wait for all that their stream has been given, and returns it for work of its own.
+    pub(crate) fn take_over(&self) -> Result<&StreamCore> {
+        let here = self.theirs.record(Event::take(&self.theirs.track)?)?;
+        // If their capture has just begun, the wait would draw the relay and its counter into it.
+        self.theirs.refuse_capture()?;
+        self.stream().wait_for(&[here])?;
+        Ok(self.stream())
+    }
+
+    /// Lets `waits` make the relay wait for events, and hands over unless they have passed.
+    pub(crate) fn pass_on(self, waits: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
+        waits(self.stream().raw())?;
+        match self.stream().is_idle()? {
+            false => self.hand_over(),
+            // The tool does not count a query as ordering.
+            true if crate::support::is_sanitized() => self.stream().synchronize(),
+            true => Ok(()),
+        }
+    }
+
+    /// Orders all that their stream is given from now on behind all that the relay has been given.
+    ///
+    /// If their stream cannot be made to wait, as on a device that has no waits for values, the host
+    /// waits in its place. The relay may have work that no fence covers yet, so that wait gets a second
+    /// try, and fails only if the device has faulted.
+    pub(crate) fn hand_over(mut self) -> Result<()> {
+        let relay = self.relay.as_mut().expect("a lease has its relay");
+        (relay.signal(self.relays, self.theirs))
+            .or_else(|_| relay.drain())
+            .or_else(|_| relay.drain())
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        lock(&self.relays.free).extend(self.relay.take());
+    }
+}
+
+impl Relay {
+    fn signal(&mut self, relays: &Relays, theirs: &StreamCore) -> Result<()> {
+        let sentry = relays.sentry(&self.stream.track.context)?;
+        let counter = match &mut self.counter {
+            Some(counter) => counter,
+            none => none.insert(Counter::new(&self.stream.track.context)?),
+        };
+        counter.order(&self.stream, theirs, sentry)
+    }
+
+    fn drain(&self) -> Result<()> {
+        let context = self.stream.context();
+        if context.spins {
+            // SAFETY: the stream is alive. The wait below reports whatever failure ends the queries.
+            outlast(Duration::MAX, || unsafe {
+                context.driver().cuStreamQuery(self.stream.raw())
+            });
+        }
+        self.stream.synchronize()
+    }
+}

@@ -1,0 +1,203 @@
+//! Which of cuBLAS's published faults a device has, and which products they would strike.
+
+mod table;
+
+use std::sync::OnceLock;
+
+use cuda_rt::ExitGuard;
+use cuda_sys::cublas::{cublasComputeType_t as Compute, libraryPropertyType as Property};
+use cuda_sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
+use cuda_sys::driver::CUdevice_attribute;
+
+use self::table::{Card, PUBLISHED, Published, Version};
+use super::product::{Product, Scalar};
+use crate::support::call;
+use crate::{Device, Result};
+
+/// What an index of 32 bits reaches.
+const REACH: u64 = i32::MAX as u64;
+/// The least leading dimension that can overflow such an index: a kernel may step over 128 lines.
+pub(super) const FAR_STEP: u32 = 1 << 24;
+/// NVIDIA says "a few hundred KB".
+const SMALL_INPUT_BYTES: u64 = 1 << 20;
+/// No kernel of algorithm 66 takes fewer bytes of a sum's terms at a time.
+const LEAST_STAGE_BYTES: u64 = 64;
+
+/// A fault that we go round. The first four are of cuBLASLt's algorithm 66, which cuBLAS uses too.
+#[derive(Clone, Copy)]
+pub(super) enum Fault {
+    /// The sum is split into another number of parts.
+    SplitSum,
+    /// The operand is copied to scratch memory if its lines are short. Otherwise another algorithm is taken.
+    FarLines,
+    /// Another algorithm is taken. Any stream or library may be running such a kernel, so every product is at risk.
+    TensorMemory,
+    /// The algorithm gets clusters of at most two blocks.
+    LargeCluster,
+    /// As `FarLines`, for algorithms 11 and 35.
+    FarStep,
+    /// Another algorithm than 11 is taken.
+    LostEpilogue,
+    /// In this and the next two, the vectors become matrices of two lines in scratch memory.
+    FarVector,
+    LongVector,
+    VectorBias,
+    /// The sums get terms that are zero.
+    EmptySum,
+    /// The old C and the new are kept apart in scratch memory.
+    GeluInPlace,
+    /// The batch goes by pointer tables, or product by product.
+    SharedInput,
+    /// The batch goes product by product.
+    FarMatrices,
+    /// What cuBLASLt refuses whole, it gets in pieces.
+    Refusal,
+}
+
+/// The faults of one cuBLAS on one device.
+#[derive(Clone, Copy)]
+pub(super) struct Faults {
+    version: Version,
+    card: Card,
+    /// A bit for each [`Fault`].
+    present: u32,
+}
+
+impl Faults {
+    /// Loads cuBLAS, the first time.
+    pub(super) fn of(device: &Device) -> Result<Self> {
+        let known = device.local::<OnceLock<Self>>();
+        if let Some(&faults) = known.get() {
+            return Ok(faults);
+        }
+        let (major, minor) = device.abilities().compute_capability;
+        let mut faults = Self {
+            version: version(device)?,
+            card: Card {
+                major,
+                minor,
+                is_under_mps: is_under_mps(device)?,
+            },
+            present: 0,
+        };
+        let avoided = faults.published().filter_map(|it| it.fault);
+        faults.present = avoided.fold(0, |all, fault| all | 1 << fault as u32);
+        Ok(*known.get_or_init(|| faults))
+    }
+
+    fn published(self) -> impl Iterator<Item = &'static Published> {
+        (PUBLISHED.iter()).filter(move |it| it.strikes(self.version, self.card))
+    }
+
+    /// A line for each, for a person to read.
+    pub(super) fn describe(self) -> Vec<String> {
+        let line = |it: &Published| {
+            let state = it.fault.map_or("NOT AVOIDED", |_| "avoided");
+            let fix = match it.fix_for(self.version) {
+                Some([major, minor, patch]) => format!("cuBLAS {major}.{minor}.{patch} fixes it"),
+                None => "no fix is known".into(),
+            };
+            format!("{state}: {} ({}); {fix}", it.what, it.id)
+        };
+        self.published().map(line).collect()
+    }
+
+    /// Whether cuBLASLt takes pointer tables.
+    pub(super) fn lt_takes_tables(self) -> bool {
+        self.version >= [12, 9, 0]
+    }
+
+    /// Whether any of `faults` is present, and could strike `product`.
+    #[inline]
+    pub(super) fn threaten(self, faults: &[Fault], product: &Product) -> bool {
+        (faults.iter()).any(|&it| self.present & 1 << it as u32 != 0 && it.triggers(product))
+    }
+}
+
+impl Fault {
+    pub(super) const OF_ALGORITHM_66: [Self; 4] = [
+        Self::SplitSum,
+        Self::FarLines,
+        Self::TensorMemory,
+        Self::LargeCluster,
+    ];
+    pub(super) const OF_ALGORITHM_11: [Self; 2] = [Self::FarStep, Self::LostEpilogue];
+    pub(super) const OF_VECTORS: [Self; 3] = [Self::FarVector, Self::LongVector, Self::VectorBias];
+
+    #[inline]
+    fn triggers(self, product: &Product) -> bool {
+        let ([m, n, k], size) = (product.mnk(), product.operands[0].size);
+        let is_vector = m == 1 || n == 1;
+        // Algorithm 66 has no kernel for full `f32` or for `f64`.
+        let may_be_66 =
+            k > 0 && (size < 4 || product.compute == Compute::CUBLAS_COMPUTE_32F_FAST_TF32);
+        let epilogue = product.fusion.map_or(0, |it| it.epilogue.0);
+        match self {
+            // The shortest sum whose parts are whole stages, and outnumber the terms left over.
+            Self::SplitSum => {
+                let stage = LEAST_STAGE_BYTES / size;
+                let left_over = k.saturating_sub(1) % stage + 1;
+                may_be_66 && k >= (left_over + 1) * stage + left_over
+            }
+            Self::FarLines => may_be_66 && (0..3).any(|it| has_far_lines(product, it)),
+            Self::TensorMemory | Self::LargeCluster => may_be_66,
+            Self::FarVector => is_vector && (0..3).any(|it| product.extent(it) > REACH),
+            Self::FarStep => (0..3).any(|it| has_far_steps(product, it)),
+            Self::LostEpilogue => {
+                epilogue > Epilogue::CUBLASLT_EPILOGUE_DEFAULT.0
+                    && (0..3).any(|it| product.extent(it) >= 1 << 30)
+            }
+            Self::LongVector => is_vector && m.max(n) > 3_145_680 && !product.beta.is_zero(),
+            Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
+            Self::EmptySum => k == 0,
+            Self::GeluInPlace => {
+                let has_gelu = epilogue & Epilogue::CUBLASLT_EPILOGUE_GELU.0 != 0;
+                size == 1 && has_gelu && product.beta == Scalar::one(product.scalar)
+            }
+            Self::SharedInput => {
+                let is_shared = |it: usize| {
+                    let span = product.span(it);
+                    product.operands[it].stride < span && span * size < SMALL_INPUT_BYTES
+                };
+                product.count > 1 && !product.is_listed && (0..2).any(is_shared)
+            }
+            Self::FarMatrices => product.count > 1 && (0..3).any(|it| product.step(it) > REACH),
+            Self::Refusal => product.count > 1 || n > 65_536,
+        }
+    }
+}
+
+pub(super) fn has_far_lines(product: &Product, operand: usize) -> bool {
+    product.pitch(operand) > REACH
+}
+
+pub(super) fn has_far_steps(product: &Product, operand: usize) -> bool {
+    product.sizes.leading[operand] >= FAR_STEP as i32 && product.extent(operand) > REACH
+}
+
+/// The version of the device's cuBLAS.
+pub(super) fn version(device: &Device) -> Result<Version> {
+    let cublas = device.context().libraries().cublas()?;
+    let _inside = ExitGuard::enter()?;
+    let ask = |which| {
+        let mut value = 0;
+        // SAFETY: the call only writes the integer, and needs no handle.
+        unsafe { call!(cublas, cublasGetProperty(which, &mut value)) }
+            .map(|()| value.unsigned_abs())
+    };
+    Ok([
+        ask(Property::MAJOR_VERSION)?,
+        ask(Property::MINOR_VERSION)?,
+        ask(Property::PATCH_LEVEL)?,
+    ])
+}
+
+/// The daemon can limit a client's share unseen, so any client counts. A driver before CUDA 12.3 does
+/// not say, and there only the client's own setting shows.
+fn is_under_mps(device: &Device) -> Result<bool> {
+    if device.platform().driver_version()? < 12_030 {
+        return Ok(std::env::var_os("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some());
+    }
+    let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
+    Ok(device.context().attribute(attribute)? != 0)
+}

@@ -1,0 +1,236 @@
+//! Products with a bias, an activation or 8-bit inputs, through cuBLASLt.
+
+mod check;
+
+use bytemuck::Pod;
+
+use self::check::Request;
+use super::caller::Caller;
+use super::faults::{Fault, Faults};
+use super::loan::Loan;
+use super::product::{Cut, Fused, Operand, Product, Scalar, compute_type};
+use super::scratch::{Moves, Scratch};
+use super::shape::Even;
+use super::{Blas, FusedOutput};
+use crate::fence::Mode;
+use crate::{ErrorKind, Fence, MatMut, Matrices, MatricesMut, Result, Slice};
+
+/// A function of each element of a [fused product](Blas::gemm_fused).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// max(x, 0). Of a NaN, that is NaN in most of cuBLASLt's kernels, and 0 in some.
+    Relu,
+    /// GELU in its tanh form: x / 2 × (1 + tanh(√(2 / π) × (x + 0.044715 x³))).
+    GeluTanh,
+}
+
+/// What a [fused product](Blas::gemm_fused) does besides multiplying. `T` is the bias's element. No
+/// method blocks or fails: the product checks it all.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+#[doc(alias = "epilogue")]
+pub struct Fusion<'a, T> {
+    bias: Option<Slice<'a, T>>,
+    activation: Option<Activation>,
+    scales: Option<[Slice<'a, f32>; 2]>,
+}
+
+impl<T> Default for Fusion<'_, T> {
+    fn default() -> Self {
+        Self {
+            bias: None,
+            activation: None,
+            scales: None,
+        }
+    }
+}
+
+impl<'a, T: Pod> Fusion<'a, T> {
+    /// Nothing but the product.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds `bias`, which has an element for each column, to each row of the result.
+    pub fn bias(self, bias: impl Into<Slice<'a, T>>) -> Self {
+        Self {
+            bias: Some(bias.into()),
+            ..self
+        }
+    }
+
+    /// Applies `activation` last.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self {
+            activation: Some(activation),
+            ..self
+        }
+    }
+
+    /// Multiplies 8-bit floats of A by the one element of `a`, and those of B by that of `b`. Both are
+    /// read when the product runs.
+    pub fn scales(self, a: impl Into<Slice<'a, f32>>, b: impl Into<Slice<'a, f32>>) -> Self {
+        Self {
+            scales: Some([a.into(), b.into()]),
+            ..self
+        }
+    }
+}
+
+impl Blas {
+    /// Enqueues C = activation(alpha × A × B + beta × C + bias) for each matrix of C. A and B each give
+    /// that many matrices, or one for all to share. [`FusedOutput`] lists the types.
+    ///
+    /// | With | Needs |
+    /// |---|---|
+    /// | a bias | a row-major C |
+    /// | 8-bit inputs | a row-major A and a column-major B, as in `x` times `weights.transpose()` |
+    /// | 8-bit floats | compute capability 8.9. Each row of A, column of B and line of C has an address and a length that are multiples of 16 bytes |
+    /// | `i8` | the same in multiples of 4 elements, and an empty `fusion` |
+    ///
+    /// A bias or a scale that does not start at a multiple of 16 bytes costs a copy.
+    ///
+    /// Blocks only for the [first-use costs](Blas). Fails, with nothing enqueued, as
+    /// [`gemm_strided_batched`](Self::gemm_strided_batched) does, if one of those needs is not met, and
+    /// with [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLASLt has no kernel for the product.
+    ///
+    /// ```
+    /// # use cuda_copy::*;
+    /// # let device = cuda_sim::Sim::new().device(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let mut ones = Buffer::new(&stream, Space::Device, 16 * 16)?;
+    /// stream.fill(&mut ones, F8E4M3::from_f32(1.0))?;
+    /// let mut scale = Buffer::new(&stream, Space::Device, 1)?;
+    /// stream.fill(&mut scale, 0.5)?;
+    /// let (x, mut y) = (ones.matrix(16, 16)?, Buffer::<f32>::new(&stream, Space::Pinned, 16 * 16)?);
+    /// let fusion = Fusion::new().scales(&scale, &scale);
+    /// Blas::new(&stream).gemm_fused(1.0, x, x.transpose(), 0.0, y.matrix_mut(16, 16)?, fusion)?;
+    /// assert_eq!(y.view()?, [4.0; 256]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "cublasLtMatmul", alias = "linear", alias = "scaled_mm")]
+    pub fn gemm_fused<'a, A: Pod, B: Pod, O: FusedOutput<A, B>>(
+        &self,
+        alpha: O::Scalar,
+        a: impl Into<Matrices<'a, A>>,
+        b: impl Into<Matrices<'a, B>>,
+        beta: O::Scalar,
+        c: impl Into<MatricesMut<'a, O>>,
+        fusion: Fusion<'a, O::Bias>,
+    ) -> Result<Fence> {
+        let Some(batch) = Even::of(a.into(), b.into(), c.into())? else {
+            return Ok(Fence::default());
+        };
+        let capability = self.stream().device().abilities().compute_capability;
+        let Request { sizes, epilogue } =
+            Request::check(&batch, &fusion, [alpha, beta], capability)?;
+        let (a, b, MatMut(c)) = batch.first;
+        if c.layout.is_empty() {
+            return Ok(Fence::default());
+        }
+        let mut scratch;
+        let mut operation = self.stream().operation();
+        let addresses = [
+            operation.operand("a matrix of A", a.span().region(), Mode::Read)?,
+            operation.operand("a matrix of B", b.span().region(), Mode::Read)?,
+            operation.operand("a matrix of C", c.span().region(), Mode::Write)?,
+        ];
+        let mut vector = |name, slice: Option<Slice<'a, u8>>| match slice {
+            Some(it) => {
+                (operation.operand(name, it.region(), Mode::Read)).map(|at| (at, it.len() as u64))
+            }
+            None => Ok((0, 0)),
+        };
+        let bias = vector("the bias", fusion.bias.map(Slice::into_bytes))?;
+        let scales = [
+            vector("the scale of A", fusion.scales.map(|it| it[0].into_bytes()))?,
+            vector("the scale of B", fusion.scales.map(|it| it[1].into_bytes()))?,
+        ];
+        let (order, bytes) = (
+            sizes.order(),
+            [size_of::<A>(), size_of::<B>(), size_of::<O>()],
+        );
+        let mut product = Product {
+            sizes,
+            operands: order.map(|it| Operand {
+                element: O::TYPES[it],
+                size: bytes[it] as u64,
+                address: addresses[it],
+                stride: batch.strides[it] as u64,
+            }),
+            count: batch.count,
+            is_listed: false,
+            may_group: false,
+            scalar: O::TYPES[3],
+            compute: compute_type(O::TYPES[0], self.0.options().tf32),
+            alpha: Scalar::new(alpha),
+            beta: Scalar::new(beta),
+            fusion: Some(Fused {
+                epilogue,
+                bias: O::TYPES[4],
+                vectors: [bias, scales[order[0]], scales[order[1]]],
+                to_addend: 0,
+            }),
+        };
+
+        self.stream().core().context().libraries().cublas_lt()?;
+        let faults = Faults::of(self.stream().device())?;
+        scratch = Scratch::new(self.stream(), faults);
+        scratch.protect(&mut product)?;
+        let moves = scratch.join(&mut operation)?;
+        // SAFETY: the operation names the scratch, the vectors and every matrix, and those of C are
+        // disjoint and borrowed exclusively.
+        Loan::multiply(self.stream(), operation, faults, |caller| unsafe {
+            caller.fuse(&product, moves)
+        })
+    }
+}
+
+/// What cuBLASLt takes even with the faults that make it refuse more. It leaves no lone column over,
+/// which would meet the faults of vectors.
+fn small_cut(product: &Product) -> Cut {
+    let (n, mut columns) = (product.mnk()[1] as usize, 65_536);
+    while n > columns && n % columns == 1 {
+        // Each piece then keeps the best alignment.
+        columns -= 256;
+    }
+    Cut {
+        products: 1,
+        columns,
+    }
+}
+
+impl Caller<'_> {
+    /// # Safety
+    ///
+    /// As for [`multiply`](Self::multiply) and [`Moves::around`], and the operation must name the vectors.
+    unsafe fn fuse(&self, product: &Product, moves: &Moves) -> Result<()> {
+        // Each algorithm is chosen before anything is enqueued, since any may be refused.
+        let choose_all = |cut| {
+            let mut pieces = product.pieces(cut).map(|piece| self.algorithm(&piece));
+            let first = pieces.next().transpose()?;
+            pieces
+                .try_for_each(|it| it.map(drop))
+                .map(|()| (cut, first))
+        };
+        let (cut, mut first) = match choose_all(self.cut(product)) {
+            Err(error)
+                if error.kind() == ErrorKind::Unsupported
+                    && self.faults.threaten(&[Fault::Refusal], product) =>
+            {
+                choose_all(small_cut(product))
+            }
+            outcome => outcome,
+        }?;
+        // SAFETY: the caller's terms, and each algorithm is for its piece.
+        unsafe {
+            moves.around(self.submission, || {
+                product.pieces(cut).try_for_each(|piece| {
+                    let algorithm = first.take().map_or_else(|| self.algorithm(&piece), Ok)?;
+                    self.matmul(&piece, &algorithm)
+                })
+            })
+        }
+    }
+}

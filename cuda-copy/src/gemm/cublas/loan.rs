@@ -1,0 +1,189 @@
+//! A handle and a workspace, checked out for one operation.
+
+use std::sync::{Arc, MutexGuard};
+
+use cuda_rt::ExitGuard;
+use cuda_sys::cublas::cublasHandle_t;
+
+use super::caller::Caller;
+use super::faults::{self, Faults};
+use crate::buffer::Recorder;
+use crate::device::{BlasHandle, Claim, Workspace};
+use crate::heap::Request;
+use crate::operation::Author;
+use crate::support::lock;
+use crate::{Buffer, Device, Error, ErrorKind, Fence, Operation, Result, Stream, Submission};
+
+/// Returns its handle on every exit, since dropping that would wait for the device.
+pub(super) struct Loan<'a> {
+    stream: &'a Stream,
+    /// Missing only inside `drop`.
+    handle: Option<BlasHandle>,
+    /// The workspace, in a capture.
+    shared: Option<Arc<Buffer<u8>>>,
+    /// Held throughout, unless the handle is lent to user code.
+    turn: Option<MutexGuard<'a, Claim>>,
+}
+
+impl<'a> Loan<'a> {
+    /// Submits calls of our own, which leave the handle's settings as they were unless they fail.
+    pub(super) fn multiply(
+        stream: &'a Stream,
+        operation: Operation<'_>,
+        faults: Faults,
+        enqueue: impl FnOnce(&Caller<'_>) -> Result<()>,
+    ) -> Result<Fence> {
+        let _inside = ExitGuard::enter()?;
+        let enqueue = |submission: &Submission<'_>, handle, workspace| {
+            enqueue(&Caller {
+                submission,
+                handle,
+                workspace,
+                faults,
+            })
+        };
+        let outcome = Self::in_turn(stream).and_then(|loan| loan.submit(operation, enqueue));
+        outcome.map_err(|error| name_the_card(stream.device(), error))
+    }
+
+    /// Submits a user's calls.
+    pub(super) fn lend<E: From<Error>>(
+        stream: &'a Stream,
+        operation: Operation<'_>,
+        enqueue: impl FnOnce(&Submission<'_>, cublasHandle_t) -> Result<(), E>,
+    ) -> Result<Fence, E> {
+        let _inside = ExitGuard::enter().map_err(Error::from)?;
+        let mut loan =
+            Self::in_turn(stream).map_err(|error| name_the_card(stream.device(), error))?;
+        loan.turn = None;
+        loan.submit(operation, |submission, handle, _| {
+            enqueue(submission, handle)
+        })
+    }
+
+    fn in_turn(stream: &'a Stream) -> Result<Self> {
+        // Before the turn, since finding room may drop an owner.
+        let shared = Recorder::of(stream)?
+            .map(|it| graph_workspace(&it))
+            .transpose()?;
+        let mut turn = lock(&stream.blas_turn().claim);
+        let handle = match stream.blas_turn().check_out(&mut turn) {
+            Some(handle) => handle,
+            None => {
+                if shared.is_none() {
+                    stream.refuse_capture()?;
+                }
+                let device = stream.device();
+                let _scope = device.context().enter()?;
+                BlasHandle::create(device.context(), device.heap())?
+            }
+        };
+        Ok(Self {
+            stream,
+            handle: Some(handle),
+            shared,
+            turn: Some(turn),
+        })
+    }
+
+    /// Submits `operation`, which is of the loan's stream, with the handle bound to that.
+    fn submit<E: From<Error>>(
+        mut self,
+        operation: Operation<'_>,
+        enqueue: impl FnOnce(&Submission<'_>, cublasHandle_t, Workspace) -> Result<(), E>,
+    ) -> Result<Fence, E> {
+        let mut own;
+        let workspace = match &self.shared {
+            // SAFETY: only captures name this buffer, and they run nothing. Replays take its guard.
+            Some(shared) => Some(unsafe { shared.as_slice_mut_unchecked() }),
+            None => {
+                own = workspace(self.stream)?;
+                own.as_mut().map(Buffer::as_slice_mut)
+            }
+        };
+        // Declared again after the workspace, which it borrows.
+        let mut operation = operation;
+        let place = match workspace {
+            Some(bytes) => Some((bytes.len(), operation.write(bytes)?)),
+            None => None,
+        };
+        let (stream, keeps_settings) = (self.stream.core(), self.turn.is_some());
+        let author = if keeps_settings {
+            Author::Us
+        } else {
+            Author::User
+        };
+        let handle = self.handle.as_mut().expect("a loan has its handle");
+        operation.submit_by(author, |submission| {
+            let raw = handle.bind(stream, place, keeps_settings)?;
+            enqueue(submission, raw, place).inspect_err(|_| handle.forget_settings())
+        })
+    }
+}
+
+/// What cuBLAS refuses is often the fault of the card, or of a cuBLAS that is too new for it.
+#[cold]
+fn name_the_card(device: &Device, error: Error) -> Error {
+    let capability @ (major, minor) = device.abilities().compute_capability;
+    let card = format!(
+        "device {} has compute capability {major}.{minor}",
+        device.ordinal()
+    );
+    let is_from_cublas = error.call().is_some_and(|it| it.starts_with("cublas"));
+    if is_from_cublas && capability < (7, 5) && faults::version(device).is_ok_and(|it| it[0] >= 13)
+    {
+        error.note(format_args!(
+            "{card}, and cuBLAS 13 needs 7.5: run `pip install nvidia-cublas-cu12`, and point CUDA_COPY_CUBLAS at it"
+        ))
+    } else if error.kind() == ErrorKind::Unsupported {
+        error.note(card)
+    } else {
+        error
+    }
+}
+
+/// The size that cuBLAS's manual advises. Another could give other bits.
+fn workspace_bytes(stream: &Stream) -> usize {
+    match stream.device().abilities().compute_capability {
+        (9.., _) => 32 << 20,
+        _ => 4 << 20,
+    }
+}
+
+/// A workspace, if the device has room. The pool keeps it as a spare, so a stream's next call gets the
+/// same one with no driver call.
+fn workspace(stream: &Stream) -> Result<Option<Buffer<u8>>> {
+    match Buffer::request(stream, Request::WORKSPACE, workspace_bytes(stream)) {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// The workspace that the graphs of one stream share. Without one, cuBLAS would put allocations of its
+/// own into the graph.
+fn graph_workspace(recorder: &Recorder) -> Result<Arc<Buffer<u8>>> {
+    let (origin, request) = (&recorder.origin, Request::GRAPH_WORKSPACE);
+    let slot = &origin.blas_turn().graph_workspace;
+    let known = lock(slot).upgrade();
+    let known = known.and_then(|it| it.downcast::<Buffer<u8>>().ok());
+    let workspace = match known.filter(|it| it.allocation.ledger.check().is_ok()) {
+        Some(workspace) => workspace,
+        None => {
+            let workspace = Arc::new(Buffer::request(origin, request, workspace_bytes(origin))?);
+            *lock(slot) = Arc::<Buffer<u8>>::downgrade(&workspace);
+            workspace
+        }
+    };
+    recorder.keep(workspace.clone());
+    Ok(workspace)
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        let turn = self.stream.blas_turn();
+        let mut claim = self.turn.take().unwrap_or_else(|| lock(&turn.claim));
+        if let Some(handle) = self.handle.take() {
+            turn.check_in(&mut claim, handle);
+        }
+    }
+}

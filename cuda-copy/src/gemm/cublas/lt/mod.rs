@@ -1,0 +1,128 @@
+//! Products through cuBLASLt, which lets us see and change the algorithm.
+
+mod algorithms;
+mod choice;
+mod descriptors;
+
+use std::ptr::without_provenance_mut;
+
+use cuda_sys::cublas_lt::{
+    cublasComputeType_t, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t as Algorithm,
+    cudaDataType as Type,
+};
+
+use self::algorithms::Algorithms;
+use self::choice::Chooser;
+use self::descriptors::Descriptors;
+use super::caller::Caller;
+use super::product::Product;
+use super::shape::{Sizes, table_alignment};
+use crate::Result;
+use crate::fence::enqueue;
+
+/// cuBLASLt makes no use of a greater alignment.
+const BEST_ALIGNMENT: u64 = 256;
+
+/// All that the choice of an algorithm depends on, on one device. Arrays are in the order of cuBLASLt's
+/// operands.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Problem {
+    types: [Type; 3],
+    compute: cublasComputeType_t,
+    sizes: Sizes,
+    epilogue: Epilogue,
+    is_scaled: bool,
+    is_listed: bool,
+    count: usize,
+    strides: [u64; 3],
+    /// In bytes, for every matrix of the batch. The last is for the result and the vectors.
+    alignments: [u32; 4],
+    workspace: usize,
+}
+
+impl Problem {
+    fn new(piece: &Product, workspace: usize) -> Self {
+        let sum = piece.mnk()[2] * piece.operands[0].size;
+        let [a, b, c] = [0, 1, 2].map(|it| match piece.is_listed {
+            true => table_alignment(sum, piece.pitch(it)),
+            false => piece.operands[it].address | piece.step(it),
+        });
+        let (epilogue, vectors, to_addend) = piece.fusion.map_or(
+            (Epilogue::CUBLASLT_EPILOGUE_DEFAULT, [(0, 0); 3], 0),
+            |it| (it.epilogue, it.vectors, it.to_addend),
+        );
+        let result = vectors.iter().fold(c, |all, (address, _)| all | address);
+        let bits = [a, b, c | to_addend, result];
+        Self {
+            types: piece.operands.map(|it| it.element),
+            compute: piece.compute,
+            sizes: piece.sizes,
+            epilogue,
+            is_scaled: vectors[1].0 != 0,
+            is_listed: piece.is_listed,
+            count: piece.count,
+            strides: piece.operands.map(|it| it.stride),
+            alignments: bits.map(|bits| 1 << (bits | BEST_ALIGNMENT).trailing_zeros()),
+            workspace,
+        }
+    }
+}
+
+impl Caller<'_> {
+    /// The best algorithm for one of a product's pieces that none of the device's faults strikes. It is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if there is none.
+    pub(super) fn algorithm(&self, piece: &Product) -> Result<Algorithm> {
+        let stream = self.submission.stream;
+        let problem = Problem::new(piece, self.workspace.map_or(0, |(bytes, _)| bytes));
+        stream
+            .device()
+            .local::<Algorithms>()
+            .get_or_choose(&problem, || {
+                let chooser = Chooser {
+                    caller: self,
+                    descriptors: Descriptors::new(self.libraries().cublas_lt()?, piece)?,
+                    piece,
+                    problem: &problem,
+                };
+                stream.with_room(|| chooser.choose())
+            })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`multiply`](Self::multiply), for one of a product's pieces. The operation must name its
+    /// vectors too, and `algorithm` must be [the piece's](Self::algorithm).
+    pub(super) unsafe fn matmul(&self, piece: &Product, algorithm: &Algorithm) -> Result<()> {
+        let (lt, [a, b, result]) = (self.libraries().cublas_lt()?, piece.pointers());
+        let descriptors = Descriptors::new(lt, piece)?;
+        let (bytes, workspace) = self.workspace.unwrap_or_default();
+        let addend = result.wrapping_byte_add(piece.fusion.map_or(0, |it| it.to_addend) as usize);
+        let [of_a, of_b, of_c] = descriptors.layouts;
+        // SAFETY: the caller's terms, and a cuBLAS handle serves as one of cuBLASLt. The scalars are read
+        // before the call returns.
+        self.retrying(piece, || unsafe {
+            enqueue!(
+                self.submission.stream.core(),
+                lt,
+                cublasLtMatmul(
+                    self.handle.cast(),
+                    descriptors.product,
+                    piece.alpha.as_ptr(),
+                    a,
+                    of_a,
+                    b,
+                    of_b,
+                    piece.beta.as_ptr(),
+                    addend,
+                    of_c,
+                    result,
+                    of_c,
+                    algorithm,
+                    without_provenance_mut(workspace as usize),
+                    bytes,
+                    self.submission.as_raw(),
+                )
+            )
+        })
+    }
+}

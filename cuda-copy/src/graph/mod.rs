@@ -1,0 +1,274 @@
+//! Capturing calls into a graph, and replaying it as one operation.
+
+mod joined;
+mod queue;
+
+use std::any::Any;
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cuda_sys::driver::*;
+
+pub use self::joined::Recorded;
+use crate::buffer::{Allocation, Contents, Held, Recorder, Recording};
+use crate::fence::{Context, Handle, Marks, Mode, ReplayGuards, StreamCore, enqueue, merge_all};
+use crate::heap::{Block, Need};
+use crate::operation::{Author, InsideSubmit, fenced};
+use crate::support::{call, capturing, invalid, quietly};
+use crate::{Device, Error, Fence, Result, Space, Stream};
+
+/// Calls that were [captured](Stream::capture), to be [replayed](Stream::replay) for the host's cost of
+/// one.
+///
+/// It borrows nothing, and keeps every buffer and kernel that the calls used. Dropping it never waits,
+/// and a replay in flight still completes.
+#[doc(alias = "cudaGraphExec_t", alias = "CUgraphExec")]
+pub struct Graph {
+    executable: Executable,
+    /// What a replay orders itself by, in the order of the addresses. It includes `own`.
+    named: Vec<(Held, Mode)>,
+    /// One ledger for all the memory that nothing else can name: temporaries, constants, and buffers that
+    /// were dropped during the capture.
+    own: Arc<Allocation>,
+    private: Vec<Held>,
+    _kept: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Graph {
+    fn new(executable: Executable, device: &Device, contents: Contents) -> Self {
+        let slabs = contents.slabs.into_iter().map(Arc::new).map(Held::new);
+        let all = (contents.named.into_values()).chain(slabs.map(|slab| (slab, Mode::Write)));
+        let (mut named, mut private, mut marks) = (Vec::new(), Vec::new(), Marks::new());
+        for (mut held, mode) in all {
+            match (held.is_sole_holder()).then(|| allocation(&held).fence(Mode::Write)) {
+                Some(Ok(earlier)) => {
+                    merge_all(&mut marks, earlier.0);
+                    private.push(held);
+                }
+                // One that was lost meanwhile makes every replay fail.
+                Some(Err(_)) | None => named.push((held, mode)),
+            }
+        }
+        let own = Arc::new(Allocation::new(device, Block::empty(Space::Device), marks));
+        named.push((Held::new(own.clone()), Mode::Write));
+        named.sort_unstable_by_key(|(held, _)| std::ptr::from_ref(allocation(held)));
+        Self {
+            executable,
+            named,
+            own,
+            private,
+            _kept: contents.kept.into_values().collect(),
+        }
+    }
+
+    /// The device whose streams can replay the graph.
+    pub fn device(&self) -> &Device {
+        self.own.device()
+    }
+}
+
+fn allocation(held: &Held) -> &Allocation {
+    held.as_ref()
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let replays = self.own.fence(Mode::Write);
+        for held in &self.private {
+            allocation(held).storage().inherit(replays.clone());
+        }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("device", self.device())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Stream {
+    /// Calls `record` with a stream that runs nothing, and returns a graph of the calls made on that,
+    /// beside what `record` returns.
+    ///
+    /// | Inside `record` | Becomes |
+    /// |---|---|
+    /// | a buffer from outside, or a kernel | held by the graph, even if you drop it |
+    /// | a new buffer | the graph's memory, which the capture reuses once it is dropped. Until the capture ends, no other stream can use it. If it outlives `record`, each replay writes it, and before the first its contents are unspecified |
+    /// | a product | run with a workspace that this stream's graphs share, so their replays take turns |
+    /// | pinned, managed or borrowed memory, or that of a device without peer access; a wait, a query or a fence; another capture, or a replay | an error of kind [`Capturing`](crate::ErrorKind::Capturing). The capture goes on |
+    ///
+    /// The stream takes calls only from this thread, and only until `record` returns.
+    ///
+    /// New buffers cannot move once recorded, so a graph holds more than their peak if later ones outgrow
+    /// those dropped before. One that outlives the graph keeps the whole block that it was placed in.
+    ///
+    /// Does not wait for the GPU, except as the same calls would on first use, or to allocate. Building
+    /// the graph takes the host some microseconds for each call. Fails with `record`'s error, if another
+    /// library is capturing this stream, or if the driver does, as it will after any thread has
+    /// synchronized the whole device meanwhile. After a failure or a panic no recorded call runs, and the
+    /// buffers made in `record` refuse all use.
+    ///
+    /// ```
+    /// # use cuda_copy::*;
+    /// # let device = cuda_sim::Sim::new().device(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let mut flag = Buffer::<u32>::zeros(&stream, Space::Device, 1)?;
+    /// let (graph, _) = stream.capture(|s| s.fill(&mut flag, 1))?;
+    /// let mut found = [9];
+    /// stream.read_blocking(&mut found, &flag)?;
+    /// assert_eq!(found, [0]);
+    /// stream.replay(&graph)?;
+    /// stream.read_blocking(&mut found, &flag)?;
+    /// assert_eq!(found, [1]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "cudaStreamBeginCapture", alias = "cudaGraphInstantiate")]
+    pub fn capture<R, E: From<Error>>(
+        &self,
+        record: impl FnOnce(&Stream) -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        if Recorder::is_open_on_this_thread() {
+            return Err(capturing!(
+                "a capture cannot start inside another: make its calls directly, and they become part of the open one"
+            )
+            .into());
+        }
+        self.refuse_capture()?;
+        let stream = self.twin(true)?;
+        let mut capture = Capture::begin(&stream)?;
+        let recording = Recording::open(self, &stream);
+        let value = record(&stream)?;
+        recording.close();
+        let executable = capture.end()?.instantiate(self.device())?;
+        let graph = Graph::new(executable, self.device(), recording.finish());
+        Ok((graph, value))
+    }
+
+    /// Enqueues the calls of `graph` again, on the same memory, as one operation. Any stream of the
+    /// graph's device will do.
+    ///
+    /// A replay writes its buffers although it borrows none. It takes its place among the operations of
+    /// other threads, and so may come between two chunks of one large transfer.
+    ///
+    /// Does not wait for the GPU, except where [an adopted stream cannot](Self::from_raw). It does wait for
+    /// another thread that is enqueuing conflicting work.
+    /// Fails for a graph of another device, inside a capture or the closure of
+    /// [`Operation::submit`](crate::Operation::submit), or if a buffer of the graph is lost, or [lent](Self::lend)
+    /// in a way that conflicts.
+    #[doc(alias = "cudaGraphLaunch", alias = "cuGraphLaunch")]
+    pub fn replay(&self, graph: &Graph) -> Result<Fence> {
+        if Recorder::is_open_on_this_thread() {
+            return Err(capturing!(
+                "a replay cannot be part of a capture: make the graph's calls again instead"
+            ));
+        }
+        if InsideSubmit::is_this_thread() {
+            return Err(invalid!(
+                "a replay inside `submit` could wait for that very operation: replay before or after it"
+            ));
+        }
+        if graph.device() != self.device() {
+            let (there, here) = (graph.device().ordinal(), self.device().ordinal());
+            return Err(invalid!(
+                "the graph was captured on device {there}, but the stream is on another (device {here})"
+            ));
+        }
+        self.device().resume_put_off();
+        let _guards = ReplayGuards::take(&graph.named);
+        if (graph.named.iter()).any(|(held, mode)| allocation(held).guard.is_lent_against(*mode)) {
+            return Err(invalid!(
+                "a buffer of the graph is lent to another library: end the loan first"
+            ));
+        }
+        fenced(self, &graph.named, Author::UsForUser, |submission| {
+            let (executable, driver) = (graph.executable.raw.0, submission.driver);
+            // SAFETY: the graph keeps all that its work uses, and this operation fences it. The guard of
+            // its own ledger keeps other threads from the driver's object, which is not thread-safe.
+            let launch = |on: &StreamCore| unsafe {
+                enqueue!(alone: on, driver, cuGraphLaunch(executable, on.raw()))
+            };
+            submission.apart(|on| self.with_room(|| launch(on)))
+        })
+    }
+}
+
+/// The driver's capture of a stream. Dropping it ends that, and discards the work.
+struct Capture<'a> {
+    stream: &'a Stream,
+    is_open: bool,
+}
+
+impl<'a> Capture<'a> {
+    fn begin(stream: &'a Stream) -> Result<Self> {
+        let scope = stream.core().context().enter()?;
+        // In any other mode, an allocation or a poll by any code in the process could spoil it.
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is alive.
+        unsafe { call!(scope.driver, cuStreamBeginCapture_v2(stream.as_raw(), mode)) }?;
+        let is_open = true;
+        Ok(Self { stream, is_open })
+    }
+
+    fn end(&mut self) -> Result<Template<'a>> {
+        let context = self.stream.core().context();
+        let (scope, stream, mut raw) = (context.enter()?, self.stream.as_raw(), null_mut());
+        // SAFETY: the stream is alive, and the pointer is to a live local.
+        unsafe { call!(scope.driver, cuStreamEndCapture(stream, &mut raw)) }?;
+        self.is_open = false;
+        Ok(Template { raw, context })
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        if self.is_open {
+            quietly(|| self.end().map(drop));
+        }
+    }
+}
+
+/// The driver's description of a graph.
+struct Template<'a> {
+    raw: CUgraph,
+    context: &'a Context,
+}
+
+impl Template<'_> {
+    fn instantiate(self, device: &Device) -> Result<Executable> {
+        let (scope, mut raw) = (self.context.enter()?, null_mut());
+        // SAFETY: the graph is ours, and the pointer is to a live local.
+        let instantiate = || unsafe {
+            call!(
+                scope.driver,
+                cuGraphInstantiateWithFlags(&mut raw, self.raw, 0)
+            )
+        };
+        device.heap().retrying(&Need::OBJECT, instantiate)?;
+        Ok(Executable {
+            raw: Handle(raw),
+            context: device.context().clone(),
+        })
+    }
+}
+
+impl Drop for Template<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and an executable one does not need it.
+        (self.context).clean_up(|driver| unsafe { call!(driver, cuGraphDestroy(self.raw)) });
+    }
+}
+
+struct Executable {
+    raw: Handle<CUgraphExec>,
+    context: Arc<Context>,
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours. If it is in flight, the driver frees it afterwards.
+        (self.context).clean_up(|driver| unsafe { call!(driver, cuGraphExecDestroy(self.raw.0)) });
+    }
+}

@@ -1,0 +1,114 @@
+//! The heap's policy: which block a request gets, where a dropped one goes, and what happens when
+//! memory runs out.
+//!
+//! Whatever needs the driver goes through a [`Source`], so that loom can check the rest. The books
+//! are never locked during a call to the source, or while a foreign owner is dropped.
+
+mod allocate;
+mod arena;
+mod block;
+mod books;
+mod owner;
+mod reclaim;
+mod release;
+mod retired;
+mod scope;
+mod source;
+mod spares;
+mod sweep;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Weak};
+
+pub(crate) use self::allocate::Request;
+pub(crate) use self::block::{ALIGNMENT, Block, CLASSES, FOREIGN_LANE, Kind, class_of};
+use self::books::Books;
+pub(crate) use self::books::Counts;
+pub(crate) use self::owner::Owner;
+pub(crate) use self::reclaim::{Need, Refusal};
+pub(crate) use self::source::Source;
+use crate::Space;
+use crate::support::checked::{Condvar, Mutex, MutexGuard, lock};
+
+/// Pinned buffers that a library keeps for reuse. The pool asks for them back when it runs out.
+pub(crate) trait Cache: Send + Sync {
+    /// Drops the buffers that no call is using. It must not wait, or allocate a buffer.
+    fn release(&self);
+}
+
+/// The heaps of one platform, which pin the same host's memory.
+pub(crate) type Family<S> = Arc<Mutex<Vec<Weak<Heap<S>>>>>;
+
+/// One device's memory.
+pub(crate) struct Heap<S: Source> {
+    books: Mutex<Books<S>>,
+    /// Signalled when a transit ends, if a thread is waiting for that.
+    arrived: Condvar,
+    caches: Mutex<Vec<Weak<dyn Cache>>>,
+    family: Family<S>,
+    pub(crate) source: S,
+}
+
+impl<S: Source> Heap<S> {
+    pub(crate) fn new(source: S, family: &Family<S>) -> Arc<Self> {
+        let heap = Arc::new(Self {
+            books: Mutex::new(Books::new()),
+            arrived: Condvar::new(),
+            caches: Mutex::default(),
+            family: family.clone(),
+            source,
+        });
+        enlist(family, Arc::downgrade(&heap));
+        heap
+    }
+
+    pub(crate) fn add_cache(&self, cache: Weak<dyn Cache>) {
+        enlist(&self.caches, cache);
+    }
+
+    pub(crate) fn set_cap(&self, space: Space, bytes: Option<usize>) {
+        let mut books = self.books();
+        books.account(space, Kind::Buffer).cap = bytes;
+        books.changes += 1;
+    }
+
+    pub(crate) fn cap(&self, space: Space) -> Option<usize> {
+        self.books().account(space, Kind::Buffer).cap
+    }
+
+    pub(crate) fn set_retire_budget(&self, space: Space, bytes: usize) {
+        self.books().account(space, Kind::Buffer).retire_budget = bytes;
+    }
+
+    /// Workspaces count as held device memory, and as nothing else.
+    pub(crate) fn counts(&self, space: Space) -> Counts {
+        self.books().counts(space)
+    }
+
+    /// Whether blocks in `space` come from the driver's pool, and not from slabs.
+    pub(crate) fn is_pooled(&self, space: Space) -> bool {
+        space == Space::Device && self.source.has_pool()
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books<S>> {
+        lock(&self.books)
+    }
+
+    fn release_caches(&self) {
+        living(&self.caches).for_each(|cache| cache.release());
+    }
+}
+
+fn enlist<T: ?Sized>(list: &Mutex<Vec<Weak<T>>>, member: Weak<T>) {
+    let mut list = lock(list);
+    if list.len() == list.capacity() {
+        list.retain(|member| member.strong_count() > 0);
+    }
+    list.push(member);
+}
+
+fn living<T: ?Sized>(list: &Mutex<Vec<Weak<T>>>) -> impl Iterator<Item = Arc<T>> + use<T> {
+    let members = lock(list).clone();
+    members.into_iter().filter_map(|member| member.upgrade())
+}

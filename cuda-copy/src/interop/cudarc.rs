@@ -1,0 +1,251 @@
+//! Sharing memory with cudarc, and so with candle, with no copy and no wait. It needs the feature `cudarc`,
+//! and leaves the choice of cudarc's own CUDA version feature to you.
+//!
+//! ```no_run
+//! use cuda_copy::cudarc::{borrow, borrow_mut};
+//!
+//! let queue = cuda_copy::Queue::new(&cuda_copy::Device::open(0)?)?;
+//! let mut theirs = cudarc::driver::CudaContext::new(0)?.default_stream().alloc_zeros::<f32>(4)?;
+//! borrow_mut(queue.device(), &mut theirs, |slice| queue.write(slice, &[1.0; 4]))?;
+//! let values = borrow(queue.device(), &theirs, |slice| queue.to_vec(slice))?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use ::cudarc::driver::{
+    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
+};
+
+use crate::device::wait_through;
+use crate::raw::check;
+use crate::support::invalid;
+use crate::sys::driver::{CU_STREAM_PER_THREAD, CUresult, CUstream};
+use crate::{Device, Error, Operation, Pod, Result, Slice, SliceMut, Space, Stream};
+
+mod sealed {
+    /// Anyone can implement cudarc's traits, with any address.
+    pub trait Sealed {}
+}
+
+/// A `CudaSlice`, a `CudaView` or a `CudaViewMut`.
+pub trait Memory<T>: DevicePtr<T> + sealed::Sealed {}
+
+impl<T, M: DevicePtr<T> + sealed::Sealed> Memory<T> for M {}
+impl<T> sealed::Sealed for CudaSlice<T> {}
+impl<T> sealed::Sealed for CudaView<'_, T> {}
+impl<T> sealed::Sealed for CudaViewMut<'_, T> {}
+
+/// Lets `work` read cudarc's memory with any of our calls, on any queue of `device`.
+///
+/// That work follows cudarc's earlier writes, and cudarc's later work and its drop follow ours. This holds
+/// on the memory's own stream. On cudarc's others, our work is ordered as far as its own would be: not
+/// without event tracking, and with it only until another stream reads the memory.
+///
+/// Blocks as [`Stream::from_raw`] and [`Stream::borrowing`] do, and fails as those do. It also fails if the memory is not of `device`'s
+/// primary context, if the device has no room for a stream, and with an error that cudarc has put aside for
+/// its next call.
+pub fn borrow<T: Pod, R, E: From<Error>>(
+    device: &Device,
+    memory: &impl Memory<T>,
+    work: impl FnOnce(Slice<'_, T>) -> Result<R, E>,
+) -> Result<R, E> {
+    hand_over(device, memory.stream(), |theirs, stream| {
+        let private = OnceCell::new();
+        // Dropping the guard records the stream's position, so it goes when that is behind our work.
+        let (address, _guard) = take_address(theirs, stream, &private, |on| {
+            let (address, guard) = memory.device_ptr(on);
+            // cudarc remembers one reader, and the guard will put us in its place.
+            if let SyncOnDrop::Record(Some((reader, _))) = &guard
+                && on.context().is_managing_stream_synchronization()
+            {
+                on.context().record_err(on.wait(reader));
+            }
+            (address, guard)
+        })?;
+        stream.borrowing(|lender| {
+            // SAFETY: the memory is borrowed throughout. The stream is now behind cudarc's writes. cudarc
+            // orders later ones, and the free, behind the stream or the guard, as for a read of its own.
+            work(unsafe { lender.slice(Space::Device, address, memory.len()) }?)
+        })
+    })
+}
+
+/// As [`borrow`], to write. The work follows cudarc's earlier reads too.
+pub fn borrow_mut<T: Pod, R, E: From<Error>>(
+    device: &Device,
+    memory: &mut (impl Memory<T> + DevicePtrMut<T>),
+    work: impl FnOnce(SliceMut<'_, T>) -> Result<R, E>,
+) -> Result<R, E> {
+    let len = memory.len();
+    hand_over(device, &memory.stream().clone(), |theirs, stream| {
+        let private = OnceCell::new();
+        let (address, _guard) =
+            take_address(theirs, stream, &private, |on| memory.device_ptr_mut(on))?;
+        // SAFETY: as in `borrow`, for reads and writes, and the borrow is exclusive.
+        stream.borrowing(|lender| work(unsafe { lender.slice_mut(Space::Device, address, len) }?))
+    })
+}
+
+/// Lets cudarc code in `work` read `src`, as a view on `stream`. That follows our earlier work on the
+/// buffer, and our later work follows it.
+///
+/// Blocks and fails as [`Operation::submit`](crate::Operation::submit) does. It also fails as [`borrow`]
+/// does, and unless `src` is in device memory. cudarc panics if it cannot make its two events.
+///
+/// # Safety
+///
+/// All work on the view must be on `stream`, or ordered before it when `work` ends: cudarc's event tracking
+/// does not always see to that. `work` must leave the current context as it was.
+pub unsafe fn lend<'a, T: Pod, R, E: From<Error>>(
+    stream: &Arc<CudaStream>,
+    src: impl Into<Slice<'a, T>>,
+    work: impl FnOnce(CudaView<'_, T>) -> Result<R, E>,
+) -> Result<R, E> {
+    let src = src.into();
+    hand_over(home_of(src)?, stream, |theirs, stream| {
+        let mut operation = stream.operation();
+        let address = operation.read(src)?;
+        // SAFETY: the caller's terms. The operation names the memory, and a view cannot write it.
+        unsafe {
+            submit(operation, theirs, address, src.len(), |it| {
+                work(it.as_view())
+            })
+        }
+    })
+}
+
+/// As [`lend`], to write.
+///
+/// # Safety
+///
+/// As for `lend`.
+pub unsafe fn lend_mut<'a, T: Pod, R, E: From<Error>>(
+    stream: &Arc<CudaStream>,
+    dst: impl Into<SliceMut<'a, T>>,
+    work: impl FnOnce(CudaViewMut<'_, T>) -> Result<R, E>,
+) -> Result<R, E> {
+    let mut dst = dst.into();
+    let (device, len) = (home_of(dst.as_slice())?.clone(), dst.len());
+    hand_over(&device, stream, |theirs, stream| {
+        let mut operation = stream.operation();
+        let address = operation.write(&mut dst)?;
+        // SAFETY: the caller's terms, and the operation names the memory as written.
+        unsafe { submit(operation, theirs, address, len, |it| work(it.as_view_mut())) }
+    })
+}
+
+/// Gets an address by `device_ptr`, and orders `stream`, which is `theirs` adopted, behind the events that
+/// it waits for. Those are plain waits, which the driver could lose there, so they go on a relay, whose
+/// wrapper `private` keeps. The guard that is returned records the position of `theirs`.
+fn take_address<'a>(
+    theirs: &'a Arc<CudaStream>,
+    stream: &Stream,
+    private: &'a OnceCell<Arc<CudaStream>>,
+    device_ptr: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
+) -> Result<(u64, SyncOnDrop<'a>)> {
+    let (context, mut address, mut event) = (theirs.context(), 0, None);
+    let waits = |on| {
+        let mut guard;
+        (address, guard) = device_ptr(on);
+        // After a failure nothing is recorded, since that would hide work which was not waited for.
+        if let SyncOnDrop::Record(target) = &mut guard {
+            event = target.take().map(|(event, _)| event);
+        }
+        check_context(context)
+    };
+    if context.is_managing_stream_synchronization() {
+        // SAFETY: the relay is of this context, and is ours alone during `waits`. The wrapper is used only
+        // there, and its drop makes no call.
+        let wrap = |raw: CUstream| unsafe { context.wrap_borrowed_stream(raw.cast()) };
+        wait_through(stream, |raw| waits(private.get_or_init(|| wrap(raw))))?;
+    } else {
+        // cudarc makes no waits then.
+        waits(theirs)?;
+    }
+    let target = event.map(|event| (event, &**theirs));
+    Ok((address, SyncOnDrop::Record(target)))
+}
+
+fn home_of<T: Pod>(slice: Slice<'_, T>) -> Result<&Device> {
+    match slice.space() {
+        Space::Device => Ok(slice.device()),
+        space => Err(invalid!(
+            "cudarc's views are of device memory, not of {space} memory"
+        )),
+    }
+}
+
+/// Calls `work` with the stream to hand over on, as cudarc has it and as we do.
+fn hand_over<R, E: From<Error>>(
+    device: &Device,
+    theirs: &Arc<CudaStream>,
+    work: impl FnOnce(&Arc<CudaStream>, &Stream) -> Result<R, E>,
+) -> Result<R, E> {
+    let context = theirs.context();
+    if context.cu_ctx().cast() != device.as_raw() {
+        let (there, here) = (context.ordinal(), device.ordinal());
+        return Err(invalid!(
+            "cudarc's context, on device {there}, is not the primary context of device {here}"
+        )
+        .into());
+    }
+    // cudarc skips its next call if it has an error in store, and would leave its context current.
+    check_context(context)?;
+    device.with_context(|_| {
+        // SAFETY: `theirs` keeps the stream alive, and ours goes with this closure.
+        let stream = unsafe { Stream::from_raw(device, theirs.cu_stream().cast()) }?;
+        // This fails during a capture, which cudarc's waits and records would spoil.
+        stream.is_ready()?;
+        let outcome = match theirs.cu_stream().cast() == CU_STREAM_PER_THREAD {
+            true => work(&context.default_stream(), &stream),
+            false => work(theirs, &stream),
+        };
+        // After a failure cudarc may have left out the record that its other streams wait for.
+        let recorded = check_context(context).or_else(|error| stream.synchronize().and(Err(error)));
+        let value = outcome?;
+        recorded?;
+        Ok(value)
+    })
+}
+
+/// cudarc keeps the failure of a wait or a record for later, and goes on.
+fn check_context(context: &CudaContext) -> Result<()> {
+    (context.check_err()).or_else(|error| check(Ok(CUresult(error.0 as u32))))
+}
+
+/// # Safety
+///
+/// `operation` must be on `theirs`, and name the `len` elements at `address` for all that `work` does.
+unsafe fn submit<T, R, E: From<Error>>(
+    operation: Operation<'_>,
+    theirs: &Arc<CudaStream>,
+    address: u64,
+    len: usize,
+    work: impl FnOnce(&mut CudaSlice<T>) -> Result<R, E>,
+) -> Result<R, E> {
+    /// Dropping the slice would free the memory.
+    struct Lent<T>(Option<CudaSlice<T>>);
+
+    impl<T> Drop for Lent<T> {
+        fn drop(&mut self) {
+            self.0.take().map(CudaSlice::leak);
+        }
+    }
+
+    let mut outcome = None;
+    operation.submit(|_| {
+        let mut lent = Lent(None);
+        // SAFETY: the caller's terms, and the slice is never dropped.
+        let slice = lent
+            .0
+            .insert(unsafe { theirs.upgrade_device_ptr(address, len) });
+        // This records the write that cudarc's other streams will wait for.
+        drop(slice.device_ptr_mut(theirs));
+        check_context(theirs.context())?;
+        outcome = Some(work(slice));
+        Result::<()>::Ok(())
+    })?;
+    outcome.expect("the closure has run")
+}

@@ -1,0 +1,210 @@
+//! What a kernel takes, and checking a launch against that and the device's limits.
+
+use cuda_sys::driver::{CUfunction_attribute as Attribute, *};
+
+use super::{Kernel, LaunchConfig};
+use crate::support::{call, invalid};
+use crate::{Error, ErrorKind, Result, Stream};
+
+/// Every device that has clusters takes this many blocks in one.
+const PORTABLE_CLUSTER: u64 = 8;
+
+/// What the driver says of a kernel.
+pub(super) struct Signature {
+    /// The size of each parameter. Drivers before 12.4 do not say.
+    parameters: Option<Box<[usize]>>,
+    threads: u32,
+    static_shared_memory: u32,
+}
+
+/// # Safety
+///
+/// `function` must be loaded, and its context current.
+pub(super) unsafe fn attribute(
+    driver: &Driver,
+    function: CUfunction,
+    which: Attribute,
+) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the caller's terms, and the pointer is to a live integer.
+    unsafe { call!(driver, cuFuncGetAttribute(&mut value, which, function)) }?;
+    Ok(value.unsigned_abs())
+}
+
+impl Signature {
+    /// # Safety
+    ///
+    /// As for [`attribute`].
+    pub(super) unsafe fn query(driver: &Driver, function: CUfunction) -> Result<Self> {
+        let mut sizes = Vec::new();
+        let parameters = loop {
+            let (index, mut offset, mut size) = (sizes.len(), 0, 0);
+            // SAFETY: the caller's terms, and the pointers are to live integers.
+            match unsafe {
+                call!(
+                    driver,
+                    cuFuncGetParamInfo(function, index, &mut offset, &mut size)
+                )
+            } {
+                Ok(()) => sizes.push(size),
+                // Nothing else gives their number.
+                Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => {
+                    break Some(sizes.into());
+                }
+                Err(error) if error.kind() == ErrorKind::Unsupported => break None,
+                Err(error) => return Err(error),
+            }
+        };
+        // SAFETY: the caller's terms.
+        let ask = |which| unsafe { attribute(driver, function, which) };
+        Ok(Self {
+            parameters,
+            threads: ask(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            static_shared_memory: ask(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
+        })
+    }
+
+    fn check_parameters(&self, given: impl ExactSizeIterator<Item = usize>) -> Result<()> {
+        let Some(wanted) = &self.parameters else {
+            return Ok(());
+        };
+        if given.len() != wanted.len() {
+            let (given, wanted) = (given.len(), wanted.len());
+            return Err(invalid!(
+                "it has {wanted} parameters, but was given {given}"
+            ));
+        }
+        match (given.zip(wanted).enumerate()).find(|(_, (given, wanted))| given != *wanted) {
+            None => Ok(()),
+            Some((index, (given, wanted))) => Err(invalid!(
+                "parameter {index}, counting from 0, takes {wanted} bytes, but was given {given}: a number with no suffix is an `i32` or an `f64`"
+            )),
+        }
+    }
+}
+
+fn count(sizes: [u32; 3]) -> u64 {
+    (sizes.iter()).fold(1, |all: u64, &size| all.saturating_mul(size.into()))
+}
+
+fn check_axes(what: &str, sizes: [u32; 3], most: [u32; 3]) -> Result<()> {
+    match (0..3).find(|&axis| !(1..=most[axis]).contains(&sizes[axis])) {
+        None => Ok(()),
+        Some(axis) => {
+            let (name, size, most) = (["x", "y", "z"][axis], sizes[axis], most[axis]);
+            Err(invalid!(
+                "the {what} has {size} along {name}, but the device takes from 1 to {most}"
+            ))
+        }
+    }
+}
+
+fn lacking(stream: &Stream, what: &str) -> Error {
+    let device = stream.device();
+    let (ordinal, (major, minor)) = (device.ordinal(), device.abilities().compute_capability);
+    let message = format!("device {ordinal}, of compute capability {major}.{minor}, has no {what}");
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+impl Kernel {
+    pub(super) fn check_device(&self, stream: &Stream) -> Result<()> {
+        let (theirs, ours) = (self.context(), stream.core().context());
+        if theirs.same_device(ours) {
+            return Ok(());
+        }
+        let (name, there, here) = (self.name(), theirs.ordinal, ours.ordinal);
+        Err(invalid!(
+            "the kernel {name} was loaded on device {there}, but the stream is on another (device {here})"
+        ))
+    }
+
+    /// Checks a launch on the kernel's own device, with parameters of these sizes, and readies the kernel
+    /// for its shared memory.
+    pub(super) fn prepare(
+        &self,
+        stream: &Stream,
+        config: &LaunchConfig,
+        parameters: impl ExactSizeIterator<Item = usize>,
+    ) -> Result<()> {
+        let (signature, limits) = (self.signature(), &stream.device().abilities().launches);
+        signature.check_parameters(parameters)?;
+        check_axes("grid", config.grid, limits.grid)?;
+        check_axes("block", config.block, limits.block)?;
+        let (threads, most) = (count(config.block), signature.threads);
+        if threads > most.into() {
+            return Err(invalid!(
+                "a block has {threads} threads, but this kernel takes at most {most}"
+            ));
+        }
+        let (all, fixed) = (limits.shared_memory, signature.static_shared_memory);
+        if config.shared_memory > all.saturating_sub(fixed) {
+            return Err(invalid!(
+                "the device has {all} bytes of shared memory for a block, of which the kernel itself takes {fixed}"
+            ));
+        }
+        self.allow_shared_memory(config.shared_memory)?;
+        if config.has_clusters() {
+            self.check_clusters(stream, config)?;
+        }
+        if config.is_cooperative {
+            self.check_residence(stream, config)?;
+        }
+        Ok(())
+    }
+
+    fn check_clusters(&self, stream: &Stream, config: &LaunchConfig) -> Result<()> {
+        let (grid, cluster) = (config.grid, config.cluster);
+        if !stream.device().abilities().launches.clusters {
+            return Err(lacking(stream, "clusters, which need 9.0"));
+        }
+        if !(0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis])) {
+            return Err(invalid!(
+                "the grid is not a whole number of clusters of {cluster:?}"
+            ));
+        }
+        if count(cluster) <= PORTABLE_CLUSTER {
+            return Ok(());
+        }
+        let scope = self.context().enter()?;
+        let which = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+        // SAFETY: the kernel is loaded, and its context is current.
+        match unsafe { attribute(scope.driver, self.as_raw(), which) }? {
+            0 => Err(invalid!(
+                "a cluster has {} blocks, but at most {PORTABLE_CLUSTER} are portable",
+                count(cluster)
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_residence(&self, stream: &Stream, config: &LaunchConfig) -> Result<()> {
+        let abilities = stream.device().abilities();
+        if !abilities.launches.cooperative {
+            return Err(lacking(stream, "cooperative launches"));
+        }
+        let (scope, mut each) = (self.context().enter()?, 0);
+        let (threads, bytes) = (count(config.block) as i32, config.shared_memory as usize);
+        // SAFETY: the kernel is loaded, and the pointer is to a live integer.
+        unsafe {
+            call!(
+                scope.driver,
+                cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                    &mut each,
+                    self.as_raw(),
+                    threads,
+                    bytes
+                )
+            )
+        }?;
+        let (blocks, most) = (
+            count(config.grid),
+            each.unsigned_abs() * abilities.multiprocessors,
+        );
+        if blocks > most.into() {
+            return Err(invalid!(
+                "a cooperative grid runs all at once, and the device holds {most} such blocks, not {blocks}"
+            ));
+        }
+        Ok(())
+    }
+}

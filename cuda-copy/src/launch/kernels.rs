@@ -1,0 +1,88 @@
+//! Loading our kernels: each on first need, and once for each device.
+
+use std::sync::OnceLock;
+
+use cuda_copy_kernels::gemm::{IMAGES, Kind};
+use cuda_copy_kernels::{ENTRY, PTX, convert};
+
+use crate::sys::driver::CUresult;
+use crate::{Device, Error, ErrorKind, Kernel, Module, Result};
+
+/// A kernel, or why it does not load: the driver may have no compiler, for one.
+type Slot = OnceLock<Result<Kernel>>;
+
+#[derive(Default)]
+struct Loaded {
+    gather: Slot,
+    convert: Slot,
+    products: [Slot; IMAGES.len()],
+}
+
+/// Whether the driver has refused the image itself, and so would again.
+pub(crate) fn is_for_good(error: &Error) -> bool {
+    const REFUSALS: [CUresult; 8] = [
+        CUresult::CUDA_ERROR_INVALID_IMAGE,
+        CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU,
+        CUresult::CUDA_ERROR_INVALID_PTX,
+        CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+        CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+        CUresult::CUDA_ERROR_JIT_COMPILATION_DISABLED,
+        CUresult::CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND,
+        CUresult::CUDA_ERROR_SHARED_OBJECT_INIT_FAILED,
+    ];
+    let is_refusal = |refusal: &CUresult| error.code() == Some(refusal.0);
+    error.kind() == ErrorKind::Unsupported || REFUSALS.iter().any(is_refusal)
+}
+
+fn load(slot: &Slot, device: &Device, ptx: &[u8], entry: &str) -> Result<Kernel> {
+    if let Some(known) = slot.get() {
+        return known.clone();
+    }
+    // SAFETY: the image is PTX text.
+    match unsafe { Module::load(device, ptx) }.and_then(|module| module.kernel(entry)) {
+        Err(error) if !is_for_good(&error) => Err(error),
+        outcome => slot.get_or_init(|| outcome).clone(),
+    }
+}
+
+/// The gather/scatter kernel.
+pub(crate) fn gather(device: &Device) -> Result<Kernel> {
+    let loaded = device.local::<Loaded>();
+    load(&loaded.gather, device, PTX.to_bytes(), ENTRY)
+}
+
+/// The conversion kernel.
+pub(crate) fn conversion(device: &Device) -> Result<Kernel> {
+    let loaded = device.local::<Loaded>();
+    load(
+        &loaded.convert,
+        device,
+        convert::PTX.as_bytes(),
+        convert::ENTRY,
+    )
+}
+
+/// One of the product kernels.
+pub(crate) fn product(device: &Device, kind: Kind) -> Result<Kernel> {
+    let (major, minor) = device.abilities().compute_capability;
+    let index = kind.image_for(major).ok_or_else(|| {
+        let message =
+            format!("compute capability {major}.{minor} is too old for the product kernels");
+        Error::new(ErrorKind::Unsupported, message)
+    })?;
+    let (loaded, image) = (device.local::<Loaded>(), &IMAGES[index]);
+    load(
+        &loaded.products[index],
+        device,
+        image.ptx.as_bytes(),
+        image.entry,
+    )
+}
+
+/// Every product kernel.
+pub(crate) fn all_products(device: &Device) -> Vec<(Kind, Result<Kernel>)> {
+    let mut kinds = Vec::from_iter(IMAGES.iter().map(|image| image.kind));
+    kinds.dedup();
+    let load = |kind| (kind, product(device, kind));
+    kinds.into_iter().map(load).collect()
+}

@@ -1,0 +1,263 @@
+//! The one path to the driver for all tracked work.
+
+mod accesses;
+mod fencing;
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use cuda_sys::driver::{CUstream, Driver};
+
+use self::accesses::Accesses;
+pub(crate) use self::accesses::Targets;
+pub(crate) use self::fencing::{Author, fenced};
+use crate::buffer::{Recorder, Region};
+use crate::fence::{CallGuards, Mark, Mode, StreamCore};
+use crate::support::invalid;
+use crate::{Device, Error, Fence, MatMut, MatRef, Result, Slice, SliceMut, Stream};
+
+/// Work about to be enqueued on a stream, and the memory that it reads and writes.
+///
+/// Every copy, launch and GEMM in these crates is one of these, and it is also the way out to other
+/// libraries: name the memory, get its addresses, and enqueue the work inside
+/// [`submit`](Self::submit). Dropping it instead does nothing.
+///
+/// ```
+/// # use cuda_copy::{Buffer, Result, Stream};
+/// # unsafe fn their_scale(_: cuda_copy::sys::driver::CUstream, _: u64, _: u64, _: usize) {}
+/// fn scale(stream: &Stream, dst: &mut Buffer<f32>, src: &Buffer<f32>) -> Result<()> {
+///     let len = dst.len().min(src.len());
+///     let mut operation = stream.operation();
+///     let (dst, src) = (operation.write(dst)?, operation.read(src)?);
+///     operation.submit(|submission| {
+///         // SAFETY: both addresses hold `len` elements, and the work goes on the given stream.
+///         unsafe { their_scale(submission.as_raw(), dst, src, len) };
+///         Result::<()>::Ok(())
+///     })?;
+///     Ok(())
+/// }
+/// ```
+#[must_use = "nothing is enqueued until `submit`"]
+pub struct Operation<'a> {
+    stream: &'a Stream,
+    touched: Accesses<'a>,
+}
+
+impl Stream {
+    /// Starts describing work of your own, or of another library, on this stream's buffers.
+    pub fn operation(&self) -> Operation<'_> {
+        Operation {
+            stream: self,
+            touched: Accesses::default(),
+        }
+    }
+}
+
+impl<'a> Operation<'a> {
+    /// Notes that the work reads `src`, and returns its address on the stream's device. Only work
+    /// enqueued inside [`submit`](Self::submit) may use the address.
+    ///
+    /// Does not block. Fails if the device cannot address that memory.
+    #[inline]
+    pub fn read<T: Pod>(&mut self, src: impl Into<Slice<'a, T>>) -> Result<u64> {
+        self.address(src.into().region(), Mode::Read)
+    }
+
+    /// As [`read`](Self::read), for memory that the work writes, or reads and writes.
+    #[inline]
+    pub fn write<T: Pod>(&mut self, dst: impl Into<SliceMut<'a, T>>) -> Result<u64> {
+        self.address(dst.into().region(), Mode::Write)
+    }
+
+    /// As [`read`](Self::read), for a matrix. Returns the address of its first element, from which
+    /// only its [`strides`](MatRef::strides) lead to the others: they may be any numbers.
+    #[inline]
+    pub fn read_matrix<T: Pod>(&mut self, matrix: MatRef<'a, T>) -> Result<u64> {
+        self.read(matrix.span())
+    }
+
+    /// As [`write`](Self::write), for a matrix. Returns the address of its first element.
+    #[inline]
+    pub fn write_matrix<T: Pod>(&mut self, matrix: MatMut<'a, T>) -> Result<u64> {
+        self.address(matrix.0.span().region(), Mode::Write)
+    }
+
+    /// Notes that the work also reads and writes all that `other` names, so that addresses from `other`
+    /// may be used here. Does not block; fails if `other` is for another device.
+    pub fn include(&mut self, other: &Operation<'a>) -> Result<()> {
+        self.extend(other.stream.device(), &other.touched)
+    }
+
+    pub(crate) fn include_targets(&mut self, targets: &Targets<'a>) -> Result<()> {
+        self.extend(targets.device, &targets.accesses)
+    }
+
+    fn extend(&mut self, theirs: &Device, more: &Accesses<'a>) -> Result<()> {
+        let ours = self.stream.device();
+        if ours != theirs {
+            let (here, there) = (ours.ordinal(), theirs.ordinal());
+            return Err(invalid!(
+                "addresses meant for device {there} cannot be used on another (device {here})"
+            ));
+        }
+        self.touched.extend(more);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn address(&mut self, region: Region<'a>, mode: Mode) -> Result<u64> {
+        self.touched.address(region, mode, self.stream.device())
+    }
+
+    /// The region must be of the stream's platform.
+    #[inline]
+    pub(crate) fn track(&mut self, region: Region<'a>, mode: Mode) {
+        self.touched.track(region, mode);
+    }
+
+    pub(crate) fn stream(&self) -> &'a Stream {
+        self.stream
+    }
+
+    /// Makes the stream wait for conflicting work on other streams, calls `enqueue` with the
+    /// device's context current, and stamps one fence on all the memory named, even if `enqueue`
+    /// fails or panics. `enqueue` must put its work on the stream it is given, and leave the
+    /// current context as it was.
+    ///
+    /// Inside a [capture](Stream::capture), the work goes into the graph, which holds the memory named.
+    /// Whatever else the work needs, such as host memory or a kernel launched by its raw handle, must
+    /// outlive the graph. Code that cannot see to that must check [`Stream::is_recording`], and fail.
+    ///
+    /// A conflicting replay waits for `enqueue`, so that must not wait for a thread that replays.
+    ///
+    /// On a stream that this library made, `enqueue` may launch a graph or a host function, prefetch, or wait
+    /// for an event only while no other thread uses the stream: see [`Stream::as_raw`].
+    ///
+    /// Does not block unless `enqueue` does, or another thread is enqueuing a conflicting replay. Fails
+    /// with `enqueue`'s error, or before calling it if another library is capturing the stream or the
+    /// driver fails. If no fence can be recorded afterwards, as when `enqueue` leaves a capture open,
+    /// the memory named is lost: every later use of it fails, and it is never freed. Borrowed memory
+    /// cannot be kept so: `enqueue` must not leave a capture open behind work on that.
+    pub fn submit<E: From<Error>>(
+        self,
+        enqueue: impl FnOnce(&Submission<'_>) -> Result<(), E>,
+    ) -> Result<Fence, E> {
+        self.submit_by(Author::User, enqueue)
+    }
+
+    /// As [`submit`](Self::submit), for a closure that only enqueues, and no kernel that prints.
+    #[inline]
+    pub(crate) fn submit_ours(
+        self,
+        enqueue: impl FnOnce(&Submission<'_>) -> Result<()>,
+    ) -> Result<Fence> {
+        self.submit_by(Author::Us, enqueue)
+    }
+
+    #[inline]
+    pub(crate) fn submit_by<E: From<Error>>(
+        mut self,
+        author: Author,
+        enqueue: impl FnOnce(&Submission<'_>) -> Result<(), E>,
+    ) -> Result<Fence, E> {
+        self.touched.drop_repeats();
+        let (stream, touched) = (self.stream, self.touched.as_slice());
+        let _inside = (author == Author::User).then(InsideSubmit::enter);
+        if let Some(recorder) = Recorder::of(stream)? {
+            let scope = stream.core().context().enter()?;
+            recorder.hold(touched)?;
+            enqueue(&Submission {
+                stream,
+                driver: scope.driver,
+                pinned_is_settled: true,
+                _this_thread: PhantomData,
+            })?;
+            return Ok(Fence::at(Mark::in_graph(&stream.core().track)));
+        }
+        let mut guards = CallGuards::default();
+        for (allocation, mode) in touched {
+            guards.take(&allocation.guard, *mode);
+        }
+        fenced(stream, touched, author, enqueue)
+    }
+}
+
+thread_local! {
+    static IS_INSIDE_SUBMIT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Notes that this thread runs a user's closure, for which it may be holding guards.
+pub(crate) struct InsideSubmit {
+    was_inside: bool,
+}
+
+impl InsideSubmit {
+    fn enter() -> Self {
+        let was_inside = IS_INSIDE_SUBMIT.replace(true);
+        Self { was_inside }
+    }
+
+    pub(crate) fn is_this_thread() -> bool {
+        IS_INSIDE_SUBMIT.get()
+    }
+}
+
+impl Drop for InsideSubmit {
+    fn drop(&mut self) {
+        IS_INSIDE_SUBMIT.set(self.was_inside);
+    }
+}
+
+impl fmt::Debug for Operation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation")
+            .field("stream", self.stream)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The stream inside [`Operation::submit`]: its context is current, and it is ordered behind all
+/// conflicting work on the memory named.
+pub struct Submission<'a> {
+    pub(crate) stream: &'a Stream,
+    pub(crate) driver: &'a Driver,
+    /// Whether all conflicting work on the pinned memory named has been seen to finish.
+    pub(crate) pinned_is_settled: bool,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Submission<'_> {
+    /// The stream to enqueue on.
+    pub fn as_raw(&self) -> CUstream {
+        self.stream.as_raw()
+    }
+
+    /// Enqueues a graph, a host function or a prefetch in the stream's order, where it can undo nobody's
+    /// wait. `enqueue` must put it on the stream that it is given, alone, and put nothing there if it fails.
+    #[inline]
+    pub(crate) fn apart(&self, enqueue: impl FnOnce(&StreamCore) -> Result<()>) -> Result<()> {
+        let core = self.stream.core();
+        if core.owned {
+            return enqueue(core);
+        }
+        let Some(relay) = self.stream.with_room(|| core.relay())? else {
+            return enqueue(core);
+        };
+        enqueue(self.stream.with_room(|| relay.take_over())?)?;
+        relay.hand_over()
+    }
+}
+
+impl fmt::Debug for Submission<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Submission").field(self.stream).finish()
+    }
+}
+
+/// Whether this thread is inside a capture or a `submit` closure. Work that it handed to another thread
+/// would escape their rules.
+pub(crate) fn is_tied_to_this_thread() -> bool {
+    Recorder::is_open_on_this_thread() || InsideSubmit::is_this_thread()
+}

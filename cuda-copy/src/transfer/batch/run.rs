@@ -1,0 +1,105 @@
+//! Carrying out a plan.
+
+use cuda_copy_kernels::Segment;
+
+use super::kernel::Gather;
+use super::plan::{Copies, Limits, Plan};
+use crate::launch::kernels;
+use crate::transfer::copy::Route;
+use crate::{Fence, Operation, Queue, Result, Stream};
+
+/// Batches are planned in windows of at most this many copies, which bounds their tables.
+const LONGEST_WINDOW: usize = 16_384;
+/// A driver call costs a few microseconds, in which the device itself copies many megabytes.
+const LOCAL_FACTOR: usize = 64;
+
+impl Queue {
+    /// A window's table, with as many segments again for cuts, fits in a chunk.
+    pub(super) fn window(&self) -> usize {
+        (self.options().largest_chunk() / (2 * size_of::<Segment>())).clamp(8, LONGEST_WINDOW)
+    }
+
+    /// Enqueues one window of copies, under `operation`, which is of `stream`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`cuda_copy::Submission::copy`].
+    pub(super) unsafe fn run(
+        &self,
+        stream: &Stream,
+        operation: Operation<'_>,
+        route: Route,
+        copies: Copies,
+    ) -> Result<Fence> {
+        let options = self.options();
+        let limits = Limits {
+            kernel_from: match options.kernel_from {
+                _ if !route.is_addressable() => usize::MAX,
+                copies if route.is_local() => copies / 2,
+                copies => copies,
+            },
+            kernel_below: options.kernel_below.saturating_mul(if route.is_local() {
+                LOCAL_FACTOR
+            } else {
+                1
+            }),
+            extra_segments: self.window(),
+        };
+        let mut plan = Plan::new(copies, limits);
+        // `diagnose` says why a kernel does not load.
+        let kernel = plan
+            .needs_kernel()
+            .then(|| kernels::gather(self.device()).ok())
+            .flatten();
+        // The kernel reads each entry once, so the table is read where it is, in pinned memory.
+        let fill = |segments: &mut [Segment]| plan.write_segments(segments);
+        let table = match kernel {
+            Some(_) => self.source_if_room(stream, plan.segment_count(), fill)?,
+            None => None,
+        };
+        // Declared again after the table, which it borrows.
+        let (mut operation, mut gather) = (operation, None);
+        if let (Some(kernel), Some(table)) = (kernel, &table) {
+            let table = table.slice()?;
+            let (address, local) = (operation.read(table)?, route.is_local());
+            gather = Some(Gather::new(
+                kernel,
+                self.device(),
+                address,
+                table.len(),
+                local,
+            ));
+        } else {
+            // The driver needs no table.
+            plan.without_kernel();
+        }
+        if gather.is_none() && plan.for_driver.is_empty() {
+            return Ok(Fence::default());
+        }
+        crate::support::event!(
+            DEBUG,
+            by_kernel = plan.segment_count(),
+            by_driver = plan.for_driver.len(),
+            "route of a batch of copies"
+        );
+        // SAFETY: the caller's terms. The segments and the driver's part make up its copies, and there
+        // are segments only if the route is addressable.
+        let fence = operation.submit_ours(|submission| unsafe {
+            gather.iter().try_for_each(|it| it.enqueue(submission))?;
+            match &plan.for_driver[..] {
+                [] => Ok(()),
+                copies => submission.copy(route, copies),
+            }
+        })?;
+        if let Some(gather) = gather.filter(|_| !stream.is_recording()) {
+            self.link().note_kernel(&gather.kernel);
+        }
+        if let Some(direction) = self
+            .direction_of(stream)
+            .filter(|_| !plan.for_driver.is_empty())
+        {
+            self.link().note(direction, stream, &fence);
+        }
+        Ok(fence)
+    }
+}

@@ -1,0 +1,323 @@
+//! Which driver call moves bytes between two kinds of memory without holding the host.
+
+use bytemuck::Pod;
+use cuda_sys::driver::*;
+use smallvec::SmallVec;
+
+use crate::buffer::{Reach, Region};
+use crate::fence::{Handle, Mode, enqueue};
+use crate::support::{Bytes, invalid};
+use crate::{Device, ErrorKind, Operation, Result, Slice, SliceMut, Space, Submission};
+
+/// Longer batches are split: one driver has crashed near 50,000 entries.
+const LONGEST_BATCH: usize = 8192;
+/// Below this size, an upload can be a microsecond quicker if its source may be read early.
+const SMALL_UPLOAD: usize = 32 << 10;
+
+/// One copy between raw addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawCopy {
+    /// The first byte written.
+    pub dst: u64,
+    /// The first byte read.
+    pub src: u64,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+/// The kinds of memory at the two ends of a copy, as one stream's device sees them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    spaces: [Space; 2],
+    /// The contexts of the destination and the source, where they are not both the stream's.
+    peers: Option<[Handle<CUcontext>; 2]>,
+    addressable: bool,
+}
+
+impl Route {
+    /// Within the stream's own device.
+    pub(super) const LOCAL: Self = Self {
+        spaces: [Space::Device; 2],
+        peers: None,
+        addressable: true,
+    };
+
+    /// The route that [`Operation::transfer`] would return on a stream of `device`, to check or sort
+    /// copies before any is enqueued. Does not block, and fails as that does.
+    #[inline]
+    pub(crate) fn between<T: Pod>(
+        dst: Slice<'_, T>,
+        src: Slice<'_, T>,
+        device: &Device,
+    ) -> Result<Self> {
+        let ends @ [dst, src] = [dst.region(), src.region()];
+        let mut route = Self {
+            spaces: ends.map(Region::space),
+            peers: None,
+            addressable: true,
+        };
+        if dst.device() != device || src.device() != device {
+            let reach = [dst.reach(device)?, src.reach(device)?];
+            route.addressable = !reach.contains(&Reach::CopyOnly);
+            if !route.spaces.contains(&Space::Pinned) {
+                route.peers = Some(ends.map(|end| Handle(end.device().as_raw())));
+            } else if !route.addressable {
+                let far = if dst.space() == Space::Pinned {
+                    src
+                } else {
+                    dst
+                };
+                let (here, there) = (device.ordinal(), far.device().ordinal());
+                return Err(invalid!(
+                    "a stream of device {here} cannot copy between the host and device {there}: use a stream of device {there}"
+                ));
+            }
+        }
+        Ok(route)
+    }
+
+    /// Whether a kernel on the stream's device could address both ends.
+    pub fn is_addressable(&self) -> bool {
+        self.addressable
+    }
+
+    /// Whether both ends are in the memory of the stream's own device.
+    pub fn is_local(&self) -> bool {
+        self.spaces == [Space::Device; 2] && self.peers.is_none()
+    }
+
+    fn is_upload(&self) -> bool {
+        self.spaces == [Space::Device, Space::Pinned]
+    }
+
+    /// Whether the plain calls would treat this as host to host, and hold the host to do it.
+    pub(super) fn is_on_host(&self) -> bool {
+        self.spaces == [Space::Pinned; 2]
+    }
+}
+
+impl<'a> Operation<'a> {
+    /// Notes that the work copies from `src` to `dst`. Returns the route for
+    /// [`Submission::copy`], and a copy from the start of `src` to the start of `dst` that is as
+    /// long as the shorter. Unlike [`read`](Self::read), this accepts memory that only a copy engine
+    /// can reach.
+    ///
+    /// Does not block. Fails for memory of another platform, and between the host and a device that
+    /// the stream's cannot address.
+    #[inline]
+    pub fn transfer<T: Pod>(
+        &mut self,
+        dst: impl Into<SliceMut<'a, T>>,
+        src: impl Into<Slice<'a, T>>,
+    ) -> Result<(Route, RawCopy)> {
+        let (dst, src) = (dst.into().into_slice(), src.into());
+        let route = Route::between(dst, src, self.stream().device())?;
+        let (dst, src) = (dst.region(), src.region());
+        self.track(dst, Mode::Write);
+        self.track(src, Mode::Read);
+        Ok((
+            route,
+            RawCopy {
+                dst: dst.address,
+                src: src.address,
+                len: dst.bytes.min(src.bytes),
+            },
+        ))
+    }
+
+    /// As [`transfer`](Self::transfer), with `slice` at both ends.
+    pub fn transfer_within<T: Pod>(
+        &mut self,
+        slice: impl Into<SliceMut<'a, T>>,
+    ) -> Result<(Route, RawCopy)> {
+        let slice = slice.into().into_slice();
+        self.transfer(SliceMut::new(slice), slice)
+    }
+}
+
+impl Submission<'_> {
+    /// The contexts to give a copy between devices. A graph has only memory that its device can
+    /// address, and copies that by the plain calls.
+    pub(super) fn peers(&self, route: Route) -> Option<[Handle<CUcontext>; 2]> {
+        route.peers.filter(|_| !self.stream.core().records)
+    }
+
+    /// Enqueues copies that have no order among themselves, by the batch call where the driver has
+    /// it and it suits them, and by a loop elsewhere. Empty copies are skipped.
+    ///
+    /// Does not block. Fails if the driver does; some copies may then be enqueued.
+    ///
+    /// # Safety
+    ///
+    /// Each copy must go between borrowed slices of two allocations that the operation names, the
+    /// destination's as written, and `route` must be the one that [`Operation::transfer`]
+    /// gives for them. No destination may overlap a source or another destination, and
+    /// no source in pinned memory that goes to the device may be written earlier in the same operation.
+    #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync")]
+    pub unsafe fn copy(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
+        // Driver 580's batch call can upload the last 128 bytes of a memset before they are written,
+        // though both are on one stream. The plain call keeps order, so it takes unsettled sources.
+        let batch_call = (self.pinned_is_settled || !route.is_upload())
+            && self.stream.device().uses_batch_copy()
+            && !self.stream.core().is_legacy()
+            && !self.stream.core().records
+            && route.peers.is_none()
+            && !(route.is_local() && copies.len() == 1);
+        let mut rest = copies;
+        // SAFETY: the caller's terms.
+        let mut enqueue = || unsafe {
+            while batch_call && !rest.is_empty() {
+                let (part, later) = rest.split_at(rest.len().min(LONGEST_BATCH));
+                match self.copy_by_batch_call(route, part) {
+                    Ok(()) => rest = later,
+                    Err(error) if error.kind() == ErrorKind::Unsupported => {
+                        self.stream.device().allow_batch_copy(false);
+                        break;
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            let mut filled = rest.iter().filter(|copy| copy.len > 0);
+            if route.is_on_host() && !rest.is_empty() {
+                self.copy_by_host_function(Vec::from_iter(filled.copied()).into_iter())
+            } else {
+                filled.try_for_each(|copy| self.copy_one(route, copy))
+            }
+        };
+        let outcome = enqueue();
+        crate::support::event!(TRACE, to = %route.spaces[0], from = %route.spaces[1], by_batch_call = copies.len() - rest.len(), one_by_one = rest.len(), "route of the driver's copies");
+        outcome.map_err(|error| {
+            let ([dst, src], bytes) = (
+                route.spaces,
+                copies
+                    .iter()
+                    .fold(0, |sum: usize, copy| sum.saturating_add(copy.len)),
+            );
+            error.context(format_args!(
+                "copying {} from {src} to {dst} memory",
+                Bytes(bytes)
+            ))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn copy_one(&self, route: Route, &RawCopy { dst, src, len }: &RawCopy) -> Result<()> {
+        // SAFETY: the caller's terms; the contexts live as long as the slices.
+        unsafe {
+            match self.peers(route) {
+                Some([to, from]) => enqueue!(
+                    self.stream.core(),
+                    self.driver,
+                    cuMemcpyPeerAsync(dst, to.0, src, from.0, len, self.as_raw())
+                ),
+                None => enqueue!(
+                    self.stream.core(),
+                    self.driver,
+                    cuMemcpyAsync(dst, src, len, self.as_raw())
+                ),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn copy_by_batch_call(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
+        if let &[
+            RawCopy {
+                dst,
+                src,
+                len: len @ 1..,
+            },
+        ] = copies
+        {
+            // SAFETY: the caller's terms.
+            return unsafe { self.batch_call(route, &mut [dst], &mut [src], &mut [len]) };
+        }
+        let (mut dsts, mut srcs, mut sizes) = (
+            SmallVec::<[u64; 8]>::new(),
+            SmallVec::<[u64; 8]>::new(),
+            SmallVec::<[usize; 8]>::new(),
+        );
+        for copy in copies.iter().filter(|copy| copy.len > 0) {
+            dsts.push(copy.dst);
+            srcs.push(copy.src);
+            sizes.push(copy.len);
+        }
+        if sizes.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller's terms.
+        unsafe { self.batch_call(route, &mut dsts, &mut srcs, &mut sizes) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), with lists of one length.
+    #[inline]
+    unsafe fn batch_call(
+        &self,
+        route: Route,
+        dsts: &mut [u64],
+        srcs: &mut [u64],
+        sizes: &mut [usize],
+    ) -> Result<()> {
+        let (device, count) = (self.stream.device(), sizes.len());
+        let [dst_hint, src_hint] = route.spaces.map(|space| match space {
+            Space::Managed => device.context().location(),
+            Space::Device | Space::Pinned => CUmemLocation::default(),
+        });
+        // Only a settled source may be read out of stream order, and no other upload comes here.
+        let may_read_early =
+            route.is_upload() && matches!(sizes[..], [size] if size < SMALL_UPLOAD);
+        let mut attributes = CUmemcpyAttributes {
+            srcAccessOrder: if may_read_early {
+                CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY
+            } else {
+                CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+            },
+            srcLocHint: src_hint,
+            dstLocHint: dst_hint,
+            flags: 0,
+        };
+        let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());
+        let (mut first, mut failed, stream) = (0, 0, self.as_raw());
+        // SAFETY: the caller's terms. The arrays have `count` entries, and one attribute covers all.
+        unsafe {
+            if device.abilities().batch_copy_v2 {
+                enqueue!(
+                    self.stream.core(),
+                    self.driver,
+                    cuMemcpyBatchAsync_v2(
+                        dsts,
+                        srcs,
+                        sizes,
+                        count,
+                        &mut attributes,
+                        &mut first,
+                        1,
+                        stream
+                    )
+                )
+            } else {
+                enqueue!(
+                    self.stream.core(),
+                    self.driver,
+                    cuMemcpyBatchAsync(
+                        dsts,
+                        srcs,
+                        sizes,
+                        count,
+                        &mut attributes,
+                        &mut first,
+                        1,
+                        &mut failed,
+                        stream
+                    )
+                )
+            }
+        }
+    }
+}

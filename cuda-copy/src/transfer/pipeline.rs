@@ -1,0 +1,197 @@
+//! The one staging pipeline, up and down: the CPU works on one chunk while the link moves another.
+//!
+//! Its users say what goes into a chunk and where it goes. Only the calling thread talks to the driver.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use crate::queue::{Direction, Slot, tapered};
+use crate::support::{BUFFER_ALIGNMENT, invalid};
+use crate::transfer::host::Crew;
+use crate::{Error, Fence, Queue, Result, Slice, SliceMut, Stream};
+
+/// How many chunks are on their way down while one is emptied.
+const AHEAD: usize = 6;
+
+/// The elements that pass through staging.
+#[derive(Clone, Copy)]
+pub(crate) struct Flow {
+    len: usize,
+    /// Chunks are cut only at multiples of this.
+    pub(super) row: usize,
+    /// Whether a user's closure gets the chunks.
+    is_for_user: bool,
+    /// The bytes that were sent just before these, as parts of one long upload.
+    earlier: usize,
+    /// Whether the chunks are read from files.
+    pub(super) is_from_files: bool,
+}
+
+impl Flow {
+    /// For our own code, in chunks of any length.
+    pub(crate) fn of(len: usize) -> Self {
+        Self {
+            len,
+            row: 1,
+            is_for_user: false,
+            earlier: 0,
+            is_from_files: false,
+        }
+    }
+
+    /// For a user's closure. Fails unless the elements are whole rows.
+    pub(crate) fn for_user(len: usize, row: usize) -> Result<Self> {
+        if !len.is_multiple_of(row) {
+            return Err(invalid!(
+                "{len} elements are not a whole number of rows of {row}"
+            ));
+        }
+        Ok(Self {
+            row,
+            is_for_user: true,
+            ..Self::of(len)
+        })
+    }
+
+    /// For an upload from files. It goes on from `earlier` bytes, so it need not start with small chunks.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn of_files_after(self, earlier: usize) -> Self {
+        Self {
+            earlier,
+            is_from_files: true,
+            ..self
+        }
+    }
+
+    /// The bytes in all. Fails if there are some, and staging cannot hold such elements.
+    fn bytes<T>(self) -> Result<usize> {
+        let (bytes, align) = (self.len * size_of::<T>(), align_of::<T>());
+        if bytes > 0 && align > BUFFER_ALIGNMENT {
+            return Err(invalid!(
+                "the element needs {align}-byte alignment, but staging has {BUFFER_ALIGNMENT}: use the buffer as bytes"
+            ));
+        }
+        Ok(bytes)
+    }
+
+    /// The elements in the chunk at `offset`, of about `bytes`.
+    fn chunk<T>(self, offset: usize, bytes: usize) -> usize {
+        let rows = (bytes / size_of::<T>() / self.row).max(1);
+        (rows * self.row).min(self.len - offset)
+    }
+}
+
+impl Queue {
+    /// Has `fill` write each chunk at its offset, in order, and `send` enqueue its use on the stream. For
+    /// a capture the chunks go to a constant, and `send` gets all of that; the caller has checked that
+    /// the graph can take what it names.
+    pub(crate) fn send_chunks<T: Pod, E: From<Error>>(
+        &self,
+        flow: Flow,
+        fill: impl FnMut(usize, &mut [T]) -> Result<(), E>,
+        mut send: impl FnMut(&Stream, Range<usize>, Slice<'_, T>) -> Result<Fence>,
+    ) -> Result<Fence, E> {
+        if flow.bytes::<T>()? == 0 {
+            return Ok(Fence::default());
+        }
+        let Some(eager) = self.beside_capture()? else {
+            return self.stage_chunks(flow, fill, send);
+        };
+        let mut constant = eager.alloc(flow.len)?;
+        eager.stage_chunks(flow, fill, |stream, range, chunk| {
+            stream.copy(constant.slice_mut(range)?, chunk)
+        })?;
+        Ok(send(self.stream(), 0..flow.len, constant.as_slice())?)
+    }
+
+    fn stage_chunks<T: Pod, E: From<Error>>(
+        &self,
+        flow: Flow,
+        mut fill: impl FnMut(usize, &mut [T]) -> Result<(), E>,
+        mut send: impl FnMut(&Stream, Range<usize>, Slice<'_, T>) -> Result<Fence>,
+    ) -> Result<Fence, E> {
+        let bytes = flow.len * size_of::<T>();
+        let stream = self.stream_for(Some(Direction::Up), bytes)?;
+        let chunk = self.options().chunk_for(flow.earlier + bytes);
+        let (mut offset, mut fence) = (0, Fence::default());
+        while offset < flow.len {
+            let sent = flow.earlier + offset * size_of::<T>();
+            let len = flow.chunk::<T>(offset, tapered(chunk, sent));
+            let mut slot = self.stage_up_to::<T>(stream, len, flow.row)?;
+            if flow.is_for_user {
+                slot.lend_to_user_code();
+            }
+            let end = offset + slot.len();
+            fill(offset, slot.slice_mut()?.view_mut()?)?;
+            fence = send(stream, offset..end, slot.slice()?)?;
+            if bytes >= self.options().large_from {
+                self.link().note(Direction::Up, stream, &fence);
+            }
+            offset = end;
+        }
+        Ok(fence)
+    }
+
+    /// Has `fetch` enqueue the writing of each chunk, and `drain` empty it, in order. That gets it while
+    /// it may still be on its way, with the crew that suits the transfer.
+    pub(crate) fn fetch_chunks<T: Pod, E: From<Error>>(
+        &self,
+        flow: Flow,
+        mut fetch: impl FnMut(&Stream, SliceMut<'_, T>, Range<usize>) -> Result<Fence>,
+        mut drain: impl FnMut(Crew, Range<usize>, Slice<'_, T>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.refuse_capture("a read")?;
+        let (bytes, cap) = (flow.bytes::<T>()?, self.options().staging_cap);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let stream = self.stream_for(Some(Direction::Down), bytes)?;
+        let chunk = self.options().chunk_for(bytes);
+        let ahead = (cap / chunk.max(flow.row * size_of::<T>())).clamp(1, AHEAD);
+        let crew = self.crew(bytes).draining(bytes.min(chunk * ahead));
+        let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
+        while received < flow.len {
+            while asked < flow.len && slots.len() < ahead {
+                let len =
+                    flow.chunk::<T>(asked, tapered(chunk, bytes - asked * size_of::<T>() - 1));
+                let staged = match slots.is_empty() {
+                    true => Some(self.stage_up_to(stream, len, flow.row)?),
+                    false => self.stage_ahead(stream, len, flow)?,
+                };
+                let Some(mut slot) = staged else { break };
+                if flow.is_for_user {
+                    slot.lend_to_user_code();
+                }
+                let end = asked + slot.len();
+                let fence = fetch(stream, slot.slice_mut()?, asked..end)?;
+                if bytes >= self.options().large_from {
+                    self.link().note(Direction::Down, stream, &fence);
+                }
+                slots.push_back(slot);
+                asked = end;
+            }
+            if let Some(slot) = slots.pop_front() {
+                drain(crew, received..received + slot.len(), slot.slice()?)?;
+                received += slot.len();
+            }
+        }
+        Ok(())
+    }
+
+    /// Reading ahead is not worth a wait for somebody else's transfer. Nobody waits for the slots of a
+    /// user's closure, which may make transfers of its own, so those leave room for one more.
+    fn stage_ahead<T: Pod>(
+        &self,
+        stream: &Stream,
+        len: usize,
+        flow: Flow,
+    ) -> Result<Option<Slot<'_, T>>> {
+        let take = || (self.staging()).take_if_room(stream, len, self.options().staging_cap);
+        match flow.is_for_user.then(take).transpose()? {
+            Some(None) => Ok(None),
+            _spare => take(),
+        }
+    }
+}
