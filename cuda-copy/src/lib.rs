@@ -103,7 +103,7 @@ pub mod raw {
     pub use crate::buffer::AllocationId;
     pub use crate::gemm::cublas::{GemmBatch, GemmShape, batch_size};
     pub use crate::launch::RawLaunch;
-    pub use crate::transfer::copy::{RawCopy, Route};
+    pub use crate::transfer::copy::Route;
 }
 
 const _: () = {

@@ -8,7 +8,7 @@ use cuda_sys::driver::CUresult;
 use cuda_sys::runtime::cudaError_t;
 use cuda_sys::{LoadError, MissingSymbol};
 
-use crate::process::{self, Exiting};
+use crate::process;
 
 /// A result whose error is, by default, this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -78,14 +78,16 @@ impl Error {
 
     /// Puts what was being attempted in front of the message.
     #[cold]
+    #[must_use]
     pub fn context(mut self, attempt: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.message = format!("{attempt}: {}", details.message);
         self
     }
 
-    /// For a status whose meaning depends on the call.
+    /// Changes the class, for a status whose meaning depends on the call.
     #[cold]
+    #[must_use]
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         Arc::make_mut(&mut self.0).kind = kind;
         self
@@ -93,12 +95,15 @@ impl Error {
 
     /// Adds a further line to the message.
     #[cold]
+    #[must_use]
     pub fn note(mut self, note: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.message = format!("{}\n{note}", details.message);
         self
     }
 
+    /// Whether the C function returned the number of `status`.
+    #[inline]
     pub fn is(&self, status: CUresult) -> bool {
         self.code() == Some(status.0)
     }
@@ -120,15 +125,6 @@ impl From<LoadError> for Error {
 impl From<MissingSymbol> for Error {
     fn from(error: MissingSymbol) -> Self {
         Self::new(ErrorKind::Unsupported, error.to_string())
-    }
-}
-
-impl From<Exiting> for Error {
-    fn from(_: Exiting) -> Self {
-        Self::new(
-            ErrorKind::Unavailable,
-            "the process is exiting, so cuBLAS takes no more calls",
-        )
     }
 }
 
@@ -254,17 +250,32 @@ impl Code for cublasStatus_t {
 }
 
 #[inline]
-pub fn check(call: &'static str, outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
+pub(crate) fn check_call(
+    call: &'static str,
+    outcome: Result<impl Status, MissingSymbol>,
+) -> Result<()> {
     match outcome? {
         status if status.number() == 0 => Ok(()),
         status => Err(failure(&call, Some(call), status)),
     }
 }
 
+/// Checks the answer to a query. An unfinished stream or event is no failure.
+#[inline]
+pub(crate) fn is_complete(
+    call: &'static str,
+    outcome: Result<CUresult, MissingSymbol>,
+) -> Result<bool> {
+    match outcome {
+        Ok(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
+        outcome => check_call(call, outcome).map(|()| true),
+    }
+}
+
 /// Turns what a function of [`sys`](crate::sys) returned into a result, with the kind and the advice that
 /// the library's own errors have. The message names the caller's line. Does not block.
 #[track_caller]
-pub fn check_status(outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
+pub fn check(outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
     let line = std::panic::Location::caller();
     match outcome? {
         status if status.number() == 0 => Ok(()),
@@ -274,7 +285,7 @@ pub fn check_status(outcome: Result<impl Status, MissingSymbol>) -> Result<()> {
 
 /// What the driver would say in the child of a fork.
 #[cold]
-pub fn forked() -> Error {
+pub(crate) fn forked() -> Error {
     failure(
         &"a call on the parent's device",
         None,
@@ -295,4 +306,27 @@ fn failure(what: &dyn fmt::Display, call: Option<&'static str>, status: impl Sta
         call,
         code: Some(code),
     }))
+}
+
+/// Calls a function of a table and checks its status.
+macro_rules! call {
+    ($table:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $crate::error::check_call(stringify!($function), $table.$function($($argument),*))
+    };
+}
+pub(crate) use call;
+
+/// Formats an [`ErrorKind::InvalidInput`] error.
+macro_rules! invalid {
+    ($($message:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::InvalidInput, format!($($message)*))
+    };
+}
+pub(crate) use invalid;
+
+/// Runs a step of a drop, which has nobody to report to. It gets a second try, since giving up on a
+/// passing failure would leak or leave the thread changed.
+#[inline]
+pub(crate) fn quietly(mut step: impl FnMut() -> Result<()>) {
+    _ = step().or_else(|_| step());
 }

@@ -1,8 +1,7 @@
-//! The process around us: its exit, its forks, its pages and who watches it.
+//! The process around us: its forks, and its exit while other threads are still making calls.
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -31,9 +30,9 @@ unsafe extern "C" {
     safe fn atexit(handler: extern "C" fn()) -> c_int;
 }
 
-/// Puts our handler ahead of all that are registered so far, which tear the libraries down. If that
+/// Puts our exit handler ahead of all that are registered so far, which tear the libraries down. If that
 /// fails, there is only the old order.
-pub fn precede_teardown() {
+pub(crate) fn precede_teardown() {
     atexit(on_exit);
 }
 
@@ -52,56 +51,47 @@ fn another_thread_exits() -> bool {
 
 /// While another thread ends the process, keeps this one from reporting the failures that causes.
 #[cold]
-pub fn stand_aside_for_an_exit() {
+pub(crate) fn stand_aside_for_an_exit() {
     if let Some(began) = EXIT_BEGAN.get().filter(|_| another_thread_exits()) {
         thread::sleep(GRACE.saturating_sub(began.elapsed()));
     }
 }
 
-/// The process is ending, and cuBLAS may be gone.
-pub struct Exiting;
-
-/// Keeps an exit from tearing cuBLAS down under this thread.
-pub struct ExitGuard(PhantomData<*const ()>);
-
-impl ExitGuard {
-    #[inline]
-    pub fn enter() -> Result<Self, crate::Error> {
-        if DEPTH.get() == 0 {
-            // Either this sees the exit, or the exit sees this.
-            INSIDE.fetch_add(1, SeqCst);
-            if another_thread_exits() {
-                INSIDE.fetch_sub(1, SeqCst);
-                stand_aside_for_an_exit();
-                return Err(Exiting.into());
-            }
+/// Makes an exit wait for this thread until [`leave_cublas`], unless one has begun. Returns whether it will.
+#[inline]
+pub(crate) fn enter_cublas() -> bool {
+    if DEPTH.get() == 0 {
+        // Either this sees the exit, or the exit sees this.
+        INSIDE.fetch_add(1, SeqCst);
+        if another_thread_exits() {
+            INSIDE.fetch_sub(1, SeqCst);
+            stand_aside_for_an_exit();
+            return false;
         }
-        DEPTH.set(DEPTH.get() + 1);
-        Ok(Self(PhantomData))
     }
+    DEPTH.set(DEPTH.get() + 1);
+    true
 }
 
-impl Drop for ExitGuard {
-    #[inline]
-    fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
-        if DEPTH.get() == 0 {
-            // cuBLAS registers more of its own handlers as its parts are first used.
-            if (VISITS.fetch_add(1, Relaxed) + 1).is_power_of_two() {
-                precede_teardown();
-            }
-            INSIDE.fetch_sub(1, SeqCst);
+#[inline]
+pub(crate) fn leave_cublas() {
+    DEPTH.set(DEPTH.get() - 1);
+    if DEPTH.get() == 0 {
+        // cuBLAS registers more of its own handlers as its parts are first used.
+        if (VISITS.fetch_add(1, Relaxed) + 1).is_power_of_two() {
+            precede_teardown();
         }
+        INSIDE.fetch_sub(1, SeqCst);
     }
 }
 
 /// A number that changes in the child of a fork, once forks are [watched](watch_forks).
 #[inline]
-pub fn generation() -> usize {
+pub(crate) fn generation() -> usize {
     FORKS.load(Relaxed)
 }
 
-pub fn watch_forks() {
+pub(crate) fn watch_forks() {
     #[cfg(target_os = "linux")]
     {
         extern "C" fn in_child() {

@@ -52,9 +52,9 @@ mod failure;
 mod hold;
 mod kernel;
 mod machine;
+mod open;
 mod profile;
 mod report;
-mod rt;
 mod sim;
 mod usage;
 

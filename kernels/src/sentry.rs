@@ -4,4 +4,4 @@
 pub const PTX: &str = concat!(include_str!("sentry.ptx"), "\0");
 
 /// It takes `(const uint32_t *counter, uint32_t value)`, and one thread.
-pub const ENTRY: &core::ffi::CStr = c"cuda_copy_sentry";
+pub const ENTRY: &str = "cuda_copy_sentry";

@@ -162,9 +162,10 @@ impl Checkpoint {
         });
 
         let (groups, peak) = plan(&parts, &order);
-        let pool = queue.device().pool(Space::Device);
+        let heap = queue.device().heap();
         // A dropped adoption may still own buffers that count as live. An allocation waits for those.
-        let fits = (pool.check_room(peak)).or_else(|_| queue.alloc::<u8>(peak).map(drop));
+        let fits =
+            (heap.check_room(Space::Device, peak)).or_else(|_| queue.alloc::<u8>(peak).map(drop));
         fits.map_err(|error| {
             Error::new(error.kind(), format!("cannot load the tensors: {error}"))
         })?;

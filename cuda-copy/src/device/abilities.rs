@@ -1,9 +1,8 @@
 //! What a device and its driver can do.
 
-use cuda_sys::driver::CUdevice_attribute as Attribute;
-
 use crate::Result;
 use crate::fence::Context;
+use crate::sys::driver::CUdevice_attribute as Attribute;
 
 /// What a device and its driver can do. Every call works without any of these, by a slower route,
 /// except a host view of managed memory, and cooperative and cluster launches.
@@ -22,7 +21,7 @@ pub struct Abilities {
     pub concurrent_managed_access: bool,
     /// The driver has `cuMemcpyBatchAsync` (CUDA 12.8 and later).
     pub batch_copy: bool,
-    pub(crate) batch_copy_v2: bool,
+
     pub(crate) max_pitch: usize,
     pub(crate) launches: LaunchLimits,
 }
@@ -40,7 +39,7 @@ pub(crate) struct LaunchLimits {
 
 impl LaunchLimits {
     fn query(context: &Context) -> Result<Self> {
-        let ask = |attribute| context.attribute(attribute);
+        let ask = |attribute| context.device().attribute(attribute);
         Ok(Self {
             grid: [
                 ask(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
@@ -64,23 +63,22 @@ impl LaunchLimits {
 
 impl Abilities {
     pub(crate) fn query(context: &Context) -> Result<Self> {
-        let batch_copy_v2 = context.driver().has(c"cuMemcpyBatchAsync_v2");
+        let device = context.device();
         Ok(Self {
             compute_capability: (
-                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             ),
-            multiprocessors: context
+            multiprocessors: device
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            memory_pools: context
+            memory_pools: device
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?
                 != 0,
-            concurrent_managed_access: context
+            concurrent_managed_access: device
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?
                 != 0,
-            batch_copy: batch_copy_v2 || context.driver().has(c"cuMemcpyBatchAsync"),
-            batch_copy_v2,
-            max_pitch: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH)? as usize,
+            batch_copy: context.has_memcpy_batch(),
+            max_pitch: device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH)? as usize,
             launches: LaunchLimits::query(context)?,
         })
     }

@@ -4,16 +4,15 @@
 //! and there are only as many as calls at once, and streams that have reserved one.
 
 use std::any::Any;
-use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, Mutex, Weak};
 
-use cuda_rt::ExitGuard;
-use cuda_sys::cublas::*;
+use cuda_rt::cublas::CublasHandle;
 
 use crate::Result;
-use crate::fence::{Context, Handle, StreamCore};
+use crate::fence::{Context, StreamCore};
 use crate::heap::{Heap, Need, Refusal};
-use crate::support::{call, lock};
+use crate::support::lock;
+use crate::sys::cublas::cublasStatus_t;
 
 /// The handles that no call is using and no stream has reserved.
 #[derive(Default)]
@@ -24,8 +23,7 @@ pub(crate) struct Handles(Mutex<Vec<BlasHandle>>);
 pub(crate) type Workspace = Option<(usize, u64)>;
 
 pub(crate) struct BlasHandle {
-    raw: Handle<cublasHandle_t>,
-    context: Arc<Context>,
+    inner: CublasHandle,
     /// The id of its stream, and its workspace, if those and the modes are known to be set.
     binding: Option<(u64, Workspace)>,
 }
@@ -75,13 +73,9 @@ impl Drop for Turn {
 }
 
 impl BlasHandle {
-    /// The context must be current.
-    pub(crate) fn create(context: &Arc<Context>, heap: &Heap) -> Result<Self> {
-        let cublas = context.libraries().cublas()?;
-        let mut raw = null_mut();
-        heap.reclaiming(&Need::WITHIN_WORK, |_| {
-            // SAFETY: the pointer is to a live local, and the context is current.
-            unsafe { call!(cublas, cublasCreate_v2(&mut raw)) }.map_err(|error| {
+    pub(crate) fn create(context: &Context, heap: &Heap) -> Result<Self> {
+        let inner = heap.reclaiming(&Need::WITHIN_WORK, |_| {
+            CublasHandle::new(context).map_err(|error| {
                 // On a full device, it may also say that it could not initialize.
                 match error.code() == Some(cublasStatus_t::CUBLAS_STATUS_NOT_INITIALIZED.0) {
                     true => Refusal::Driver(error),
@@ -90,63 +84,41 @@ impl BlasHandle {
             })
         })?;
         Ok(Self {
-            raw: Handle(raw),
-            context: context.clone(),
+            inner,
             binding: None,
         })
     }
 
     /// Returns the handle, on `stream` and in our modes. Unless the caller `keeps_settings`, they are
-    /// all set again next time. The context must be current.
-    pub(crate) fn bind(
+    /// all set again next time.
+    ///
+    /// # Safety
+    ///
+    /// The handle must be used only in an operation on `stream` that names the workspace as written.
+    pub(crate) unsafe fn bind(
         &mut self,
         stream: &StreamCore,
         workspace: Workspace,
         keeps_settings: bool,
-    ) -> Result<cublasHandle_t> {
+    ) -> Result<&CublasHandle> {
         let (wanted, earlier) = (Some((stream.id(), workspace)), self.binding.take());
-        let raw = self.raw.0;
         if earlier != wanted {
-            let cublas = self.context.libraries().cublas()?;
-            // SAFETY: the handle is checked out by one call, whose stream is alive. cuBLAS touches the
-            // workspace only in work on that stream, and is given the next call's before that call.
-            unsafe {
-                // This also puts the handle back on its own workspace.
-                call!(cublas, cublasSetStream_v2(raw, stream.raw()))?;
-                if let Some((bytes, address)) = workspace {
-                    let address = without_provenance_mut(address as usize);
-                    call!(cublas, cublasSetWorkspace_v2(raw, address, bytes))?;
-                }
-                if earlier.is_none() {
-                    let on_host = cublasPointerMode_t::CUBLAS_POINTER_MODE_HOST;
-                    call!(cublas, cublasSetPointerMode_v2(raw, on_host))?;
-                    // By default, partial sums of halves may be rounded to halves.
-                    let exact = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-                    call!(cublas, cublasSetMathMode(raw, exact))?;
-                }
+            // This also puts the handle back on its own workspace.
+            self.inner.set_stream(stream.inner())?;
+            if let Some((bytes, address)) = workspace {
+                // SAFETY: the caller's terms.
+                unsafe { self.inner.set_workspace(address, bytes) }?;
+            }
+            if earlier.is_none() {
+                self.inner.reset_modes()?;
             }
         }
         self.binding = wanted.filter(|_| keeps_settings);
-        Ok(raw)
+        Ok(&self.inner)
     }
 
     /// Makes the next [`bind`](Self::bind) set everything.
     pub(crate) fn forget_settings(&mut self) {
         self.binding = None;
-    }
-}
-
-impl Drop for BlasHandle {
-    fn drop(&mut self) {
-        let Ok(_inside) = ExitGuard::enter() else {
-            return;
-        };
-        // SAFETY: the handle is ours alone, and cuBLAS waits for its work.
-        self.context.clean_up(|_| unsafe {
-            call!(
-                self.context.libraries().cublas()?,
-                cublasDestroy_v2(self.raw.0)
-            )
-        });
     }
 }

@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use cuda_sys::driver::{CUcontext, Driver};
+use cuda_rt::CuDevice;
 
 pub use self::abilities::Abilities;
 use self::handles::Handles;
@@ -25,9 +25,10 @@ pub use self::stream::Stream;
 #[cfg(feature = "cudarc")]
 pub(crate) use self::stream::wait_through;
 pub use self::timing::Timestamp;
-use crate::fence::{Context, Relays, text_before_nul};
+use crate::fence::{Context, Relays};
 use crate::heap::{Heap, Supply};
-use crate::support::{call, invalid, lock, quietly};
+use crate::support::{invalid, lock, quietly};
+use crate::sys::driver::{CUcontext, Driver};
 use crate::{Error, Result, Space};
 
 /// A cheap handle to one GPU: its primary context, memory pools and cuBLAS handles.
@@ -76,9 +77,8 @@ impl Device {
         Platform::system().device_count()
     }
 
-    fn create(platform: &Platform, ordinal: usize) -> Result<Self> {
-        let libraries = platform.libraries().clone();
-        let context = Arc::new(Context::retain(libraries, platform.id(), ordinal)?);
+    fn create(platform: &Platform, device: &CuDevice) -> Result<Self> {
+        let context = Arc::new(Context::retain(device, platform.id())?);
         let mut abilities = Abilities::query(&context)?;
         let batch_copy = starts_with_batch_copy(&abilities)?;
         let supply = Supply::new(&context, abilities.memory_pools && platform.allows_pools())?;
@@ -114,28 +114,19 @@ impl Device {
 
     /// The product name. Does not block; fails if the driver does.
     pub fn name(&self) -> Result<String> {
-        let context = self.context();
-        let mut name = [0_u8; 256];
-        // SAFETY: the driver writes at most 255 bytes, and the array has 256.
-        unsafe {
-            call!(
-                context.driver(),
-                cuDeviceGetName(name.as_mut_ptr().cast(), 255, context.device)
-            )
-        }?;
-        Ok(text_before_nul(&name))
+        self.context().device().name()
     }
 
     /// The device's memory in bytes. Does not block; fails if the driver does.
     pub fn total_memory(&self) -> Result<usize> {
-        Ok(self.context().memory()?.1)
+        Ok(self.context().memory_info()?.1)
     }
 
     /// The bytes that no process has reserved. What our own [`pool`](Self::pool) caches is not
     /// among them. Does not block; fails if the driver does.
     #[doc(alias = "cudaMemGetInfo")]
     pub fn free_memory(&self) -> Result<usize> {
-        Ok(self.context().memory()?.0)
+        Ok(self.context().memory_info()?.0)
     }
 
     /// The pool that this device's buffers in `space` come from.
@@ -187,7 +178,7 @@ impl Device {
 
     /// The primary context, valid while this handle lives.
     pub fn as_raw(&self) -> CUcontext {
-        self.context().raw()
+        self.context().as_raw()
     }
 
     /// Calls `work` with the device's context current, for raw calls, and then restores the thread's. A
@@ -211,7 +202,7 @@ impl Device {
         work: impl FnOnce(&Driver) -> Result<R, E>,
     ) -> Result<R, E> {
         let scope = self.context().enter()?;
-        work(scope.driver)
+        work(scope.driver())
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {

@@ -4,14 +4,13 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use cuda_sys::Libraries;
+use cuda_rt::CuDevice;
 
 use super::{Device, WeakDevice};
+use crate::Result;
 use crate::heap::Family;
-use crate::support::{call, invalid, lock};
-use crate::{Error, ErrorKind, Result};
-
-const OLDEST_DRIVER: u32 = 12_000;
+use crate::support::lock;
+use crate::sys::Libraries;
 
 /// The CUDA libraries of one machine, and the devices they reach.
 ///
@@ -69,34 +68,16 @@ impl Platform {
     /// The newest CUDA version that the driver supports, as 1000 × major + 10 × minor.
     ///
     /// Loads the driver without initializing it, so the process may still fork. Fails with
-    /// [`ErrorKind::Unavailable`] if there is no driver.
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver.
     pub fn driver_version(&self) -> Result<u32> {
-        let driver = self.libraries().driver()?;
-        let mut version = 0;
-        // SAFETY: the pointer is to a live integer.
-        unsafe { call!(driver, cuDriverGetVersion(&mut version)) }?;
-        Ok(version.unsigned_abs())
+        cuda_rt::driver_version(self.libraries())
     }
 
     /// The number of GPUs. The first call blocks while the driver initializes.
     ///
-    /// Fails with [`ErrorKind::Unavailable`] without a driver for CUDA 12 or later, or without a GPU.
+    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) without a driver for CUDA 12 or later, or without a GPU.
     pub fn device_count(&self) -> Result<usize> {
-        let version = self.driver_version()?;
-        if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            let message =
-                format!("the driver supports CUDA {major}.{minor}, but 12.0 is needed: update it");
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
-        let driver = self.libraries().driver()?;
-        let mut count = 0;
-        // SAFETY: zero is the only valid flag, and the pointer is to a live integer.
-        unsafe {
-            call!(driver, cuInit(0))?;
-            call!(driver, cuDeviceGetCount(&mut count))?;
-        }
-        Ok(usize::try_from(count).unwrap_or(0))
+        CuDevice::count(self.libraries())
     }
 
     /// Opens a device, or returns another handle to it. The first call blocks while the driver
@@ -110,19 +91,16 @@ impl Platform {
         {
             return Ok(device);
         }
-        let count = self.device_count()?;
-        if ordinal >= count {
-            return Err(invalid!(
-                "there is no device {ordinal}: the driver sees {count}, numbered from 0"
-            ));
-        }
+        let device = CuDevice::get(self.libraries(), ordinal)?;
         // Made under the lock, since dropping a spare one would wait for the whole device.
         let mut devices = lock(&self.0.devices);
-        devices.resize_with(count, WeakDevice::default);
+        if devices.len() <= ordinal {
+            devices.resize_with(ordinal + 1, WeakDevice::default);
+        }
         if let Some(winner) = devices[ordinal].upgrade() {
             return Ok(winner);
         }
-        let opened = Device::create(self, ordinal)?;
+        let opened = Device::create(self, &device)?;
         devices[ordinal] = opened.downgrade();
         if self.0.permanent {
             std::mem::forget(opened.clone());

@@ -1,9 +1,7 @@
 //! The public face of a device's memory: usage, limits and trimming.
 
-use std::sync::Weak;
-
-use crate::heap::{Cache, Refusal, Source, plain};
-use crate::{Device, Error, ErrorKind, Result, Space};
+use crate::heap::plain;
+use crate::{Device, Result, Space};
 
 /// The pool behind one device's buffers in one space.
 ///
@@ -115,27 +113,5 @@ impl Pool {
             unsafe { context.unload_modules(|| plain::wait_for_device(context)) }?;
         }
         (heap.pool_for(self.space)).map_or(Ok(()), |pool| pool.settle().and_then(|()| pool.trim()))
-    }
-
-    /// Fails with `OutOfMemory` if `bytes` more cannot fit beside the live buffers, under the cap or in
-    /// all of the memory. It is for `cuda-copy`'s loads, which allocate in many steps. Does not block.
-    pub(crate) fn check_room(&self, bytes: usize) -> Result<()> {
-        let (heap, space) = (self.device.heap(), self.space);
-        let needed = heap.counts(space).live.saturating_add(bytes);
-        let refusal = match heap.cap(space) {
-            _ if bytes == 0 => return Ok(()),
-            Some(cap) if needed > cap => Refusal::Cap,
-            _ if needed > heap.source.total(space) => {
-                Error::new(ErrorKind::OutOfMemory, "drop buffers or ask for less").into()
-            }
-            _ => return Ok(()),
-        };
-        Err(heap.explain(refusal, space, bytes))
-    }
-
-    /// Has the pinned pool empty `cache` before it runs out. It is for
-    /// `cuda-copy`'s staging.
-    pub(crate) fn add_cache(&self, cache: Weak<dyn Cache>) {
-        self.device.heap().add_cache(cache);
     }
 }

@@ -1,16 +1,16 @@
 //! Streams: queues of work on one device.
 
 use std::fmt;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cuda_sys::driver::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream};
+use cuda_rt::{CuStream, Scope};
 
 use crate::device::Turn;
-use crate::fence::{Event, Scope, StreamCore, outlast};
+use crate::fence::{Event, StreamCore, outlast};
 use crate::heap::Need;
-use crate::support::{call, invalid};
+use crate::support::invalid;
+use crate::sys::driver::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream};
 use crate::{Device, Fence, Result, Space};
 
 /// A longer wait is for an event, since other threads could keep the stream busy for ever.
@@ -63,7 +63,8 @@ impl Stream {
     /// The same driver stream, for recording into the capture that another library has open on it.
     pub(crate) fn recording_alias(&self) -> Self {
         let device = &self.device;
-        let mut core = StreamCore::adopt(device.context(), self.as_raw(), device.relays());
+        let mut core =
+            StreamCore::adopt(device.context(), self.core.inner().clone(), device.relays());
         core.records = true;
         Self {
             core: Arc::new(core),
@@ -112,15 +113,15 @@ impl Stream {
             raw
         };
         device.context().check_process()?;
-        let core = StreamCore::adopt(device.context(), raw, device.relays());
+        // SAFETY: the caller's terms. A stream of another context is refused below, and nothing that outlives
+        // a `Stream` uses an adopted one.
+        let inner = unsafe { CuStream::from_raw(device.context(), raw) };
+        let core = StreamCore::adopt(device.context(), inner, device.relays());
         if core.is_legacy() {
             core.identify()?;
         } else {
-            let scope = device.context().enter()?;
-            let mut context = null_mut();
-            // SAFETY: the caller vouches for the stream, and the pointer is to a live local.
-            unsafe { call!(scope.driver, cuStreamGetCtx(raw, &mut context)) }?;
-            if context != device.as_raw() {
+            let _scope = device.context().enter()?;
+            if !core.inner().is_in_its_context()? {
                 return Err(invalid!(
                     "the stream does not belong to the primary context of device {}",
                     device.ordinal()
@@ -160,7 +161,7 @@ impl Stream {
     /// The stream's priority, after clamping. Does not block; fails if the driver does.
     pub fn priority(&self) -> Result<i32> {
         let _scope = self.core.context().enter()?;
-        self.core.priority()
+        self.core.inner().priority()
     }
 
     /// A fence for everything enqueued so far. Does not block.
@@ -203,7 +204,7 @@ impl Stream {
     #[doc(alias = "cudaStreamQuery")]
     pub fn is_ready(&self) -> Result<bool> {
         let _scope = self.enter()?;
-        self.core.is_idle()
+        self.core.inner().query()
     }
 
     /// Blocks until everything enqueued so far has finished, then releases the dropped buffers that
@@ -213,10 +214,9 @@ impl Stream {
         let scope = self.enter()?;
         let timeline = &self.core.track.timeline;
         let newest = timeline.newest();
-        // SAFETY: the stream is alive.
-        let query = || unsafe { scope.driver.cuStreamQuery(self.as_raw()) };
+        let query = || self.core.inner().query();
         if !self.core.context().spins || outlast(SHORT_WAIT, query).is_some() {
-            self.core.synchronize()?;
+            self.core.inner().synchronize()?;
         } else {
             self.fence()?.wait()?;
         }
@@ -252,7 +252,6 @@ impl Stream {
         }
     }
 
-    /// The context must be current.
     #[inline]
     pub(crate) fn take_event(&self) -> Result<Event> {
         self.with_room(|| Event::take(&self.core.track))
@@ -287,10 +286,7 @@ pub(crate) fn wait_through(
     let _scope = stream.enter()?;
     match stream.with_room(|| stream.core.relay())? {
         Some(relay) => relay.pass_on(waits),
-        None => {
-            let _alone = stream.core.lock.alone();
-            waits(stream.as_raw())
-        }
+        None => stream.core.enqueue_alone(|it| waits(it.as_raw())),
     }
 }
 

@@ -1,19 +1,18 @@
 //! Timing work by the GPU's own clock.
 
 use std::fmt;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cuda_sys::driver::CUevent;
+use cuda_rt::CuEvent;
 
-use crate::fence::{Context, Handle, enqueue, wait_for_event};
-use crate::support::{call, invalid};
+use crate::fence::{Context, wait_for_event};
+use crate::support::invalid;
 use crate::{Result, Stream};
 
 /// The moment at which a stream reaches a point, by the GPU's clock.
 pub struct Timestamp {
-    event: Handle<CUevent>,
+    event: CuEvent,
     context: Arc<Context>,
 }
 
@@ -30,23 +29,10 @@ impl Stream {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn timestamp(&self) -> Result<Timestamp> {
-        let scope = self.enter()?;
-        let mut event = null_mut();
-        // SAFETY: the pointer is to a live local.
-        self.with_room(|| unsafe { call!(scope.driver, cuEventCreate(&mut event, 0)) })?;
-        let timestamp = Timestamp {
-            event: Handle(event),
-            context: self.device().context().clone(),
-        };
-        // SAFETY: the event and the stream are alive.
-        unsafe {
-            enqueue!(
-                self.core(),
-                scope.driver,
-                cuEventRecord(event, self.as_raw())
-            )
-        }?;
-        Ok(timestamp)
+        let (_scope, context) = (self.enter()?, self.device().context().clone());
+        let event = self.with_room(|| CuEvent::with_timing(&context))?;
+        self.core().enqueue(|stream| stream.record(&event))?;
+        Ok(Timestamp { event, context })
     }
 }
 
@@ -63,19 +49,10 @@ impl Timestamp {
                 "timestamps of different devices ({start} and {end}) cannot be compared"
             ));
         }
-        let scope = self.context.enter()?;
-        let (start, end, mut millis) = (earlier.event.0, self.event.0, 0.0_f32);
-        wait_for_event(&self.context, start, || false)?;
-        wait_for_event(&self.context, end, || false)?;
-        // SAFETY: both events are alive, and the pointer is to a live local.
-        unsafe { call!(scope.driver, cuEventElapsedTime(&mut millis, start, end)) }?;
-        Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
-    }
-}
-
-impl Drop for Timestamp {
-    fn drop(&mut self) {
-        self.context.destroy_event(self.event);
+        let _scope = self.context.enter()?;
+        wait_for_event(&self.context, &earlier.event, || false)?;
+        wait_for_event(&self.context, &self.event, || false)?;
+        self.event.elapsed_since(&earlier.event)
     }
 }
 

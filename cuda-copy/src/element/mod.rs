@@ -7,11 +7,11 @@ use std::any::TypeId;
 
 use bytemuck::Pod;
 use cuda_copy_kernels::convert::Format;
-use cuda_sys::cublas::cudaDataType;
 use half::{bf16, f16};
 
 pub use self::dtype::Dtype;
 pub use self::fp8::{F8E4M3, F8E5M2};
+use crate::sys::cublas::cudaDataType;
 
 mod sealed {
     pub trait Sealed {

@@ -1,15 +1,13 @@
 //! One recorded event: the unit that fences and ledgers are made of.
 
-use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
-use cuda_rt::error::check;
-use cuda_sys::driver::{CUevent, CUresult};
+use cuda_rt::CuEvent;
 
 use super::wait_for_event;
 use crate::Result;
-use crate::fence::{Context, Handle, Point, Points, Timeline};
-use crate::support::{call, capturing};
+use crate::fence::{Context, Point, Points, Timeline};
+use crate::support::capturing;
 
 pub(crate) type Marks = Points<Mark>;
 
@@ -35,23 +33,24 @@ impl Track {
 /// An event that has been taken from the pool, and goes back when dropped.
 pub(crate) struct Event {
     track: Arc<Track>,
-    raw: Handle<CUevent>,
+    /// Missing in the mark of captured work.
+    inner: Option<CuEvent>,
     /// Whether it is for the end of work that is ours or cuBLAS's, on a stream that we made.
     pub(crate) ends_our_work: bool,
 }
 
 impl Event {
-    /// The track's context must be current.
     pub(crate) fn take(track: &Arc<Track>) -> Result<Self> {
         Ok(Self {
-            raw: track.context.take_event()?,
+            inner: Some(track.context.take_event()?),
             track: track.clone(),
             ends_our_work: false,
         })
     }
 
-    pub(crate) fn raw(&self) -> CUevent {
-        self.raw.0
+    #[inline]
+    pub(crate) fn inner(&self) -> Result<&CuEvent> {
+        self.inner.as_ref().ok_or_else(|| capturing!("the fence is of a call that was captured, and did not run: use the fence of a replay"))
     }
 
     /// Turns the event into the mark of point `seq`, where it has just been recorded.
@@ -62,8 +61,8 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if !self.raw().is_null() {
-            self.track.context.return_event(self.raw);
+        if let Some(event) = self.inner.take() {
+            self.track.context.return_event(event);
         }
     }
 }
@@ -87,23 +86,17 @@ impl Point for Mark {
 impl Mark {
     /// The end of work that went into a graph. It has no event, and never passes.
     pub(crate) fn in_graph(track: &Arc<Track>) -> Self {
-        let (track, raw) = (track.clone(), Handle(null_mut()));
         Event {
-            track,
-            raw,
+            track: track.clone(),
+            inner: None,
             ends_our_work: false,
         }
         .recorded_as(1)
     }
 
     #[inline]
-    pub(crate) fn event(&self) -> Result<CUevent> {
-        match self.0.0.raw() {
-            event if event.is_null() => Err(capturing!(
-                "the fence is of a call that was captured, and did not run: use the fence of a replay"
-            )),
-            event => Ok(event),
-        }
+    pub(crate) fn event(&self) -> Result<&CuEvent> {
+        self.0.0.inner()
     }
 
     #[inline]
@@ -130,16 +123,12 @@ impl Mark {
         if self.has_passed() {
             return Ok(true);
         }
-        let scope = self.context().relax()?;
-        // SAFETY: `self` owns the event.
-        let status = unsafe { scope.driver.cuEventQuery(self.event()?) };
-        if matches!(status, Ok(CUresult::CUDA_ERROR_NOT_READY)) {
+        let (_scope, event) = (self.context().relax()?, self.event()?);
+        if !event.query()? {
             return Ok(false);
         }
-        check("cuEventQuery", status)?;
         if !self.query_suffices() {
-            // SAFETY: as above.
-            unsafe { call!(scope.driver, cuEventSynchronize(self.event()?)) }?;
+            event.synchronize()?;
         }
         self.timeline().advance(self.seq());
         Ok(true)

@@ -10,14 +10,14 @@ mod watcher;
 
 use std::fmt;
 
-pub(crate) use self::context::{Context, Handle, Scope, text_before_nul};
+pub(crate) use self::context::Context;
 pub use self::future::FenceFuture;
 pub(crate) use self::ledger::{
     CallGuards, Guard, Ledger, Mode, Point, Points, ReplayGuards, Timeline, merge_all, tidy,
 };
 pub(crate) use self::mark::{Event, Mark, Marks, Track};
 pub(crate) use self::pace::{outlast, pause, wait_for_any, wait_for_event};
-pub(crate) use self::stream_core::{Relays, StreamCore, enqueue};
+pub(crate) use self::stream_core::{Relays, StreamCore};
 use crate::Result;
 
 /// The end of an operation. Poll it, [`wait`](Self::wait) for it, `.await` it on any executor, or

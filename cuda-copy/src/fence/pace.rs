@@ -3,13 +3,11 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuda_sys::MissingSymbol;
-use cuda_sys::driver::{CUevent, CUresult};
+use cuda_rt::CuEvent;
 
 use super::Fence;
 use crate::Result;
 use crate::fence::Context;
-use crate::support::call;
 
 /// A wait polls without sleeping for this long.
 const SPIN: Duration = Duration::from_micros(200);
@@ -33,15 +31,13 @@ fn blocking_nap(waited: Duration) -> Option<Duration> {
     (waited >= BLOCKING_SPIN).then(|| (waited / 128).min(LONGEST_NAP))
 }
 
-type Status = Result<CUresult, MissingSymbol>;
-
-/// Repeats `query` while it says "not ready", for at most `limit`. Returns whatever else it said.
-pub(crate) fn outlast(limit: Duration, query: impl Fn() -> Status) -> Option<Status> {
+/// Repeats `query` while it says "not complete", for at most `limit`. Returns its failure, if any.
+pub(crate) fn outlast(limit: Duration, query: impl Fn() -> Result<bool>) -> Option<Result<()>> {
     let start = Instant::now();
     loop {
-        let status = query();
-        if status != Ok(CUresult::CUDA_ERROR_NOT_READY) {
-            return Some(status);
+        match query() {
+            Ok(false) => {}
+            outcome => return Some(outcome.map(drop)),
         }
         let waited = start.elapsed();
         match blocking_nap(waited) {
@@ -57,21 +53,18 @@ pub(crate) fn outlast(limit: Duration, query: impl Fn() -> Status) -> Option<Sta
 /// own wait, unless a query has succeeded and that `suffices`.
 pub(crate) fn wait_for_event(
     context: &Context,
-    event: CUevent,
+    event: &CuEvent,
     suffices: impl FnOnce() -> bool,
 ) -> Result<()> {
-    let scope = context.relax()?;
-    // SAFETY: the event is alive. The wait also reports whatever failure ends the queries.
-    unsafe {
-        let query = || scope.driver.cuEventQuery(event);
-        if context.spins
-            && outlast(Duration::MAX, query) == Some(Ok(CUresult::CUDA_SUCCESS))
-            && suffices()
-        {
-            return Ok(());
-        }
-        call!(scope.driver, cuEventSynchronize(event))
+    let _scope = context.relax()?;
+    // The wait also reports whatever failure ends the queries.
+    if context.spins
+        && matches!(outlast(Duration::MAX, || event.query()), Some(Ok(())))
+        && suffices()
+    {
+        return Ok(());
     }
+    event.synchronize()
 }
 
 /// Blocks until one of `fences` has passed, if there are any. Fails if one has failed.

@@ -48,8 +48,7 @@ impl Means for Supplies<'_> {
 
     fn grouped_call(&mut self) -> Option<bool> {
         // If the plan needs cuBLAS after all, running it reports why there is none.
-        let cublas = self.queue.device().platform().libraries().cublas().ok()?;
-        Some(cublas.has(c"cublasGemmGroupedBatchedEx"))
+        cuda_rt::cublas::has_grouped_gemm(self.queue.device().platform().libraries()).ok()
     }
 
     fn scratch(&mut self, bytes: u64) -> Result<u64> {

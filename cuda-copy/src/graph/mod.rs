@@ -5,17 +5,16 @@ mod queue;
 
 use std::any::Any;
 use std::fmt;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cuda_sys::driver::*;
+use cuda_rt::{CuGraph, CuGraphExec};
 
 pub use self::joined::Recorded;
 use crate::buffer::{Allocation, Contents, Held, Recorder, Recording};
-use crate::fence::{Context, Handle, Marks, Mode, ReplayGuards, StreamCore, enqueue, merge_all};
+use crate::fence::{Marks, Mode, ReplayGuards, StreamCore, merge_all};
 use crate::heap::{Block, Need};
 use crate::operation::{Author, InsideSubmit, fenced};
-use crate::support::{call, capturing, invalid, quietly};
+use crate::support::{capturing, invalid, quietly};
 use crate::{Device, Error, Fence, Result, Space, Stream};
 
 /// Calls that were [captured](Stream::capture), to be [replayed](Stream::replay) for the host's cost of
@@ -25,7 +24,7 @@ use crate::{Device, Error, Fence, Result, Space, Stream};
 /// and a replay in flight still completes.
 #[doc(alias = "cudaGraphExec_t", alias = "CUgraphExec")]
 pub struct Graph {
-    executable: Executable,
+    executable: CuGraphExec,
     /// What a replay orders itself by, in the order of the addresses. It includes `own`.
     named: Vec<(Held, Mode)>,
     /// One ledger for all the memory that nothing else can name: temporaries, constants, and buffers that
@@ -36,7 +35,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    fn new(executable: Executable, device: &Device, contents: Contents) -> Self {
+    fn new(executable: CuGraphExec, device: &Device, contents: Contents) -> Self {
         let slabs = contents.slabs.into_iter().map(Arc::new).map(Held::new);
         let all = (contents.named.into_values()).chain(slabs.map(|slab| (slab, Mode::Write)));
         let (mut named, mut private, mut marks) = (Vec::new(), Vec::new(), Marks::new());
@@ -142,7 +141,10 @@ impl Stream {
         let recording = Recording::open(self, &stream);
         let value = record(&stream)?;
         recording.close();
-        let executable = capture.end()?.instantiate(self.device())?;
+        let mut template = capture.end()?;
+        let executable =
+            (self.device().heap()).retrying(&Need::OBJECT, || template.instantiate())?;
+        drop(template);
         let graph = Graph::new(executable, self.device(), recording.finish());
         Ok((graph, value))
     }
@@ -184,11 +186,10 @@ impl Stream {
             ));
         }
         fenced(self, &graph.named, Author::UsForUser, |submission| {
-            let (executable, driver) = (graph.executable.raw.0, submission.driver);
             // SAFETY: the graph keeps all that its work uses, and this operation fences it. The guard of
             // its own ledger keeps other threads from the driver's object, which is not thread-safe.
-            let launch = |on: &StreamCore| unsafe {
-                enqueue!(alone: on, driver, cuGraphLaunch(executable, on.raw()))
+            let launch = |on: &StreamCore| {
+                on.enqueue_alone(|it| unsafe { it.launch_graph(&graph.executable) })
             };
             submission.apart(|on| self.with_room(|| launch(on)))
         })
@@ -203,22 +204,17 @@ struct Capture<'a> {
 
 impl<'a> Capture<'a> {
     fn begin(stream: &'a Stream) -> Result<Self> {
-        let scope = stream.core().context().enter()?;
-        // In any other mode, an allocation or a poll by any code in the process could spoil it.
-        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the stream is alive.
-        unsafe { call!(scope.driver, cuStreamBeginCapture_v2(stream.as_raw(), mode)) }?;
+        let _scope = stream.core().context().enter()?;
+        // SAFETY: the stream is new, takes calls only from this thread, and has no allocations.
+        unsafe { stream.core().inner().begin_capture() }?;
         let is_open = true;
         Ok(Self { stream, is_open })
     }
 
-    fn end(&mut self) -> Result<Template<'a>> {
-        let context = self.stream.core().context();
-        let (scope, stream, mut raw) = (context.enter()?, self.stream.as_raw(), null_mut());
-        // SAFETY: the stream is alive, and the pointer is to a live local.
-        unsafe { call!(scope.driver, cuStreamEndCapture(stream, &mut raw)) }?;
+    fn end(&mut self) -> Result<CuGraph> {
+        let template = self.stream.core().inner().end_capture()?;
         self.is_open = false;
-        Ok(Template { raw, context })
+        Ok(template)
     }
 }
 
@@ -227,48 +223,5 @@ impl Drop for Capture<'_> {
         if self.is_open {
             quietly(|| self.end().map(drop));
         }
-    }
-}
-
-/// The driver's description of a graph.
-struct Template<'a> {
-    raw: CUgraph,
-    context: &'a Context,
-}
-
-impl Template<'_> {
-    fn instantiate(self, device: &Device) -> Result<Executable> {
-        let (scope, mut raw) = (self.context.enter()?, null_mut());
-        // SAFETY: the graph is ours, and the pointer is to a live local.
-        let instantiate = || unsafe {
-            call!(
-                scope.driver,
-                cuGraphInstantiateWithFlags(&mut raw, self.raw, 0)
-            )
-        };
-        device.heap().retrying(&Need::OBJECT, instantiate)?;
-        Ok(Executable {
-            raw: Handle(raw),
-            context: device.context().clone(),
-        })
-    }
-}
-
-impl Drop for Template<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the graph is ours, and an executable one does not need it.
-        (self.context).clean_up(|driver| unsafe { call!(driver, cuGraphDestroy(self.raw)) });
-    }
-}
-
-struct Executable {
-    raw: Handle<CUgraphExec>,
-    context: Arc<Context>,
-}
-
-impl Drop for Executable {
-    fn drop(&mut self) {
-        // SAFETY: the graph is ours. If it is in flight, the driver frees it afterwards.
-        (self.context).clean_up(|driver| unsafe { call!(driver, cuGraphExecDestroy(self.raw.0)) });
     }
 }

@@ -1,22 +1,20 @@
 //! Our own pools in the driver, one for each class of size: stream-ordered allocation and freeing of
 //! device memory.
 
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use cuda_sys::driver::{CUmemPool_attribute as Attribute, *};
+use cuda_rt::{CuMemPool, CuMemory};
 
 use super::policy::{CLASSES, class_of};
-use crate::fence::{Context, Event, Handle, Ledger, Mark, Marks, Mode, StreamCore, enqueue};
-use crate::support::{call, quietly};
+use crate::fence::{Context, Event, Ledger, Mark, Marks, Mode, StreamCore};
+use crate::support::quietly;
+use crate::sys::driver::CUmemPool_attribute as Attribute;
 use crate::{ErrorKind, Fence, Result};
-
-type RawPool = Handle<CUmemoryPool>;
 
 pub(crate) struct DriverPool {
     /// By class, or only one for all.
-    pools: Vec<RawPool>,
+    pools: Vec<CuMemPool>,
     /// For blocks that nothing uses any more and whose own stream is busy or not at hand.
     service: StreamCore,
     /// Never given any work: see [`DriverPool::introduce_stream`].
@@ -50,25 +48,19 @@ impl DriverPool {
             earlier_peak: AtomicUsize::new(0),
             is_capped: AtomicBool::new(false),
         };
-        let scope = context.enter()?;
-        let properties = CUmemPoolProps {
-            allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: context.location(),
-            ..Default::default()
-        };
         for _ in 0..CLASSES {
-            let mut raw = null_mut();
-            // SAFETY: the pointers are to live locals.
-            let made = unsafe { call!(scope.driver, cuMemPoolCreate(&mut raw, &properties)) };
-            if let Err(error) = made {
-                // If the context itself has failed, the next call says so.
-                if this.pools.is_empty() {
-                    return Ok(Err(error));
+            match CuMemPool::new(context) {
+                Ok(pool) => this.pools.push(pool),
+                Err(error) if error.call().is_some_and(|it| it != "cuMemPoolCreate") => {
+                    return Err(error);
                 }
-                this.destroy_from(1);
-                break;
+                // If the context itself has failed, the next call says so.
+                Err(error) if this.pools.is_empty() => return Ok(Err(error)),
+                Err(_) => {
+                    this.pools.truncate(1);
+                    break;
+                }
             }
-            this.pools.push(Handle(raw));
         }
         // Otherwise the driver may make one stream wait for another's free, where the heap could
         // have found memory that needs no wait.
@@ -81,43 +73,20 @@ impl DriverPool {
         Ok(Ok(this))
     }
 
-    fn destroy_from(&mut self, first: usize) {
-        for pool in self.pools.split_off(first) {
-            // SAFETY: the pool is ours. The driver keeps it while any block is outstanding.
-            self.context()
-                .clean_up(|driver| unsafe { call!(driver, cuMemPoolDestroy(pool.0)) });
-        }
-    }
-
     fn context(&self) -> &Context {
         self.service.context()
     }
 
-    /// Sets an attribute of some pools. One of 32 bits may only be set to zero.
-    fn set(&self, pools: &[RawPool], attribute: Attribute, mut value: u64) -> Result<()> {
-        let scope = self.context().enter()?;
-        // SAFETY: the pools are alive, and no attribute has more than 64 bits.
-        pools.iter().try_for_each(|pool| unsafe {
-            call!(
-                scope.driver,
-                cuMemPoolSetAttribute(pool.0, attribute, (&raw mut value).cast())
-            )
-        })
+    fn set(&self, pools: &[CuMemPool], attribute: Attribute, value: u64) -> Result<()> {
+        let _scope = self.context().enter()?;
+        (pools.iter()).try_for_each(|pool| pool.set_attribute(attribute, value))
     }
 
-    /// Adds up one of the byte counts of some pools.
-    fn count(&self, pools: &[RawPool], attribute: Attribute) -> Result<usize> {
-        let scope = self.context().enter()?;
-        pools.iter().try_fold(0_usize, |sum, pool| {
-            let mut value = 0_u64;
-            // SAFETY: the pool is alive, and no attribute has more than 64 bits.
-            unsafe {
-                call!(
-                    scope.driver,
-                    cuMemPoolGetAttribute(pool.0, attribute, (&raw mut value).cast())
-                )
-            }?;
-            Ok(sum.saturating_add(value as usize))
+    /// Adds up one of the pools' byte counts.
+    fn count(&self, attribute: Attribute) -> Result<usize> {
+        let _scope = self.context().enter()?;
+        (self.pools.iter()).try_fold(0_usize, |sum, pool| {
+            Ok(sum.saturating_add(pool.attribute(attribute)? as usize))
         })
     }
 
@@ -125,9 +94,7 @@ impl DriverPool {
     /// would report a newer stream's use of an older block. The witness has seen every such wait, and
     /// waiting for it, which takes no time, passes them all on.
     pub(crate) fn introduce_stream(&self) {
-        // SAFETY: the stream is alive.
-        self.context()
-            .clean_up(|driver| unsafe { call!(driver, cuStreamSynchronize(self.witness.raw())) });
+        quietly(|| self.witness.inner().synchronize());
     }
 
     /// Without this, the driver gives the memory back at every synchronize.
@@ -142,8 +109,8 @@ impl DriverPool {
 
     /// The bytes that the pools have taken from the device, now and at most.
     pub(super) fn reserved(&self) -> Result<(usize, usize)> {
-        let now = self.count(&self.pools, Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-        let high = self.count(&self.pools, Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?;
+        let now = self.count(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        let high = self.count(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?;
         let peak = now.max(high);
         let earlier = self.earlier_peak.fetch_max(peak, Ordering::Relaxed);
         Ok((now, peak.max(earlier)))
@@ -151,18 +118,8 @@ impl DriverPool {
 
     /// Enabling peer access for a context does not cover pools.
     pub(crate) fn grant(&self, peer: &Context, allow: bool) -> Result<()> {
-        let scope = self.context().enter()?;
-        let access = CUmemAccessDesc {
-            location: peer.location(),
-            flags: match allow {
-                true => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-                false => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE,
-            },
-        };
-        // SAFETY: the pools are alive, and the array has the one entry stated.
-        (self.pools.iter()).try_for_each(|pool| unsafe {
-            call!(scope.driver, cuMemPoolSetAccess(pool.0, &access, 1))
-        })
+        let _scope = self.context().enter()?;
+        (self.pools.iter()).try_for_each(|pool| pool.set_access(peer.device(), allow))
     }
 
     /// Returns the address and the point in `stream` from which the memory exists. If memory is
@@ -173,43 +130,34 @@ impl DriverPool {
         size: usize,
         short: bool,
     ) -> Result<(u64, Mark)> {
-        let scope = self.context().enter()?;
-        stream.refuse_capture()?;
+        let _scope = self.context().enter()?;
         let event = Event::take(&stream.track)?;
-        let mut address = 0;
-        // SAFETY: the pool and the stream are alive, and the pointer is to a live local.
-        let mut take = |pool: RawPool| unsafe {
-            enqueue!(
-                stream,
-                scope.driver,
-                cuMemAllocFromPoolAsync(&mut address, size, pool.0, stream.raw())
-            )
+        let take = |pool| stream.enqueue(|it| it.malloc_from_pool_async(pool, size));
+        let last = self.pools.len() - 1;
+        let own = match self.is_capped.load(Ordering::Relaxed) {
+            true => last,
+            false => class_of(size).min(last),
         };
-        let (last, is_capped) = (self.pools.len() - 1, self.is_capped.load(Ordering::Relaxed));
-        let own = self.pools[if is_capped {
-            last
-        } else {
-            class_of(size).min(last)
-        }];
-        let mut outcome = take(own);
-        for &pool in self.pools.iter().filter(|&&pool| short && pool != own) {
+        let mut outcome = take(&self.pools[own]);
+        for (_, pool) in self
+            .pools
+            .iter()
+            .enumerate()
+            .filter(|&(class, _)| short && class != own)
+        {
             if outcome
                 .as_ref()
                 .is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
+                && pool.attribute(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?
+                    > pool.attribute(Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?
             {
-                let reserved =
-                    self.count(&[pool], Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-                if reserved > self.count(&[pool], Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)? {
-                    outcome = take(pool);
-                }
+                outcome = take(pool);
             }
         }
-        outcome?;
+        let address = outcome.map(CuMemory::into_raw)?;
         let mark = stream.record(event).inspect_err(|_| {
             // SAFETY: nobody has seen the address.
-            quietly(|| unsafe {
-                enqueue!(stream, scope.driver, cuMemFreeAsync(address, stream.raw()))
-            });
+            quietly(|| stream.enqueue(|it| unsafe { it.free_async(address) }));
         })?;
         Ok((address, mark))
     }
@@ -224,15 +172,15 @@ impl DriverPool {
         marks: &[Mark],
         unused: bool,
     ) -> Result<()> {
-        let scope = self.context().enter()?;
+        let _scope = self.context().enter()?;
         stream.map_or(Ok(()), StreamCore::refuse_capture)?;
         let (stream, is_prompt) = match stream {
-            Some(stream) if !unused || stream.is_idle()? => (stream, unused),
+            Some(stream) if !unused || stream.inner().query()? => (stream, unused),
             _ => (&self.service, true),
         };
         stream.wait_for(marks)?;
         // SAFETY: the stream is now ordered behind every use of the block.
-        unsafe { enqueue!(stream, scope.driver, cuMemFreeAsync(address, stream.raw())) }?;
+        stream.enqueue(|it| unsafe { it.free_async(address) })?;
         // Without this mark, running out of memory is merely noticed sooner.
         if let Ok(mark) = Event::take(&stream.track).and_then(|event| stream.record(event)) {
             for frees in [Some(&self.frees), is_prompt.then_some(&self.prompt_frees)] {
@@ -256,19 +204,10 @@ impl DriverPool {
 
     /// Gives unused memory back to the device.
     pub(crate) fn trim(&self) -> Result<()> {
-        let scope = self.context().enter()?;
+        let _scope = self.context().enter()?;
         // Each pool knows only its own peak, and from here on theirs may not coincide.
         self.reserved()?;
-        for pool in &self.pools {
-            // SAFETY: the pool is alive.
-            unsafe { call!(scope.driver, cuMemPoolTrimTo(pool.0, 0)) }?;
-        }
+        self.pools.iter().try_for_each(|pool| pool.trim_to(0))?;
         self.set(&self.pools, Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, 0)
-    }
-}
-
-impl Drop for DriverPool {
-    fn drop(&mut self) {
-        self.destroy_from(0);
     }
 }

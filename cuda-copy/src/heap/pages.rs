@@ -6,11 +6,9 @@
 use std::ffi::c_void;
 use std::{ptr, thread};
 
-use cuda_sys::driver::{CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUresult};
-
-use super::plain::pinning_failure;
 use crate::fence::Context;
-use crate::support::{call, page_size};
+use crate::support::page_size;
+use crate::sys::driver::CUresult;
 use crate::{ErrorKind, Result};
 
 /// A multiple of every size of ordinary page.
@@ -68,15 +66,8 @@ impl Drop for Pages {
 ///
 /// The range must be writable memory, and stay so until it is unregistered.
 pub(super) unsafe fn register(context: &Context, address: u64, size: usize) -> Result<bool> {
-    let (scope, start) = (
-        context.enter()?,
-        ptr::with_exposed_provenance_mut(address as usize),
-    );
-    let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the caller's terms.
-    match unsafe { call!(scope.driver, cuMemHostRegister_v2(start, size, flags)) }
-        .map_err(pinning_failure)
-    {
+    match unsafe { context.host_register(address, size) } {
         // Some sandboxes refuse to register what they will still allocate.
         Err(error)
             if matches!(
@@ -90,20 +81,6 @@ pub(super) unsafe fn register(context: &Context, address: u64, size: usize) -> R
         Err(error) if error.is(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) => Ok(false),
         outcome => outcome.map(|()| true),
     }
-}
-
-/// It waits for every stream.
-///
-/// # Safety
-///
-/// Registered memory must start at `address`, and no work may use it any more.
-pub(super) unsafe fn unregister(context: &Context, address: u64) -> Result<()> {
-    let (scope, start) = (
-        context.enter()?,
-        ptr::with_exposed_provenance_mut(address as usize),
-    );
-    // SAFETY: the caller's terms.
-    unsafe { call!(scope.driver, cuMemHostUnregister(start)) }
 }
 
 /// Faults new memory in. What a thread that does not start leaves out, the driver faults in itself.

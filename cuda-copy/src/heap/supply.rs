@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use cuda_sys::driver::CUdevice_attribute as Attribute;
+use cuda_rt::CuDevice;
 
 use super::host::{Claim, HOST};
 use super::pages::{self, Pages};
@@ -13,6 +13,7 @@ use super::{DriverPool, Heap, plain};
 use crate::fence::{Context, Mark, Marks, StreamCore};
 use crate::heap::policy::{FOREIGN_LANE, Refusal, Source};
 use crate::support::{Bytes, lock, quietly};
+use crate::sys::driver::CUdevice_attribute as Attribute;
 use crate::{Error, ErrorKind, Result, Space};
 
 /// Where a device's heap gets its memory.
@@ -29,17 +30,26 @@ pub(crate) struct Supply {
     context: Arc<Context>,
 }
 
+/// Whether `device` and every other of its driver have a non-zero `attribute`.
+fn all_devices_have(device: &CuDevice, attribute: Attribute) -> Result<bool> {
+    let libraries = device.libraries();
+    (0..CuDevice::count(libraries)?).try_fold(true, |all, ordinal| {
+        Ok(all && CuDevice::get(libraries, ordinal)?.attribute(attribute)? != 0)
+    })
+}
+
 impl Supply {
     pub(crate) fn new(context: &Arc<Context>, may_pool: bool) -> Result<Self> {
+        let device = context.device();
         // There a pool's idle memory is the host's too, and the host cannot ask for it back.
-        let integrated = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+        let integrated = device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
         let registers = cfg!(target_os = "linux")
-            && context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)? != 0
-            && context.all_devices_have(
+            && device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)? != 0
+            && all_devices_have(device,
                 Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
             )?
             // There registering only faults the pages in, and does not lock them.
-            && context.attribute(
+            && device.attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
             )? == 0;
         Ok(Self {
@@ -48,7 +58,7 @@ impl Supply {
                 false => None,
             },
             integrated,
-            device_memory: context.memory()?.1,
+            device_memory: context.memory_info()?.1,
             registers,
             registered: Mutex::default(),
             claims: Mutex::default(),
@@ -123,7 +133,7 @@ impl Supply {
     /// No work may use the memory any more.
     pub(crate) unsafe fn unregister<O: Any>(&self, address: u64) -> Result<O> {
         // SAFETY: the caller's terms.
-        unsafe { pages::unregister(&self.context, address) }?;
+        unsafe { self.context.host_unregister(address) }?;
         drop(self.take_claim(address));
         let owner = lock(&self.registered).remove(&address);
         Ok(*(owner.and_then(|it| it.downcast().ok())).expect("the caller has checked the owner"))
@@ -185,7 +195,7 @@ impl Source for Supply {
 
     fn free_bytes(&self, space: Space) -> Result<usize> {
         match space {
-            Space::Device => Ok(self.context.memory()?.0),
+            Space::Device => Ok(self.context.memory_info()?.0),
             Space::Pinned | Space::Managed => Ok(0),
         }
     }
@@ -205,7 +215,7 @@ impl Source for Supply {
         // SAFETY: the caller's terms. A slab with no owner came from `plain::allocate`.
         unsafe {
             match owner {
-                Some(owner) if quietly(|| pages::unregister(&self.context, address)) => drop(owner),
+                Some(owner) if quietly(|| self.context.host_unregister(address)) => drop(owner),
                 // The driver still has the pages.
                 Some(owner) => std::mem::forget(owner),
                 None => plain::free(&self.context, space, address),
@@ -237,7 +247,7 @@ impl Source for Supply {
     }
 
     fn keep_for_good(&self) {
-        self.context.keep_for_good();
+        self.context.never_release();
     }
 }
 
@@ -251,6 +261,22 @@ impl Heap {
     pub(crate) fn reserved(&self, space: Space) -> Result<(usize, usize)> {
         let counts = self.counts(space);
         (self.pool_for(space)).map_or(Ok((counts.held, counts.peak_held)), DriverPool::reserved)
+    }
+
+    /// Fails with `OutOfMemory` if `bytes` more cannot fit beside the live buffers, under the cap or in all of
+    /// the memory. It is for a caller that allocates in many steps.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn check_room(&self, space: Space, bytes: usize) -> Result<()> {
+        let needed = self.counts(space).live.saturating_add(bytes);
+        let refusal = match self.cap(space) {
+            _ if bytes == 0 => return Ok(()),
+            Some(cap) if needed > cap => Refusal::Cap,
+            _ if needed > self.source.total(space) => {
+                Error::new(ErrorKind::OutOfMemory, "drop buffers or ask for less").into()
+            }
+            _ => return Ok(()),
+        };
+        Err(self.explain(refusal, space, bytes))
     }
 
     /// The error of a request for `bytes`.
@@ -276,7 +302,7 @@ impl Heap {
         }
         let context = &self.source.context;
         if space != Space::Pinned
-            && let Ok((free, total)) = context.memory()
+            && let Ok((free, total)) = context.memory_info()
         {
             let (ordinal, free, total) = (context.ordinal, Bytes(free), Bytes(total));
             message += &format!(", and device {ordinal} has {free} free of {total}");

@@ -5,19 +5,16 @@
 //! they take no lock of ours.
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 
-use cuda_sys::Libraries;
-use cuda_sys::runtime::{Runtime, cudaMemcpyKind};
+use cuda_rt::CudaRuntime;
 
-use crate::fence::{Scope, enqueue};
-use crate::support::{Bytes, call, invalid};
-use crate::{Platform, Result, Stream};
+use crate::support::Bytes;
+use crate::{Error, Platform, Result, Stream};
 
 /// A handle to libcudart. Its calls act on their stream's device, or else on the thread's current one. Each fails with
 /// the runtime's own error.
 #[derive(Clone, Debug)]
-pub struct Cudart(Libraries);
+pub struct Cudart(CudaRuntime);
 
 impl Cudart {
     /// Loads this machine's libcudart, or fails with what was tried.
@@ -27,54 +24,33 @@ impl Cudart {
 
     /// Loads a platform's libcudart, or fails with what was tried.
     pub fn of(platform: &Platform) -> Result<Self> {
-        platform.libraries().runtime()?;
-        Ok(Self(platform.libraries().clone()))
-    }
-
-    fn table(&self) -> Result<&Runtime> {
-        Ok(self.0.runtime()?)
+        CudaRuntime::load(platform.libraries()).map(Self)
     }
 
     /// The ordinal of the thread's current device. Does not block.
     #[doc(alias = "cudaGetDevice")]
     pub fn device(&self) -> Result<usize> {
-        let mut ordinal = 0;
-        // SAFETY: the pointer is to a live integer.
-        unsafe { call!(self.table()?, cudaGetDevice(&mut ordinal)) }?;
-        Ok(ordinal.unsigned_abs() as usize)
+        self.0.device()
     }
 
     /// Makes a device the thread's current one. Blocks if its context must first be made.
     #[doc(alias = "cudaSetDevice")]
     pub fn set_device(&self, ordinal: usize) -> Result<()> {
-        let index = i32::try_from(ordinal).map_err(|_| invalid!("there is no device {ordinal}"))?;
-        // SAFETY: the runtime checks the ordinal.
-        unsafe { call!(self.table()?, cudaSetDevice(index)) }
+        (self.0.set_device(ordinal))
             .map_err(|error| error.context(format_args!("selecting device {ordinal}")))
     }
 
     /// Allocates device memory. May block.
     #[doc(alias = "cudaMalloc")]
     pub fn malloc(&self, bytes: usize) -> Result<*mut c_void> {
-        // SAFETY: the pointer is to a live local.
-        allocate(bytes, |pointer| unsafe {
-            call!(self.table()?, cudaMalloc(pointer, bytes))
-        })
+        self.0.malloc(bytes).map_err(allocating(bytes))
     }
 
     /// Allocates device memory that exists from this point of `stream`. Does not block. Also fails if
     /// the stream is of another platform.
     #[doc(alias = "cudaMallocAsync")]
     pub fn malloc_async(&self, bytes: usize, stream: &Stream) -> Result<*mut c_void> {
-        let (table, _scope) = self.enter(stream)?;
-        // SAFETY: the pointer is to a live local, and the stream is alive and this runtime's.
-        allocate(bytes, |pointer| unsafe {
-            enqueue!(
-                stream.core(),
-                table,
-                cudaMallocAsync(pointer, bytes, stream.as_raw())
-            )
-        })
+        (stream.core().enqueue(|it| self.0.malloc_async(bytes, it))).map_err(allocating(bytes))
     }
 
     /// Frees device memory. Blocks until the device is idle.
@@ -85,7 +61,7 @@ impl Cudart {
     #[doc(alias = "cudaFree")]
     pub unsafe fn free(&self, pointer: *mut c_void) -> Result<()> {
         // SAFETY: the caller's terms.
-        unsafe { call!(self.table()?, cudaFree(pointer)) }
+        unsafe { self.0.free(pointer) }
     }
 
     /// Frees device memory at this point of `stream`. Does not block.
@@ -95,15 +71,8 @@ impl Cudart {
     /// As for [`free`](Self::free), and all work on the memory must be ordered before this point.
     #[doc(alias = "cudaFreeAsync")]
     pub unsafe fn free_async(&self, pointer: *mut c_void, stream: &Stream) -> Result<()> {
-        let (table, _scope) = self.enter(stream)?;
         // SAFETY: the caller's terms.
-        unsafe {
-            enqueue!(
-                stream.core(),
-                table,
-                cudaFreeAsync(pointer, stream.as_raw())
-            )
-        }
+        (stream.core()).enqueue(|it| unsafe { self.0.free_async(pointer, it) })
     }
 
     /// Copies on the default stream, in the direction that the pointers imply. Blocks until the copy
@@ -114,16 +83,8 @@ impl Cudart {
     /// Both ranges must be valid and disjoint, and no other work may write either or read `dst`.
     #[doc(alias = "cudaMemcpy")]
     pub unsafe fn memcpy(&self, dst: *mut c_void, src: *const c_void, bytes: usize) -> Result<()> {
-        let table = self.table()?;
-        // SAFETY: the caller's terms; the null stream is always valid.
-        unsafe {
-            call!(
-                table,
-                cudaMemcpy(dst, src, bytes, cudaMemcpyKind::cudaMemcpyDefault)
-            )
-            .and_then(|()| call!(table, cudaStreamSynchronize(null_mut())))
-        }
-        .map_err(|error| error.context(format_args!("copying {}", Bytes(bytes))))
+        // SAFETY: the caller's terms.
+        unsafe { self.0.memcpy(dst, src, bytes) }.map_err(copying(bytes))
     }
 
     /// Enqueues a copy, in the direction that the pointers imply. With ordinary host memory it may
@@ -140,35 +101,16 @@ impl Cudart {
         bytes: usize,
         stream: &Stream,
     ) -> Result<()> {
-        let ((table, _scope), kind) = (self.enter(stream)?, cudaMemcpyKind::cudaMemcpyDefault);
         // SAFETY: the caller's terms.
-        unsafe {
-            call!(
-                table,
-                cudaMemcpyAsync(dst, src, bytes, kind, stream.as_raw())
-            )
-        }
-        .map_err(|error| error.context(format_args!("copying {}", Bytes(bytes))))
-    }
-
-    /// A stream's handle means nothing to the runtime of another driver, and pool memory needs the
-    /// stream's context to be current.
-    fn enter<'a>(&self, stream: &'a Stream) -> Result<(&Runtime, Scope<'a>)> {
-        if !std::ptr::eq(self.0.driver()?, stream.core().context().driver()) {
-            return Err(invalid!(
-                "the stream belongs to another platform than this libcudart"
-            ));
-        }
-        Ok((self.table()?, stream.core().context().enter()?))
+        unsafe { self.0.memcpy_async(dst, src, bytes, stream.core().inner()) }
+            .map_err(copying(bytes))
     }
 }
 
-fn allocate(
-    bytes: usize,
-    call: impl FnOnce(&mut *mut c_void) -> Result<()>,
-) -> Result<*mut c_void> {
-    let mut pointer = null_mut();
-    call(&mut pointer)
-        .map_err(|error| error.context(format_args!("allocating {}", Bytes(bytes))))?;
-    Ok(pointer)
+fn allocating(bytes: usize) -> impl FnOnce(Error) -> Error {
+    move |error| error.context(format_args!("allocating {}", Bytes(bytes)))
+}
+
+fn copying(bytes: usize) -> impl FnOnce(Error) -> Error {
+    move |error| error.context(format_args!("copying {}", Bytes(bytes)))
 }

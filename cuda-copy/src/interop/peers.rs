@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use cuda_sys::driver::CUresult;
-
 use crate::fence::{Context, Mark};
 use crate::heap::{DriverPool, Need};
-use crate::support::{call, quietly};
+use crate::support::quietly;
 use crate::{Buffer, Device, Error, ErrorKind, Result, Space, Stream};
 
 impl Device {
@@ -15,18 +13,7 @@ impl Device {
     #[doc(alias = "cudaDeviceCanAccessPeer")]
     pub fn can_access_peer(&self, peer: &Device) -> Result<bool> {
         self.check_platform(peer)?;
-        let (ours, theirs) = (self.context(), peer.context());
-        let mut can = i32::from(self == peer);
-        if self != peer {
-            // SAFETY: the pointer is to a live integer.
-            unsafe {
-                call!(
-                    ours.driver(),
-                    cuDeviceCanAccessPeer(&mut can, ours.device, theirs.device)
-                )
-            }?;
-        }
-        Ok(can != 0)
+        Ok(self == peer || (self.context().device()).can_access_peer(peer.context().device())?)
     }
 
     /// Lets this device's kernels address `peer`'s buffers, from now on. Copies between devices work
@@ -57,12 +44,8 @@ impl Device {
         if self == peer || peer.grants(self) {
             return Ok(());
         }
-        let scope = self.context().enter()?;
-        // SAFETY: `peer` keeps its context alive, and zero is the only valid flag.
-        match unsafe { call!(scope.driver, cuCtxEnablePeerAccess(peer.context().raw(), 0)) } {
-            Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {}
-            other => other?,
-        }
+        let _scope = self.context().enter()?;
+        self.context().enable_peer_access(peer.context())?;
         if let Some(pool) = peer.heap().pool_for(Space::Device) {
             match self.prove_grant(peer) {
                 // A record that fails has lost a buffer, which must be told.

@@ -1,9 +1,10 @@
 //! What a kernel takes, and checking a launch against that and the device's limits.
 
-use cuda_sys::driver::{CUfunction_attribute as Attribute, *};
+use cuda_rt::{CuFunction, LaunchShape};
 
-use super::{Kernel, LaunchConfig};
-use crate::support::{call, invalid};
+use super::Kernel;
+use crate::support::invalid;
+use crate::sys::driver::CUfunction_attribute as Attribute;
 use crate::{Error, ErrorKind, Result, Stream};
 
 /// Every device that has clusters takes this many blocks in one.
@@ -12,55 +13,18 @@ const PORTABLE_CLUSTER: u64 = 8;
 /// What the driver says of a kernel.
 pub(super) struct Signature {
     /// The size of each parameter. Drivers before 12.4 do not say.
-    parameters: Option<Box<[usize]>>,
+    parameters: Option<Vec<usize>>,
     threads: u32,
     static_shared_memory: u32,
 }
 
-/// # Safety
-///
-/// `function` must be loaded, and its context current.
-pub(super) unsafe fn attribute(
-    driver: &Driver,
-    function: CUfunction,
-    which: Attribute,
-) -> Result<u32> {
-    let mut value = 0;
-    // SAFETY: the caller's terms, and the pointer is to a live integer.
-    unsafe { call!(driver, cuFuncGetAttribute(&mut value, which, function)) }?;
-    Ok(value.unsigned_abs())
-}
-
 impl Signature {
-    /// # Safety
-    ///
-    /// As for [`attribute`].
-    pub(super) unsafe fn query(driver: &Driver, function: CUfunction) -> Result<Self> {
-        let mut sizes = Vec::new();
-        let parameters = loop {
-            let (index, mut offset, mut size) = (sizes.len(), 0, 0);
-            // SAFETY: the caller's terms, and the pointers are to live integers.
-            match unsafe {
-                call!(
-                    driver,
-                    cuFuncGetParamInfo(function, index, &mut offset, &mut size)
-                )
-            } {
-                Ok(()) => sizes.push(size),
-                // Nothing else gives their number.
-                Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => {
-                    break Some(sizes.into());
-                }
-                Err(error) if error.kind() == ErrorKind::Unsupported => break None,
-                Err(error) => return Err(error),
-            }
-        };
-        // SAFETY: the caller's terms.
-        let ask = |which| unsafe { attribute(driver, function, which) };
+    pub(super) fn query(function: &CuFunction) -> Result<Self> {
         Ok(Self {
-            parameters,
-            threads: ask(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
-            static_shared_memory: ask(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
+            parameters: function.parameter_sizes()?,
+            threads: function.attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            static_shared_memory: function
+                .attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
         })
     }
 
@@ -123,7 +87,7 @@ impl Kernel {
     pub(super) fn prepare(
         &self,
         stream: &Stream,
-        config: &LaunchConfig,
+        config: &LaunchShape,
         parameters: impl ExactSizeIterator<Item = usize>,
     ) -> Result<()> {
         let (signature, limits) = (self.signature(), &stream.device().abilities().launches);
@@ -137,12 +101,12 @@ impl Kernel {
             ));
         }
         let (all, fixed) = (limits.shared_memory, signature.static_shared_memory);
-        if config.shared_memory > all.saturating_sub(fixed) {
+        if config.shared_bytes > all.saturating_sub(fixed) {
             return Err(invalid!(
                 "the device has {all} bytes of shared memory for a block, of which the kernel itself takes {fixed}"
             ));
         }
-        self.allow_shared_memory(config.shared_memory)?;
+        self.allow_shared_memory(config.shared_bytes)?;
         if config.has_clusters() {
             self.check_clusters(stream, config)?;
         }
@@ -152,7 +116,7 @@ impl Kernel {
         Ok(())
     }
 
-    fn check_clusters(&self, stream: &Stream, config: &LaunchConfig) -> Result<()> {
+    fn check_clusters(&self, stream: &Stream, config: &LaunchShape) -> Result<()> {
         let (grid, cluster) = (config.grid, config.cluster);
         if !stream.device().abilities().launches.clusters {
             return Err(lacking(stream, "clusters, which need 9.0"));
@@ -165,10 +129,9 @@ impl Kernel {
         if count(cluster) <= PORTABLE_CLUSTER {
             return Ok(());
         }
-        let scope = self.context().enter()?;
+        let _scope = self.context().enter()?;
         let which = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
-        // SAFETY: the kernel is loaded, and its context is current.
-        match unsafe { attribute(scope.driver, self.as_raw(), which) }? {
+        match self.inner().attribute(which)? {
             0 => Err(invalid!(
                 "a cluster has {} blocks, but at most {PORTABLE_CLUSTER} are portable",
                 count(cluster)
@@ -177,29 +140,16 @@ impl Kernel {
         }
     }
 
-    fn check_residence(&self, stream: &Stream, config: &LaunchConfig) -> Result<()> {
+    fn check_residence(&self, stream: &Stream, config: &LaunchShape) -> Result<()> {
         let abilities = stream.device().abilities();
         if !abilities.launches.cooperative {
             return Err(lacking(stream, "cooperative launches"));
         }
-        let (scope, mut each) = (self.context().enter()?, 0);
-        let (threads, bytes) = (count(config.block) as i32, config.shared_memory as usize);
-        // SAFETY: the kernel is loaded, and the pointer is to a live integer.
-        unsafe {
-            call!(
-                scope.driver,
-                cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                    &mut each,
-                    self.as_raw(),
-                    threads,
-                    bytes
-                )
-            )
-        }?;
-        let (blocks, most) = (
-            count(config.grid),
-            each.unsigned_abs() * abilities.multiprocessors,
-        );
+        let (_scope, threads) = (self.context().enter()?, count(config.block) as u32);
+        let each = self
+            .inner()
+            .blocks_per_multiprocessor(threads, config.shared_bytes)?;
+        let (blocks, most) = (count(config.grid), each * abilities.multiprocessors);
         if blocks > most.into() {
             return Err(invalid!(
                 "a cooperative grid runs all at once, and the device holds {most} such blocks, not {blocks}"

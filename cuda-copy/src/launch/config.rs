@@ -1,5 +1,7 @@
 //! The shape of a launch.
 
+use cuda_rt::LaunchShape;
+
 /// The size of a grid, a block or a cluster. It converts from a `u32`, or an array of two or three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dim3([u32; 3]);
@@ -24,44 +26,28 @@ impl From<[u32; 3]> for Dim3 {
 
 /// The shape of a launch: what CUDA C puts between `<<<` and `>>>`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaunchConfig {
-    pub(super) grid: [u32; 3],
-    pub(super) block: [u32; 3],
-    pub(super) shared_memory: u32,
-    pub(super) cluster: [u32; 3],
-    pub(super) is_cooperative: bool,
-}
+pub struct LaunchConfig(pub(super) LaunchShape);
 
 impl LaunchConfig {
     /// `grid` blocks of `block` threads, with no dynamic shared memory.
     pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
-        Self {
-            grid: grid.into().0,
-            block: block.into().0,
-            shared_memory: 0,
-            cluster: [1; 3],
-            is_cooperative: false,
-        }
+        Self(LaunchShape::new(grid.into().0, block.into().0))
     }
 
     /// Gives each block `bytes` of dynamic shared memory. Above 48 KiB, the launch opts the kernel in.
     #[must_use]
-    pub fn shared_memory(self, bytes: u32) -> Self {
-        Self {
-            shared_memory: bytes,
-            ..self
-        }
+    pub fn shared_memory(mut self, bytes: u32) -> Self {
+        self.0.shared_bytes = bytes;
+        self
     }
 
     /// Runs all the blocks at once, so that the kernel may synchronize its whole grid. The launch fails
     /// if the device cannot hold that many.
     #[must_use]
     #[doc(alias = "cudaLaunchCooperativeKernel")]
-    pub fn cooperative(self) -> Self {
-        Self {
-            is_cooperative: true,
-            ..self
-        }
+    pub fn cooperative(mut self) -> Self {
+        self.0.is_cooperative = true;
+        self
     }
 
     /// Groups the blocks into clusters of `blocks`, which share their shared memory. The launch fails
@@ -69,14 +55,8 @@ impl LaunchConfig {
     /// blocks unless the kernel has been allowed a non-portable size.
     #[must_use]
     #[doc(alias = "cudaLaunchKernelEx")]
-    pub fn cluster(self, blocks: impl Into<Dim3>) -> Self {
-        Self {
-            cluster: blocks.into().0,
-            ..self
-        }
-    }
-
-    pub(super) fn has_clusters(&self) -> bool {
-        self.cluster != [1; 3]
+    pub fn cluster(mut self, blocks: impl Into<Dim3>) -> Self {
+        self.0.cluster = blocks.into().0;
+        self
     }
 }

@@ -1,16 +1,15 @@
 //! Launching a kernel.
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 
 use bytemuck::Pod;
-use cuda_sys::driver::*;
+use cuda_rt::LaunchShape;
 use smallvec::SmallVec;
 
 use super::{Argument, Arguments, Kernel, LaunchConfig};
 use crate::buffer::Recorder;
-use crate::fence::enqueue;
 use crate::operation::Author;
+use crate::sys::driver::CUresult;
 use crate::{Error, ErrorKind, Fence, Result, Stream, Submission};
 
 /// A launch whose memory is named elsewhere, for [`Submission::launch`].
@@ -65,6 +64,7 @@ impl Stream {
         config: LaunchConfig,
         arguments: impl Argument<'a>,
     ) -> Result<Fence> {
+        let LaunchConfig(config) = config;
         kernel.check_device(self)?;
         let mut collected = Arguments::new(self.operation());
         arguments.append(&mut collected)?;
@@ -91,7 +91,7 @@ impl Submission<'_> {
     /// operation names, and write only what it names as written, also where replays come into it, as
     /// for [`Stream::launch`].
     pub unsafe fn launch(&self, launch: &RawLaunch<'_>) -> Result<()> {
-        let (kernel, config) = (launch.kernel, &launch.config);
+        let (kernel, config) = (launch.kernel, &launch.config.0);
         kernel.check_device(self.stream)?;
         if config.grid.contains(&0) {
             return Ok(());
@@ -111,88 +111,20 @@ impl Submission<'_> {
     unsafe fn start(
         &self,
         kernel: &Kernel,
-        config: &LaunchConfig,
+        config: &LaunchShape,
         parameters: &mut [*mut c_void],
     ) -> Result<()> {
         if let Some(recorder) = Recorder::of(self.stream)? {
             kernel.keep_loaded_for(&recorder);
         }
-        let (function, parameters, stream) =
-            (kernel.as_raw(), parameters.as_mut_ptr(), self.as_raw());
-        let ([gx, gy, gz], [bx, by, bz], bytes) = (config.grid, config.block, config.shared_memory);
-        // SAFETY: the caller's terms. The driver copies the parameters before it returns.
-        let launch = || unsafe {
-            if config.has_clusters() || config.is_cooperative {
-                return self.start_with_attributes(function, config, parameters);
-            }
-            enqueue!(
-                self.stream.core(),
-                self.driver,
-                cuLaunchKernel(
-                    function,
-                    gx,
-                    gy,
-                    gz,
-                    bx,
-                    by,
-                    bz,
-                    bytes,
-                    stream,
-                    parameters,
-                    null_mut()
-                )
-            )
-        };
+        // SAFETY: the caller's terms. A dropped module is unloaded only after a wait for the device.
+        let launch = || self.enqueue(|it| unsafe { it.launch(kernel.inner(), config, parameters) });
         (self.stream.with_room(launch)).map_err(|error| failed(error, kernel, config))
-    }
-
-    /// # Safety
-    ///
-    /// As for [`start`](Self::start).
-    unsafe fn start_with_attributes(
-        &self,
-        function: CUfunction,
-        config: &LaunchConfig,
-        parameters: *mut *mut c_void,
-    ) -> Result<()> {
-        let blank = |id| CUlaunchAttribute {
-            id,
-            ..Default::default()
-        };
-        let mut attributes = SmallVec::<[CUlaunchAttribute; 2]>::new();
-        if config.is_cooperative {
-            let mut attribute = blank(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
-            attribute.value.cooperative = 1;
-            attributes.push(attribute);
-        }
-        if config.has_clusters() {
-            let mut attribute = blank(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-            let value = &mut attribute.value;
-            [value.clusterDim.x, value.clusterDim.y, value.clusterDim.z] = config.cluster;
-            attributes.push(attribute);
-        }
-        let mut raw = CUlaunchConfig {
-            sharedMemBytes: config.shared_memory,
-            hStream: self.as_raw(),
-            numAttrs: attributes.len() as u32,
-            attrs: attributes.as_mut_ptr(),
-            ..Default::default()
-        };
-        [raw.gridDimX, raw.gridDimY, raw.gridDimZ] = config.grid;
-        [raw.blockDimX, raw.blockDimY, raw.blockDimZ] = config.block;
-        // SAFETY: the caller's terms, and the driver reads the description before it returns.
-        unsafe {
-            enqueue!(
-                self.stream.core(),
-                self.driver,
-                cuLaunchKernelEx(&raw, function, parameters, null_mut())
-            )
-        }
     }
 }
 
 #[cold]
-fn failed(error: Error, kernel: &Kernel, config: &LaunchConfig) -> Error {
+fn failed(error: Error, kernel: &Kernel, config: &LaunchShape) -> Error {
     // With clusters, only the driver knows exactly what fits.
     let is_too_large = error.is(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE)
         || error.is(CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
@@ -204,7 +136,7 @@ fn failed(error: Error, kernel: &Kernel, config: &LaunchConfig) -> Error {
         kernel.name(),
         config.grid,
         config.block,
-        config.shared_memory,
+        config.shared_bytes,
     );
     error.context(format_args!(
         "launching {name} with grid {grid:?}, block {block:?} and {bytes} bytes of shared memory"

@@ -1,21 +1,18 @@
 //! Modules, and the kernels in them.
 
-use std::ffi::{CString, c_void};
 use std::fmt;
-use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use cuda_sys::driver::*;
+use cuda_rt::{CuFunction, CuModule};
 
-use super::check::{Signature, attribute};
+use super::check::Signature;
 use crate::buffer::Recorder;
-use crate::fence::{Context, Handle, text_before_nul};
+use crate::fence::Context;
 use crate::heap::{Heap, Need};
-use crate::support::{call, invalid, lock};
-use crate::{Device, ErrorKind, Result};
-
-const LOG_BYTES: usize = 16 << 10;
+use crate::support::lock;
+use crate::sys::driver::{CUfunction, CUfunction_attribute};
+use crate::{Device, Result};
 
 /// Compiled kernels, loaded on one device. Clones share it.
 ///
@@ -25,7 +22,8 @@ const LOG_BYTES: usize = 16 << 10;
 pub struct Module(Arc<Loaded>);
 
 struct Loaded {
-    raw: Handle<CUmodule>,
+    /// Missing only during the drop.
+    inner: Option<CuModule>,
     context: Arc<Context>,
     /// A module does not keep its device open.
     heap: Weak<Heap>,
@@ -45,45 +43,11 @@ impl Module {
     /// whole and well formed.
     #[doc(alias = "cuModuleLoadData")]
     pub unsafe fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
-        let image = image.as_ref();
-        // Words, because binary images must be aligned; the spare ones terminate text.
-        let mut padded = vec![0_u64; image.len() / 8 + 1];
-        bytemuck::cast_slice_mut(&mut padded)[..image.len()].copy_from_slice(image);
-        let mut log = vec![0_u8; LOG_BYTES];
-        let mut options = [
-            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
-            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-        ];
-        let log_pointer: *mut c_void = log.as_mut_ptr().cast();
-
-        let context = device.context().clone();
-        let scope = context.enter()?;
-        let (mut raw, image_pointer) = (null_mut(), padded.as_ptr().cast());
-        // SAFETY: the caller vouches for the image; the two options match their values.
-        let load = || unsafe {
-            // The driver overwrites the size with how much it has used.
-            let mut values = [log_pointer, without_provenance_mut(LOG_BYTES)];
-            call!(
-                scope.driver,
-                cuModuleLoadDataEx(
-                    &mut raw,
-                    image_pointer,
-                    2,
-                    options.as_mut_ptr(),
-                    values.as_mut_ptr()
-                )
-            )
-        };
-        (device.heap().retrying(&Need::OBJECT, load)).map_err(|error| {
-            let error = error.context(format_args!("loading a module of {} bytes", image.len()));
-            match text_before_nul(&log) {
-                log if log.is_empty() => error,
-                log => error.note(log),
-            }
-        })?;
-        drop(scope);
+        let (context, image) = (device.context().clone(), image.as_ref());
+        // SAFETY: the caller's terms.
+        let load = || unsafe { CuModule::load(&context, image) };
         Ok(Self(Arc::new(Loaded {
-            raw: Handle(raw),
+            inner: Some(device.heap().retrying(&Need::OBJECT, load)?),
             context,
             heap: Arc::downgrade(device.heap()),
             raising: Mutex::default(),
@@ -91,39 +55,19 @@ impl Module {
     }
 
     /// Finds a kernel by its symbol name. The driver may load its code only now, and then blocks as
-    /// in [`load`](Self::load). Fails with [`ErrorKind::InvalidInput`] if there is no such kernel.
+    /// in [`load`](Self::load). Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such kernel.
     #[doc(alias = "cuModuleGetFunction")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let symbol = CString::new(name)
-            .map_err(|_| invalid!("the kernel name {name:?} holds a NUL byte"))?;
-        let scope = self.0.context.enter()?;
-        let mut raw = null_mut();
-        // SAFETY: the module is loaded, and the name is terminated.
-        let mut find = || unsafe {
-            call!(
-                scope.driver,
-                cuModuleGetFunction(&mut raw, self.0.raw.0, symbol.as_ptr())
-            )
-        };
-        match self.0.heap.upgrade() {
+        let module = self.0.inner.as_ref().expect("a module has its handle");
+        let (_scope, find) = (self.0.context.enter()?, || module.function(name));
+        let inner = match self.0.heap.upgrade() {
             Some(heap) => heap.retrying(&Need::OBJECT, find),
             None => find(),
-        }
-        .map_err(|error| {
-            let (error, hint) = match error.is(CUresult::CUDA_ERROR_NOT_FOUND) {
-                true => (
-                    error.with_kind(ErrorKind::InvalidInput),
-                    " (is it declared extern \"C\"?)",
-                ),
-                false => (error, ""),
-            };
-            error.context(format_args!("looking up the kernel {name:?}{hint}"))
-        })?;
-        // SAFETY: the function was just found, in the context that is current.
-        let signature = unsafe { Signature::query(scope.driver, raw) }?;
+        }?;
+        let signature = Signature::query(&inner)?;
         let (name, shared_allowed) = (name.to_owned(), AtomicU32::new(0));
         Ok(Kernel(Arc::new(Function {
-            raw: Handle(raw),
+            inner,
             name,
             signature,
             shared_allowed,
@@ -134,7 +78,9 @@ impl Module {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        self.context.retire_module(self.raw);
+        if let Some(module) = self.inner.take() {
+            self.context.retire_module(module);
+        }
     }
 }
 
@@ -152,7 +98,8 @@ impl fmt::Debug for Module {
 pub struct Kernel(Arc<Function>);
 
 struct Function {
-    raw: Handle<CUfunction>,
+    /// Dropped before the module, whose own handle is then the last.
+    inner: CuFunction,
     name: String,
     signature: Signature,
     /// Dynamic shared memory that the driver is known to allow.
@@ -168,7 +115,12 @@ impl Kernel {
 
     /// The driver's handle, valid while this kernel lives.
     pub fn as_raw(&self) -> CUfunction {
-        self.0.raw.0
+        self.0.inner.as_raw()
+    }
+
+    #[inline]
+    pub(super) fn inner(&self) -> &CuFunction {
+        &self.0.inner
     }
 
     pub(super) fn context(&self) -> &Context {
@@ -188,20 +140,12 @@ impl Kernel {
         if bytes <= self.0.shared_allowed.load(Ordering::Acquire) {
             return Ok(());
         }
-        let scope = self.context().enter()?;
+        let _scope = self.context().enter()?;
         let _raising = lock(&self.0.module.0.raising);
         let which = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the function is loaded, and its context is current.
-        let allowed = unsafe { attribute(scope.driver, self.as_raw(), which) }?;
+        let allowed = self.inner().attribute(which)?;
         if allowed < bytes {
-            let wanted = bytes.cast_signed();
-            // SAFETY: as above.
-            unsafe {
-                call!(
-                    scope.driver,
-                    cuFuncSetAttribute(self.as_raw(), which, wanted)
-                )
-            }?;
+            self.inner().set_attribute(which, bytes.cast_signed())?;
         }
         (self.0.shared_allowed).store(allowed.max(bytes), Ordering::Release);
         Ok(())

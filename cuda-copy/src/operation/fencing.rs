@@ -32,7 +32,7 @@ pub(crate) fn fenced<A: AsRef<Allocation>, E: From<Error>>(
             .iter()
             .for_each(|(it, mode)| trace_waits(stream, it.as_ref(), *mode));
     }
-    let scope = stream.enter()?;
+    let _scope = stream.enter()?;
     let (mut waited, mut pinned_is_settled) = (Marks::new(), true);
     for (allocation, mode) in touched {
         let allocation = allocation.as_ref();
@@ -54,7 +54,7 @@ pub(crate) fn fenced<A: AsRef<Allocation>, E: From<Error>>(
     };
     let outcome = enqueue(&Submission {
         stream,
-        driver: scope.driver,
+
         pinned_is_settled,
         _this_thread: PhantomData,
     });
@@ -110,7 +110,10 @@ impl<A: AsRef<Allocation>> Stamper<'_, A> {
             // has faulted, or a user's closure has left a capture open.
             let is_borrowed = |(it, _): &(A, Mode)| it.as_ref().storage().block.is_borrowed();
             if self.touched.iter().any(is_borrowed) {
-                quietly(|| core.refuse_capture().and_then(|()| core.synchronize()));
+                quietly(|| {
+                    core.refuse_capture()
+                        .and_then(|()| core.inner().synchronize())
+                });
             }
             let lost = error
                 .clone()

@@ -8,7 +8,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use cuda_sys::driver::{CUstream, Driver};
+use cuda_rt::CuStream;
 
 use self::accesses::Accesses;
 pub(crate) use self::accesses::Targets;
@@ -16,6 +16,7 @@ pub(crate) use self::fencing::{Author, fenced};
 use crate::buffer::{Recorder, Region};
 use crate::fence::{CallGuards, Mark, Mode, StreamCore};
 use crate::support::invalid;
+use crate::sys::driver::CUstream;
 use crate::{Device, Error, Fence, MatMut, MatRef, Result, Slice, SliceMut, Stream};
 
 /// Work about to be enqueued on a stream, and the memory that it reads and writes.
@@ -166,11 +167,11 @@ impl<'a> Operation<'a> {
         let (stream, touched) = (self.stream, self.touched.as_slice());
         let _inside = (author == Author::User).then(InsideSubmit::enter);
         if let Some(recorder) = Recorder::of(stream)? {
-            let scope = stream.core().context().enter()?;
+            let _scope = stream.core().context().enter()?;
             recorder.hold(touched)?;
             enqueue(&Submission {
                 stream,
-                driver: scope.driver,
+
                 pinned_is_settled: true,
                 _this_thread: PhantomData,
             })?;
@@ -222,7 +223,7 @@ impl fmt::Debug for Operation<'_> {
 /// conflicting work on the memory named.
 pub struct Submission<'a> {
     pub(crate) stream: &'a Stream,
-    pub(crate) driver: &'a Driver,
+
     /// Whether all conflicting work on the pinned memory named has been seen to finish.
     pub(crate) pinned_is_settled: bool,
     _this_thread: PhantomData<*const ()>,
@@ -232,6 +233,12 @@ impl Submission<'_> {
     /// The stream to enqueue on.
     pub fn as_raw(&self) -> CUstream {
         self.stream.as_raw()
+    }
+
+    /// Makes one call that puts work on the stream.
+    #[inline]
+    pub(crate) fn enqueue<T>(&self, call: impl FnOnce(&CuStream) -> T) -> T {
+        self.stream.core().enqueue(call)
     }
 
     /// Enqueues a graph, a host function or a prefetch in the stream's order, where it can undo nobody's

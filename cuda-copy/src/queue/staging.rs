@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::holders::{Holders, Holding};
 use crate::heap::Cache;
 use crate::support::lock;
-use crate::{Buffer, Device, ErrorKind, Fence, Result, Slice, SliceMut, Space, Stream};
+use crate::{Buffer, Device, ErrorKind, Fence, Result, Slice, SliceMut, Stream};
 
 /// The pool's own granule.
 const SMALLEST_CHARGE: usize = 256;
@@ -106,7 +106,7 @@ impl Staging {
         });
         staging.holders.enlist(device);
         let cache = Arc::downgrade(&staging);
-        device.pool(Space::Pinned).add_cache(cache);
+        device.heap().add_cache(cache);
         staging
     }
 

@@ -1,13 +1,11 @@
 //! A report on a machine's CUDA libraries and devices, for a person to read.
 
-use std::ffi::c_int;
 use std::fmt;
 use std::path::Path;
 
+use cuda_rt::{CudaRuntime, cublas};
+
 use crate::launch::kernels;
-use crate::raw::check;
-use crate::sys::cublas::libraryPropertyType;
-use crate::sys::runtime::cudaError_t;
 use crate::{Abilities, Blas, Device, ErrorKind, Platform, Result};
 
 /// Examines this machine's CUDA libraries and devices. Blocks as [`Diagnosis::of`] does.
@@ -98,47 +96,26 @@ impl Library {
     }
 
     fn cublas(platform: &Platform) -> Result<Self> {
-        let cublas = platform.libraries().cublas()?;
-        Ok(Self::asking(cublas.path(), |which, value| {
-            // SAFETY: the call only writes the integer, and needs no handle.
-            check(unsafe { cublas.cublasGetProperty(which, value) })
-        }))
+        let path = platform.libraries().cublas()?.path();
+        let version = cublas::version(platform.libraries());
+        Ok(Self::new(version.ok().map(cublas_version), path))
     }
 
     fn cublas_lt(platform: &Platform) -> Result<Self> {
-        let lt = platform.libraries().cublas_lt()?;
-        Ok(Self::asking(lt.path(), |which, value| {
-            // SAFETY: the call only writes the integer, and needs no handle.
-            check(unsafe { lt.cublasLtGetProperty(which, value) })
-        }))
-    }
-
-    fn asking(
-        path: Option<&Path>,
-        ask: impl Fn(libraryPropertyType, &mut c_int) -> Result<()>,
-    ) -> Self {
-        let property = |which| {
-            let mut value = 0;
-            ask(which, &mut value).ok().map(|()| value.to_string())
-        };
-        let parts = [
-            libraryPropertyType::MAJOR_VERSION,
-            libraryPropertyType::MINOR_VERSION,
-            libraryPropertyType::PATCH_LEVEL,
-        ];
-        let parts: Option<Vec<_>> = parts.into_iter().map(property).collect();
-        let version = parts.map(|parts| format!("version {}", parts.join(".")));
-        Self::new(version, path)
+        let path = platform.libraries().cublas_lt()?.path();
+        let version = cublas::lt_version(platform.libraries());
+        Ok(Self::new(version.ok().map(cublas_version), path))
     }
 
     fn runtime(platform: &Platform) -> Result<Self> {
-        let runtime = platform.libraries().runtime()?;
-        let mut version: c_int = 0;
-        // SAFETY: the call only writes the integer.
-        let status = unsafe { runtime.cudaRuntimeGetVersion(&mut version) };
-        let version = (status == Ok(cudaError_t::cudaSuccess)).then_some(version.unsigned_abs());
-        Ok(Self::new(version.map(cuda_version), runtime.path()))
+        let path = platform.libraries().runtime()?.path();
+        let version = CudaRuntime::load(platform.libraries())?.version();
+        Ok(Self::new(version.ok().map(cuda_version), path))
     }
+}
+
+fn cublas_version([major, minor, patch]: [u32; 3]) -> String {
+    format!("version {major}.{minor}.{patch}")
 }
 
 fn cuda_version(number: u32) -> String {

@@ -36,15 +36,7 @@ impl<T> From<Rejected<T>> for Error {
     }
 }
 
-/// Calls a function of a table and checks its status.
-macro_rules! call {
-    ($table:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        cuda_rt::error::check(stringify!($function), $table.$function($($argument),*))
-    };
-}
-pub(crate) use call;
-
-/// Formats an [`ErrorKind::InvalidInput`] error.
+/// Formats an `InvalidInput` error.
 macro_rules! invalid {
     ($($message:tt)*) => {
         $crate::Error::new($crate::ErrorKind::InvalidInput, format!($($message)*))
@@ -52,7 +44,7 @@ macro_rules! invalid {
 }
 pub(crate) use invalid;
 
-/// Formats an [`ErrorKind::Capturing`] error.
+/// Formats an `Capturing` error.
 macro_rules! capturing {
     ($($message:tt)*) => {
         $crate::Error::new($crate::ErrorKind::Capturing, format!($($message)*))

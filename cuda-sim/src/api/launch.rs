@@ -83,7 +83,7 @@ fn launch(
     if extra != 0 {
         return Err(code::NOT_SUPPORTED);
     }
-    if function.name.as_bytes() == cuda_copy_kernels::sentry::ENTRY.to_bytes() {
+    if *function.name == *cuda_copy_kernels::sentry::ENTRY {
         let (address, value) = (params.at(0).get()?, params.at(1).get()?);
         let address = bytemuck::pod_read_unaligned(address.slice(8)?);
         let value = bytemuck::pod_read_unaligned(value.slice(4)?);

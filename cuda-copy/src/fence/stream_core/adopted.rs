@@ -2,20 +2,19 @@
 
 use std::sync::Arc;
 
-use cuda_sys::driver::CUstream;
+use cuda_rt::CuStream;
 
 use super::StreamCore;
 use super::relay::{Lease, Relays};
 use crate::fence::{Context, Mark, Marks};
-use crate::support::call;
 use crate::{ErrorKind, Result};
 
 /// Stands for the driver's id of a legacy stream, which needs no call.
 const LEGACY_ID: u64 = u64::MAX;
 
 impl StreamCore {
-    pub(crate) fn adopt(context: &Arc<Context>, raw: CUstream, relays: &Arc<Relays>) -> Self {
-        Self::wrap(context, raw, Some(relays.clone()))
+    pub(crate) fn adopt(context: &Arc<Context>, inner: CuStream, relays: &Arc<Relays>) -> Self {
+        Self::wrap(context, inner, Some(relays.clone()))
     }
 
     /// Learns which stream this is, so that it need not wait for the marks of its other adoptions. The
@@ -28,8 +27,7 @@ impl StreamCore {
                 Err(error) if error.kind() == ErrorKind::Capturing => return Ok(()),
                 outcome => outcome?,
             }
-            // SAFETY: the stream is alive, and the pointer is to a live local.
-            unsafe { call!(self.context().driver(), cuStreamGetId(self.raw(), &mut id)) }?;
+            id = self.inner.id()?;
         }
         self.track.driver_id.get_or_init(|| id);
         Ok(())

@@ -7,35 +7,25 @@
 //!
 //! That protects a stream of ours. An adopted one has users that take no lock of ours, and needs a relay.
 
-use std::sync::{PoisonError, RwLock};
+use std::sync::PoisonError;
 
-/// A stream's lock. It is held across one call of NVIDIA's libraries, or a few waits.
-#[derive(Default)]
-pub(crate) struct StreamLock(RwLock<()>);
+use cuda_rt::CuStream;
 
-impl StreamLock {
+use super::StreamCore;
+
+impl StreamCore {
+    /// Makes one call that puts work on the stream.
     #[inline]
-    pub(crate) fn shared(&self) -> impl Sized {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn enqueue<T>(&self, call: impl FnOnce(&CuStream) -> T) -> T {
+        let _shared = self.lock.read().unwrap_or_else(PoisonError::into_inner);
+        call(&self.inner)
     }
 
+    /// As [`enqueue`](Self::enqueue), while no other call of ours is made on the stream. It is for waits,
+    /// graphs, host functions and prefetches.
     #[inline]
-    pub(crate) fn alone(&self) -> impl Sized {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn enqueue_alone<T>(&self, call: impl FnOnce(&CuStream) -> T) -> T {
+        let _alone = self.lock.write().unwrap_or_else(PoisonError::into_inner);
+        call(&self.inner)
     }
 }
-
-/// As [`call!`](crate::support::call), for a function that puts something on the stream of `$core`. With
-/// `alone:` first, no other such call of ours on that stream overlaps it.
-macro_rules! enqueue {
-    (alone: $($rest:tt)*) => { enqueue!(@alone, $($rest)*) };
-    (@$how:ident, $core:expr, $table:expr, $function:ident($($argument:expr),* $(,)?)) => {{
-        let guard = $core.lock.$how();
-        let status = $table.$function($($argument),*);
-        // Making an error can take long, while the process exits.
-        drop(guard);
-        cuda_rt::error::check(stringify!($function), status)
-    }};
-    ($($rest:tt)*) => { enqueue!(@shared, $($rest)*) };
-}
-pub(crate) use enqueue;

@@ -8,8 +8,6 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use cuda_sys::driver::CUstream;
-
 use super::StreamCore;
 use super::counter::Counter;
 use super::sentry::Sentry;
@@ -37,7 +35,7 @@ struct Relay {
     counter: Option<Counter>,
 }
 
-/// A relay that one thread has, for one adopted stream. The context must be current while it does.
+/// A relay that one thread has, for one adopted stream.
 pub(crate) struct Lease<'a> {
     /// Missing only during the drop.
     relay: Option<Relay>,
@@ -84,8 +82,8 @@ impl Relays {
     }
 
     fn idle_or_new(&self, theirs: &StreamCore) -> Result<Relay> {
-        let priority = theirs.priority()?;
-        match self.take(|it| Ok(it.priority == priority && it.stream.is_idle()?))? {
+        let priority = theirs.inner.priority()?;
+        match self.take(|it| Ok(it.priority == priority && it.stream.inner.query()?))? {
             Some(relay) => Ok(relay),
             None => Ok(Relay {
                 stream: StreamCore::create(&theirs.track.context, priority)?,
@@ -122,12 +120,16 @@ impl Lease<'_> {
     }
 
     /// Lets `waits` make the relay wait for events, and hands over unless they have passed.
-    pub(crate) fn pass_on(self, waits: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn pass_on(
+        self,
+        waits: impl FnOnce(crate::sys::driver::CUstream) -> Result<()>,
+    ) -> Result<()> {
         waits(self.stream().raw())?;
-        match self.stream().is_idle()? {
+        match self.stream().inner.query()? {
             false => self.hand_over(),
             // The tool does not count a query as ordering.
-            true if crate::support::is_sanitized() => self.stream().synchronize(),
+            true if crate::support::is_sanitized() => self.stream().inner.synchronize(),
             true => Ok(()),
         }
     }
@@ -164,11 +166,9 @@ impl Relay {
     fn drain(&self) -> Result<()> {
         let context = self.stream.context();
         if context.spins {
-            // SAFETY: the stream is alive. The wait below reports whatever failure ends the queries.
-            outlast(Duration::MAX, || unsafe {
-                context.driver().cuStreamQuery(self.stream.raw())
-            });
+            // The wait below reports whatever failure ends the queries.
+            outlast(Duration::MAX, || self.stream.inner.query());
         }
-        self.stream.synchronize()
+        self.stream.inner.synchronize()
     }
 }

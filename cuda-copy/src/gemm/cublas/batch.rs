@@ -1,6 +1,6 @@
 //! Products of one shape at raw addresses.
 
-use super::product::{LONGEST_BATCH, Operand, Product, Scalar, compute_type};
+use super::product::{LONGEST_BATCH, Operand, Product, compute_type};
 use super::scratch::is_ordinary;
 use super::{Element, GemmShape, Output};
 use crate::element::Sealed;
@@ -81,15 +81,15 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
     /// [suits cuBLAS](GemmShape::suits_cublas).
     pub(super) fn product(
         &self,
-        [mut alpha, beta]: [Scalar; 2],
+        [mut alpha, beta]: [f64; 2],
         tf32: bool,
     ) -> Result<Option<Product>> {
         if self.count == 0 || self.shape.is_empty() {
             return Ok(None);
         }
-        let (mut shape, scalar) = (self.shape, <I::Scalar as Sealed>::TYPE);
-        if alpha.is_zero() {
-            (shape, alpha) = (self.without_sums()?, Scalar::one(scalar));
+        let mut shape = self.shape;
+        if alpha == 0.0 {
+            (shape, alpha) = (self.without_sums()?, 1.0);
         }
         let sizes = shape.sizes()?;
         let input = (I::TYPE, size_of::<I>());
@@ -105,7 +105,6 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
             count: self.count,
             is_listed: self.strides.is_none(),
             may_group: self.may_group && sizes.mnk[2] > 0,
-            scalar,
             compute: compute_type(I::TYPE, tf32),
             alpha,
             beta,

@@ -1,30 +1,22 @@
 //! The calls that a product becomes: of cuBLAS, or of cuBLASLt where we must see the algorithm.
 
-use std::ptr::without_provenance_mut;
-
-use cuda_sys::Libraries;
-use cuda_sys::cublas::*;
+use cuda_rt::cublas::{CublasHandle, Gemm};
 
 use super::faults::{Fault, Faults};
 use super::product::{Cut, LONGEST_BATCH, Product};
 use crate::device::Workspace;
-use crate::fence::enqueue;
-use crate::support::call;
+use crate::sys::cublas::cublasComputeType_t;
 use crate::{ErrorKind, Result, Submission};
 
-/// A handle that is bound to an operation's stream and workspace, with its context current.
+/// A handle that is bound to an operation's stream and workspace.
 pub(super) struct Caller<'a> {
     pub(super) submission: &'a Submission<'a>,
-    pub(super) handle: cublasHandle_t,
+    pub(super) handle: &'a CublasHandle,
     pub(super) workspace: Workspace,
     pub(super) faults: Faults,
 }
 
 impl Caller<'_> {
-    pub(super) fn libraries(&self) -> &Libraries {
-        self.submission.stream.core().context().libraries()
-    }
-
     /// How much of `product` one call may take.
     pub(super) fn cut(&self, product: &Product) -> Cut {
         let one_by_one = self
@@ -43,7 +35,7 @@ impl Caller<'_> {
         product: &Product,
         mut call: impl FnMut() -> Result<()>,
     ) -> Result<()> {
-        match product.beta.is_zero() {
+        match product.beta == 0.0 {
             true => self.submission.stream.with_room(call),
             false => call(),
         }
@@ -102,23 +94,17 @@ impl Caller<'_> {
     }
 
     fn without_workspace(&self, multiply: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (cublas, (bytes, address)) = (
-            self.libraries().cublas()?,
-            self.workspace.unwrap_or_default(),
-        );
-        let address = without_provenance_mut(address as usize);
-        // SAFETY: the handle is ours for this operation, and gets back the workspace that it had. After
-        // a failure it is bound afresh.
-        unsafe {
-            call!(cublas, cublasSetWorkspace_v2(self.handle, address, 0))?;
-            multiply()?;
-            match self.workspace {
-                Some(_) => call!(cublas, cublasSetWorkspace_v2(self.handle, address, bytes)),
-                None => call!(
-                    cublas,
-                    cublasSetStream_v2(self.handle, self.submission.as_raw())
-                ),
-            }
+        let (bytes, address) = self.workspace.unwrap_or_default();
+        // SAFETY: a workspace of no bytes is never touched.
+        unsafe { self.handle.set_workspace(address, 0) }?;
+        // After a failure, the handle is bound afresh.
+        multiply()?;
+        match self.workspace {
+            // SAFETY: this is the workspace that the handle had, which the operation names.
+            Some(_) => unsafe { self.handle.set_workspace(address, bytes) },
+            None => self
+                .handle
+                .set_stream(self.submission.stream.core().inner()),
         }
     }
 
@@ -126,67 +112,24 @@ impl Caller<'_> {
     ///
     /// As for [`multiply`](Self::multiply), for one of a product's pieces.
     unsafe fn gemm_ex(&self, piece: &Product, compute: cublasComputeType_t) -> Result<()> {
-        let (cublas, handle, stream) = (
-            self.libraries().cublas()?,
-            self.handle,
-            self.submission.stream.core(),
+        let (gemm, at) = (
+            Gemm {
+                compute,
+                ..piece.gemm()
+            },
+            piece.addresses(),
         );
-        let ([m, n, k], [lda, ldb, ldc]) = (piece.sizes.mnk, piece.sizes.leading);
-        let ([op_a, op_b], [a, b, c]) = (piece.operations(), piece.pointers());
-        let [step_a, step_b, step_c] = piece.operands.map(|it| it.stride as i64);
-        let [input, _, output] = piece.operands.map(|it| it.element);
-        let (alpha, beta, count) = (
-            piece.alpha.as_ptr(),
-            piece.beta.as_ptr(),
-            piece.count as i32,
-        );
-        let algo = cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
-        // SAFETY: the caller's terms. cuBLAS reads the scalars before it returns.
-        self.retrying(piece, || unsafe {
-            match (piece.is_listed, count) {
-                (true, _) => enqueue!(
-                    stream,
-                    cublas,
-                    cublasGemmBatchedEx(
-                        handle,
-                        op_a,
-                        op_b,
-                        m,
-                        n,
-                        k,
-                        alpha,
-                        a.cast(),
-                        input,
-                        lda,
-                        b.cast(),
-                        input,
-                        ldb,
-                        beta,
-                        c.cast(),
-                        output,
-                        ldc,
-                        count,
-                        compute,
-                        algo,
-                    )
-                ),
-                (false, 1) => enqueue!(
-                    stream,
-                    cublas,
-                    cublasGemmEx(
-                        handle, op_a, op_b, m, n, k, alpha, a, input, lda, b, input, ldb, beta, c,
-                        output, ldc, compute, algo,
-                    )
-                ),
-                (false, _) => enqueue!(
-                    stream,
-                    cublas,
-                    cublasGemmStridedBatchedEx(
-                        handle, op_a, op_b, m, n, k, alpha, a, input, lda, step_a, b, input, ldb,
-                        step_b, beta, c, output, ldc, step_c, count, compute, algo,
-                    )
-                ),
+        // SAFETY: the caller's terms, and the handle is bound to the operation's stream.
+        let call = |_: &_| unsafe {
+            match (piece.is_listed, piece.count) {
+                (true, count) => self.handle.gemm_batched(&gemm, at, count),
+                (false, 1) => self.handle.gemm(&gemm, at),
+                (false, count) => {
+                    self.handle
+                        .gemm_strided_batched(&gemm, at, piece.strides(), count)
+                }
             }
-        })
+        };
+        self.retrying(piece, || self.submission.enqueue(call))
     }
 }

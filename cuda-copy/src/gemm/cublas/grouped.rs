@@ -2,7 +2,6 @@
 
 use super::caller::Caller;
 use super::product::Product;
-use crate::fence::enqueue;
 use crate::{ErrorKind, Result};
 
 /// cuBLAS sends each call's sizes to the device, and holds the host once a few MB of them wait.
@@ -50,48 +49,15 @@ impl Caller<'_> {
     ///
     /// As for [`multiply_all`](Self::multiply_all), for neighbours that can be grouped.
     unsafe fn together(&self, products: &[Product]) -> Result<()> {
-        let each = |field: fn(&Product) -> [i32; 3]| {
-            [0, 1, 2].map(|index| Vec::from_iter(products.iter().map(|it| field(it)[index])))
+        let (first, groups) = (&products[0], || {
+            products.iter().map(|it| (it.gemm(), it.count))
+        });
+        // SAFETY: the caller's terms. The shapes' tables lie end to end, and the handle is bound to the operation's stream.
+        let call = |_: &_| unsafe {
+            self.handle
+                .gemm_grouped_batched(groups(), first.addresses())
         };
-        let ([m, n, k], [lda, ldb, ldc]) = (each(|it| it.sizes.mnk), each(|it| it.sizes.leading));
-        let [op_a, op_b] =
-            [0, 1].map(|index| Vec::from_iter(products.iter().map(|it| it.operations()[index])));
-        let counts = Vec::from_iter(products.iter().map(|it| it.count as i32));
-        let (first, cublas) = (&products[0], self.libraries().cublas()?);
-        let [alpha, beta] =
-            [first.alpha, first.beta].map(|it| it.repeat(first.scalar, products.len()));
-        let ([a, b, c], [input, _, output]) =
-            (first.pointers(), first.operands.map(|it| it.element));
-        // SAFETY: the caller's terms. Each array on the host has an entry for each shape, and cuBLAS
-        // reads them before it returns. The shapes' tables lie end to end.
-        let multiply = || unsafe {
-            enqueue!(
-                self.submission.stream.core(),
-                cublas,
-                cublasGemmGroupedBatchedEx(
-                    self.handle,
-                    op_a.as_ptr(),
-                    op_b.as_ptr(),
-                    m.as_ptr(),
-                    n.as_ptr(),
-                    k.as_ptr(),
-                    alpha.as_ptr().cast(),
-                    a.cast(),
-                    input,
-                    lda.as_ptr(),
-                    b.cast(),
-                    input,
-                    ldb.as_ptr(),
-                    beta.as_ptr().cast(),
-                    c.cast(),
-                    output,
-                    ldc.as_ptr(),
-                    products.len() as i32,
-                    counts.as_ptr(),
-                    first.compute,
-                )
-            )
-        };
+        let multiply = || self.submission.enqueue(call);
         (self.retrying(first, multiply))
             .map_err(|error| error.context(format_args!("multiplying {} shapes", products.len())))
     }

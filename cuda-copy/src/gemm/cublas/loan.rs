@@ -2,16 +2,16 @@
 
 use std::sync::{Arc, MutexGuard};
 
-use cuda_rt::ExitGuard;
-use cuda_sys::cublas::cublasHandle_t;
+use cuda_rt::cublas::{self, CublasHandle, ExitGuard};
 
 use super::caller::Caller;
-use super::faults::{self, Faults};
+use super::faults::Faults;
 use crate::buffer::Recorder;
 use crate::device::{BlasHandle, Claim, Workspace};
 use crate::heap::Request;
 use crate::operation::Author;
 use crate::support::lock;
+use crate::sys::cublas::cublasHandle_t;
 use crate::{Buffer, Device, Error, ErrorKind, Fence, Operation, Result, Stream, Submission};
 
 /// Returns its handle on every exit, since dropping that would wait for the device.
@@ -33,8 +33,8 @@ impl<'a> Loan<'a> {
         faults: Faults,
         enqueue: impl FnOnce(&Caller<'_>) -> Result<()>,
     ) -> Result<Fence> {
-        let _inside = ExitGuard::enter()?;
-        let enqueue = |submission: &Submission<'_>, handle, workspace| {
+        let _inside = ExitGuard::new()?;
+        let enqueue = |submission: &Submission<'_>, handle: &CublasHandle, workspace| {
             enqueue(&Caller {
                 submission,
                 handle,
@@ -52,12 +52,12 @@ impl<'a> Loan<'a> {
         operation: Operation<'_>,
         enqueue: impl FnOnce(&Submission<'_>, cublasHandle_t) -> Result<(), E>,
     ) -> Result<Fence, E> {
-        let _inside = ExitGuard::enter().map_err(Error::from)?;
+        let _inside = ExitGuard::new().map_err(Error::from)?;
         let mut loan =
             Self::in_turn(stream).map_err(|error| name_the_card(stream.device(), error))?;
         loan.turn = None;
         loan.submit(operation, |submission, handle, _| {
-            enqueue(submission, handle)
+            enqueue(submission, handle.as_raw())
         })
     }
 
@@ -90,7 +90,7 @@ impl<'a> Loan<'a> {
     fn submit<E: From<Error>>(
         mut self,
         operation: Operation<'_>,
-        enqueue: impl FnOnce(&Submission<'_>, cublasHandle_t, Workspace) -> Result<(), E>,
+        enqueue: impl FnOnce(&Submission<'_>, &CublasHandle, Workspace) -> Result<(), E>,
     ) -> Result<Fence, E> {
         let mut own;
         let workspace = match &self.shared {
@@ -115,8 +115,9 @@ impl<'a> Loan<'a> {
         };
         let handle = self.handle.as_mut().expect("a loan has its handle");
         operation.submit_by(author, |submission| {
-            let raw = handle.bind(stream, place, keeps_settings)?;
-            enqueue(submission, raw, place).inspect_err(|_| handle.forget_settings())
+            // SAFETY: the operation is of this stream, and names the workspace.
+            let bound = unsafe { handle.bind(stream, place, keeps_settings) }?;
+            enqueue(submission, bound, place).inspect_err(|_| handle.forget_settings())
         })
     }
 }
@@ -130,7 +131,9 @@ fn name_the_card(device: &Device, error: Error) -> Error {
         device.ordinal()
     );
     let is_from_cublas = error.call().is_some_and(|it| it.starts_with("cublas"));
-    if is_from_cublas && capability < (7, 5) && faults::version(device).is_ok_and(|it| it[0] >= 13)
+    if is_from_cublas
+        && capability < (7, 5)
+        && cublas::version(device.platform().libraries()).is_ok_and(|it| it[0] >= 13)
     {
         error.note(format_args!(
             "{card}, and cuBLAS 13 needs 7.5: run `pip install nvidia-cublas-cu12`, and point CUDA_COPY_CUBLAS at it"

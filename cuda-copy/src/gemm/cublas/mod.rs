@@ -11,22 +11,22 @@ mod product;
 mod scratch;
 mod shape;
 
-use cuda_sys::cublas::cublasHandle_t;
 use smallvec::SmallVec;
 
 pub use self::batch::GemmBatch;
 use self::faults::{Fault, Faults};
 pub use self::fused::{Activation, Fusion};
 use self::loan::Loan;
-use self::product::{Product, Scalar};
+use self::product::Product;
 use self::scratch::Scratch;
 use self::shape::Even;
 pub use self::shape::{GemmShape, batch_size};
+use super::widen;
 use crate::buffer::{Reach, Region};
-use crate::element::Sealed;
 use crate::fence::Mode;
 use crate::launch::RawLaunch;
 use crate::support::{invalid, lock};
+use crate::sys::cublas::cublasHandle_t;
 use crate::{
     Buffer, Device, Element, Error, Fence, FusedOutput, MatMut, MatRef, Matrices, MatricesMut,
     Operation, Output, Queue, Result, Space, Stream, Submission,
@@ -188,7 +188,7 @@ impl Blas {
         };
         let mut products = SmallVec::<[Product; 1]>::with_capacity(batches.len());
         for batch in batches {
-            products.extend(batch.product([alpha, beta].map(Scalar::new), self.0.options().tf32)?);
+            products.extend(batch.product([alpha, beta].map(widen), self.0.options().tf32)?);
         }
         if products.is_empty() {
             if before.is_empty() && after.is_empty() {
@@ -224,7 +224,7 @@ impl Blas {
         if batch.is_ordinary_table() {
             return Ok(false);
         }
-        let scalars = [Scalar::one(<I::Scalar as Sealed>::TYPE), Scalar::new(beta)];
+        let scalars = [1.0, widen(beta)];
         let Some(product) = batch.product(scalars, self.0.options().tf32)? else {
             return Ok(false);
         };

@@ -1,56 +1,13 @@
 //! Products of one shape in cuBLAS's column-major terms, and the pieces that one call can take.
 
-use std::ffi::c_void;
-use std::ptr::{self, without_provenance_mut};
-
-use bytemuck::{Pod, bytes_of, bytes_of_mut};
-use cuda_sys::cublas::{cublasComputeType_t as Compute, cublasOperation_t, cudaDataType as Type};
-use cuda_sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
+use cuda_rt::cublas::Gemm;
 
 use super::shape::Sizes;
+use crate::sys::cublas::{cublasComputeType_t as Compute, cudaDataType as Type};
+use crate::sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
 
 /// A grid has at most 65,535 layers, so longer batches are split.
 pub(super) const LONGEST_BATCH: usize = 65_528;
-
-/// An alpha or a beta of any type, in the first bytes of a word.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Scalar(u64);
-
-impl Scalar {
-    /// A negative zero becomes zero: many of cuBLAS's kernels take it for a number, and read C.
-    pub(super) fn new<S: Pod>(value: S) -> Self {
-        let (bytes, mut word) = (bytes_of(&value), 0);
-        if ![bytes_of(&-0.0_f32), bytes_of(&-0.0_f64)].contains(&bytes) {
-            bytes_of_mut(&mut word)[..bytes.len()].copy_from_slice(bytes);
-        }
-        Self(word)
-    }
-
-    pub(super) fn one(of: Type) -> Self {
-        match of {
-            Type::CUDA_R_64F => Self::new(1.0_f64),
-            Type::CUDA_R_32F => Self::new(1.0_f32),
-            _ => Self::new(1_i32),
-        }
-    }
-
-    pub(super) fn is_zero(self) -> bool {
-        self.0 == 0
-    }
-
-    pub(super) fn as_ptr(&self) -> *const c_void {
-        ptr::from_ref(&self.0).cast()
-    }
-
-    /// An array with at least `len` of this scalar, whose type is `of`.
-    pub(super) fn repeat(self, of: Type, len: usize) -> Vec<u64> {
-        let word = match of {
-            Type::CUDA_R_64F => self.0,
-            _ => self.0 | self.0.rotate_left(32),
-        };
-        vec![word; len]
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Operand {
@@ -84,10 +41,10 @@ pub(super) struct Product {
     pub(super) is_listed: bool,
     /// Whether it may share a grouped call with its neighbours.
     pub(super) may_group: bool,
-    pub(super) scalar: Type,
+
     pub(super) compute: Compute,
-    pub(super) alpha: Scalar,
-    pub(super) beta: Scalar,
+    pub(super) alpha: f64,
+    pub(super) beta: f64,
     pub(super) fusion: Option<Fused>,
 }
 
@@ -103,15 +60,27 @@ impl Product {
         self.sizes.mnk.map(|size| size as u64)
     }
 
-    pub(super) fn operations(&self) -> [cublasOperation_t; 2] {
-        self.sizes.transposed.map(|transposed| match transposed {
-            true => cublasOperation_t::CUBLAS_OP_T,
-            false => cublasOperation_t::CUBLAS_OP_N,
-        })
+    #[inline]
+    pub(super) fn gemm(&self) -> Gemm {
+        Gemm {
+            mnk: self.sizes.mnk.map(i32::cast_unsigned),
+            transposed: self.sizes.transposed,
+            leading: self.sizes.leading.map(i32::cast_unsigned),
+            types: self.operands.map(|it| it.element),
+            compute: self.compute,
+            alpha: self.alpha,
+            beta: self.beta,
+        }
     }
 
-    pub(super) fn pointers(&self) -> [*mut c_void; 3] {
-        (self.operands).map(|it| without_provenance_mut(it.address as usize))
+    #[inline]
+    pub(super) fn addresses(&self) -> [u64; 3] {
+        self.operands.map(|it| it.address)
+    }
+
+    #[inline]
+    pub(super) fn strides(&self) -> [i64; 3] {
+        self.operands.map(|it| it.stride as i64)
     }
 
     /// The length and the number of an operand's columns, as it is stored.

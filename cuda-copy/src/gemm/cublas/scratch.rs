@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use cuda_rt::Memcpy;
+
 use super::faults::{FAR_STEP, Fault, Faults, has_far_lines, has_far_steps};
-use super::product::{Operand, Product, Scalar};
+use super::product::{Operand, Product};
 use crate::buffer::address_of;
-use crate::transfer::copy::RawCopy;
 use crate::{Buffer, Error, ErrorKind, Operation, Result, Space, Stream, Submission};
 
 /// cuBLASLt may load so many bytes at a time. It does so from a bias or a scale whatever it is told.
@@ -99,7 +100,7 @@ impl<'a> Scratch<'a> {
         }
         // With nothing to add to C, cuBLASLt may skip the epilogue too.
         let is_fused = product.fusion.is_some();
-        if (is_fused && (product.mnk()[2] == 0 || product.alpha.is_zero()))
+        if (is_fused && (product.mnk()[2] == 0 || product.alpha == 0.0))
             || self.faults.threaten(&[Fault::EmptySum], product)
         {
             self.sum_zeros(product)?;
@@ -165,7 +166,7 @@ impl<'a> Scratch<'a> {
             product.sizes.leading[input] = ZERO_TERMS as i32;
         }
         (product.sizes.transposed, product.sizes.mnk[2]) = ([true, false], ZERO_TERMS as i32);
-        product.alpha = Scalar::one(product.scalar);
+        product.alpha = 1.0;
         Ok(())
     }
 
@@ -217,7 +218,7 @@ impl<'a> Scratch<'a> {
     /// Computes `new`'s C in scratch memory, in place of `old`'s.
     fn replace_result(&mut self, old: &Product, new: &mut Product) -> Result<()> {
         let copy = self.stand_in(old, new, 2)?;
-        if !new.beta.is_zero() {
+        if new.beta != 0.0 {
             self.moves.before.push(copy);
         }
         self.moves.after.push(copy.back());
@@ -300,7 +301,7 @@ impl Move {
         // A driver call takes one axis: the longer, unless its rows would overlap.
         let along = usize::from(matrices > lines && to[1].min(from[1]) >= self.width);
         (0..self.counts[1 - along]).try_for_each(|index| {
-            let first = RawCopy {
+            let first = Memcpy {
                 dst: dst + index * to[1 - along],
                 src: src + index * from[1 - along],
                 len: self.width as usize,

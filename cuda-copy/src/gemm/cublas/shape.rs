@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use cuda_rt::cublas::table_alignment;
 
 use super::{Element, Output};
 use crate::buffer::{Layout, Lines};
@@ -165,18 +166,6 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
         };
         Ok(Sizes::new(bytemuck::cast(self.mnk), [a, b, c]))
     }
-}
-
-/// The alignment of a table's matrices, from the bytes of one input's terms in a sum and of their leading
-/// dimension. The manual's rule goes by the first, and the kernels go by the second: this satisfies both.
-#[inline]
-pub(super) fn table_alignment(sum: u64, pitch: u64) -> u64 {
-    let by_sum = match sum {
-        _ if sum.is_multiple_of(16) => 16,
-        _ if sum.is_multiple_of(4) => 4,
-        _ => 1,
-    };
-    u64::max(by_sum, 1 << (pitch | 16).trailing_zeros())
 }
 
 #[inline]

@@ -1,12 +1,13 @@
 //! Batches of equal blocks, chosen by index.
 
 use bytemuck::Pod;
+use cuda_rt::Memcpy;
 
 use super::indices::IndexSet;
 use super::plan::Copies;
 use crate::queue::Direction;
 use crate::support::invalid;
-use crate::transfer::copy::{RawCopy, Route};
+use crate::transfer::copy::Route;
 use crate::{Buffer, ErrorKind, Fence, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// Index pairs that have been checked against two slices.
@@ -214,7 +215,7 @@ impl Queue {
                     Leg::Scatter => (dst, index),
                 };
                 let (dst, src) = (base.dst + (dst * len) as u64, base.src + (src * len) as u64);
-                copies.push(RawCopy { dst, src, len }, true);
+                copies.push(Memcpy { dst, src, len }, true);
             }
             // SAFETY: the caller's terms, and no destination occurs twice.
             fence = unsafe { self.run(stream, operation, route, copies) }?;

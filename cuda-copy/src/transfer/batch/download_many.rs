@@ -1,13 +1,14 @@
 //! Many slices, end to end into one block of pinned memory.
 
 use bytemuck::Pod;
+use cuda_rt::Memcpy;
 use rustc_hash::FxHashMap;
 
 use super::plan::Copies;
 use crate::buffer::{AllocationId, address_of};
 use crate::queue::Direction;
 use crate::support::{MOST_EXPECTED, invalid, total};
-use crate::transfer::copy::{RawCopy, Route};
+use crate::transfer::copy::Route;
 use crate::{Buffer, Device, Download, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// A longer source is listed in parts, so that a length fits in 32 bits.
@@ -128,7 +129,7 @@ impl Queue {
                     if !is_named {
                         operation.read(sources.homes[home as usize])?;
                     }
-                    copies.push(RawCopy { dst: end, src, len }, is_named);
+                    copies.push(Memcpy { dst: end, src, len }, is_named);
                 }
                 end += len as u64;
             }

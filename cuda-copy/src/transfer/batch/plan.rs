@@ -1,20 +1,19 @@
 //! The plan for a batch of copies: a pure function of the copies and the limits.
 
 use cuda_copy_kernels::Segment;
-
-use crate::transfer::copy::RawCopy;
+use cuda_rt::Memcpy;
 
 /// One warp copies a segment. Shorter ones would spend their time on the table.
 const SHORTEST_CUT: usize = 4096;
 
 /// Copies that share a route, with neighbours merged as they are added.
 #[derive(Default)]
-pub(super) struct Copies(Vec<RawCopy>);
+pub(super) struct Copies(Vec<Memcpy>);
 
 impl Copies {
     /// `may_merge` says that both ends are in the same allocations as those of the copy before.
     #[inline]
-    pub(super) fn push(&mut self, copy: RawCopy, may_merge: bool) {
+    pub(super) fn push(&mut self, copy: Memcpy, may_merge: bool) {
         match self.0.last_mut() {
             _ if copy.len == 0 => {}
             Some(last)
@@ -48,14 +47,14 @@ pub(super) struct Limits {
 }
 
 pub(super) struct Plan {
-    pub(super) for_driver: Vec<RawCopy>,
-    for_kernel: Vec<RawCopy>,
+    pub(super) for_driver: Vec<Memcpy>,
+    for_kernel: Vec<Memcpy>,
     cut: usize,
 }
 
 impl Plan {
     pub(super) fn new(Copies(mut copies): Copies, limits: Limits) -> Self {
-        let small = |copy: &RawCopy| copy.len < limits.kernel_below;
+        let small = |copy: &Memcpy| copy.len < limits.kernel_below;
         let (count, bytes) = copies
             .iter()
             .filter(|copy| small(copy))
@@ -109,7 +108,7 @@ impl Plan {
     /// Fills a table of [`segment_count`](Self::segment_count) entries.
     pub(super) fn write_segments(&self, table: &mut [Segment]) {
         let mut entries = table.iter_mut();
-        for &RawCopy { dst, src, len } in &self.for_kernel {
+        for &Memcpy { dst, src, len } in &self.for_kernel {
             let mut done = 0;
             while done < len
                 && let Some(entry) = entries.next()
@@ -139,7 +138,7 @@ mod tests {
         let mut list = Copies::default();
         copies
             .into_iter()
-            .for_each(|(dst, src, len)| list.push(RawCopy { dst, src, len }, may_merge));
+            .for_each(|(dst, src, len)| list.push(Memcpy { dst, src, len }, may_merge));
         Plan::new(list, LIMITS)
     }
 
@@ -148,7 +147,7 @@ mod tests {
         let blocks = || (0..8192).map(|index| (index * 64, (1 << 30) + index * 64, 64));
         assert_eq!(
             plan(blocks(), true).for_driver,
-            [RawCopy {
+            [Memcpy {
                 dst: 0,
                 src: 1 << 30,
                 len: 8192 * 64

@@ -1,13 +1,13 @@
 //! Batches from ordinary memory, packed into staging.
 
 use bytemuck::Pod;
+use cuda_rt::Memcpy;
 
 use super::overlap::find_overlap;
 use super::plan::Copies;
 use crate::buffer::{address_of, check_recordable};
 use crate::queue::Direction;
 use crate::support::{BUFFER_ALIGNMENT, MOST_EXPECTED, bytes_of, invalid, total};
-use crate::transfer::copy::RawCopy;
 use crate::transfer::host::Crew;
 use crate::transfer::{Flow, SMALLEST_CHUNK};
 use crate::{Buffer, Fence, Queue, Result, SliceMut, Stream};
@@ -191,7 +191,7 @@ impl Queue {
         copies.reserve(packed.len());
         for ((at, bytes), &(offset, _)) in packed.into_iter().zip(&*pieces) {
             copies.push(
-                RawCopy {
+                Memcpy {
                     dst: base.dst + offset as u64,
                     src: base.src + at as u64,
                     len: bytes.len(),

@@ -1,9 +1,8 @@
 //! Filling memory with a value.
 
 use bytemuck::{Pod, pod_read_unaligned};
+use cuda_rt::Memcpy;
 
-use super::RawCopy;
-use crate::fence::enqueue;
 use crate::support::Bytes;
 use crate::{Buffer, Fence, Result, SliceMut, Space, Stream, Submission};
 
@@ -54,7 +53,7 @@ impl Stream {
             }
             let mut done = pattern.len();
             while done < bytes {
-                let copy = RawCopy {
+                let copy = Memcpy {
                     dst: address + done as u64,
                     src: address,
                     len: done.min(bytes - done),
@@ -77,24 +76,12 @@ impl Submission<'_> {
     /// `word` must have 1, 2 or 4 bytes, and the operation must write all of the aligned words set.
     unsafe fn set_run(&self, first: u64, word: &[u8], count: usize) -> Result<()> {
         // SAFETY: the caller's terms.
-        unsafe {
+        self.enqueue(|stream| unsafe {
             match word.len() {
-                1 => enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemsetD8Async(first, word[0], count, self.as_raw())
-                ),
-                2 => enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemsetD16Async(first, pod_read_unaligned(word), count, self.as_raw())
-                ),
-                _ => enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemsetD32Async(first, pod_read_unaligned(word), count, self.as_raw())
-                ),
+                1 => stream.memset_d8_async(first, word[0], count),
+                2 => stream.memset_d16_async(first, pod_read_unaligned(word), count),
+                _ => stream.memset_d32_async(first, pod_read_unaligned(word), count),
             }
-        }
+        })
     }
 }

@@ -3,11 +3,10 @@
 use std::ops::RangeBounds;
 
 use bytemuck::Pod;
-use cuda_sys::driver::{CU_DEVICE_CPU, CUmemLocation, CUmemLocationType};
 
 use super::Route;
 use crate::buffer::resolve;
-use crate::fence::{Mode, StreamCore, enqueue};
+use crate::fence::{Mode, StreamCore};
 use crate::support::{check_lengths, invalid};
 use crate::{Buffer, Fence, Result, Slice, SliceMut, Space, Stream};
 
@@ -130,37 +129,9 @@ impl Stream {
         if bytes == 0 || !self.device().abilities().concurrent_managed_access {
             return Ok(Fence::default());
         }
-        let (location, device) = match to {
-            Space::Device => (
-                self.device().context().location(),
-                self.device().context().device,
-            ),
-            _ => (
-                CUmemLocation {
-                    type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST,
-                    id: 0,
-                },
-                CU_DEVICE_CPU,
-            ),
-        };
-        // SAFETY: the range is managed memory that the operation keeps alive.
-        let prefetch = |on: &StreamCore| unsafe {
-            let (driver, stream) = (on.context().driver(), on.raw());
-            match enqueue!(
-                alone: on,
-                driver,
-                cuMemPrefetchAsync_v2(address, bytes, location, 0, stream)
-            ) {
-                // No code means no such symbol: a driver older than 12.2.
-                Err(error) if error.code().is_none() => {
-                    enqueue!(
-                        alone: on,
-                        driver,
-                        cuMemPrefetchAsync(address, bytes, device, stream)
-                    )
-                }
-                outcome => outcome,
-            }
+        // SAFETY: the range is managed memory that the operation keeps alive, and the call is made alone.
+        let prefetch = |on: &StreamCore| {
+            on.enqueue_alone(|it| unsafe { it.prefetch_async(address, bytes, to == Space::Device) })
         };
         operation.submit_ours(|submission| submission.apart(prefetch))
     }

@@ -10,4 +10,4 @@ mod route;
 pub(crate) use linear::copy_and_wait;
 pub(crate) use pitched::measure_box;
 pub use pitched::{Extent, Pitch};
-pub use route::{RawCopy, Route};
+pub use route::Route;

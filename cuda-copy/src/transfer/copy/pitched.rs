@@ -1,11 +1,11 @@
 //! Two- and three-dimensional copies.
 
 use bytemuck::Pod;
-use cuda_sys::driver::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUmemorytype, CUresult};
+use cuda_rt::{Memcpy, Pitched};
 
-use super::{RawCopy, Route};
-use crate::fence::enqueue;
+use super::Route;
 use crate::support::invalid;
+use crate::sys::driver::CUresult;
 use crate::{Fence, Result, Slice, SliceMut, Stream, Submission};
 
 /// Within pinned memory, the driver takes rows as a list, which costs the host about a microsecond each.
@@ -125,7 +125,7 @@ pub(crate) fn measure_box(
 /// A rectangle to copy, in bytes.
 #[derive(Clone, Copy)]
 struct Plane {
-    first_row: RawCopy,
+    first_row: Memcpy,
     rows: usize,
     dst_pitch: usize,
     src_pitch: usize,
@@ -137,9 +137,9 @@ impl Plane {
         self.rows == 1 || self.dst_pitch == len && self.src_pitch == len
     }
 
-    fn row(self, index: usize) -> RawCopy {
-        let RawCopy { dst, src, len } = self.first_row;
-        RawCopy {
+    fn row(self, index: usize) -> Memcpy {
+        let Memcpy { dst, src, len } = self.first_row;
+        Memcpy {
             dst: dst + (index * self.dst_pitch) as u64,
             src: src + (index * self.src_pitch) as u64,
             len,
@@ -179,7 +179,7 @@ impl Stream {
         }
 
         // One driver call for each plane, so the planes run along the longer of the two axes.
-        let first_row = RawCopy {
+        let first_row = Memcpy {
             len: extent.width * size,
             ..start
         };
@@ -235,7 +235,7 @@ impl Submission<'_> {
     /// is written.
     pub(crate) unsafe fn copy_rows(
         &self,
-        first_row: RawCopy,
+        first_row: Memcpy,
         rows: usize,
         [dst_pitch, src_pitch]: [usize; 2],
     ) -> Result<()> {
@@ -261,7 +261,7 @@ impl Submission<'_> {
     /// As for [`copy`](Self::copy), for each row.
     unsafe fn copy_plane(&self, route: Route, plane: Plane) -> Result<()> {
         let Plane {
-            first_row: RawCopy { dst, src, len },
+            first_row: Memcpy { dst, src, len },
             rows,
             dst_pitch,
             src_pitch,
@@ -280,54 +280,19 @@ impl Submission<'_> {
         {
             return row_by_row();
         }
-        let outcome = if let Some([to, from]) = self.peers(route) {
-            let kind = CUmemorytype::CU_MEMORYTYPE_DEVICE;
-            let copy = CUDA_MEMCPY3D_PEER {
-                dstMemoryType: kind,
-                dstDevice: dst,
-                dstContext: to.0,
-                dstPitch: dst_pitch,
-                dstHeight: rows,
-                srcMemoryType: kind,
-                srcDevice: src,
-                srcContext: from.0,
-                srcPitch: src_pitch,
-                srcHeight: rows,
-                WidthInBytes: len,
-                Height: rows,
-                Depth: 1,
-                ..Default::default()
-            };
-            // SAFETY: the caller's terms; the driver reads the description before it returns.
-            unsafe {
-                enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemcpy3DPeerAsync(&copy, self.as_raw())
-                )
-            }
-        } else {
-            let kind = CUmemorytype::CU_MEMORYTYPE_UNIFIED;
-            let copy = CUDA_MEMCPY2D {
-                dstMemoryType: kind,
-                dstDevice: dst,
-                dstPitch: dst_pitch,
-                srcMemoryType: kind,
-                srcDevice: src,
-                srcPitch: src_pitch,
-                WidthInBytes: len,
-                Height: rows,
-                ..Default::default()
-            };
-            // SAFETY: as above.
-            unsafe {
-                enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemcpy2DAsync_v2(&copy, self.as_raw())
-                )
-            }
+        let end = |address, pitch| Pitched {
+            address,
+            pitch,
+            layer_rows: rows,
         };
+        let (dst, src) = (end(dst, dst_pitch), end(src, src_pitch));
+        // SAFETY: the caller's terms; the contexts live as long as the slices.
+        let outcome = self.enqueue(|stream| unsafe {
+            match self.peers(route) {
+                Some(contexts) => stream.memcpy_3d_peer_async(dst, src, [len, rows, 1], contexts),
+                None => stream.memcpy_2d_async(dst, src, [len, rows]),
+            }
+        });
         match outcome {
             // The manual lets the driver refuse any pitch that it did not choose itself.
             Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => row_by_row(),

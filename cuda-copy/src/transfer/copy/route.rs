@@ -1,36 +1,23 @@
 //! Which driver call moves bytes between two kinds of memory without holding the host.
 
 use bytemuck::Pod;
-use cuda_sys::driver::*;
-use smallvec::SmallVec;
+use cuda_rt::{BatchHints, Memcpy};
 
 use crate::buffer::{Reach, Region};
-use crate::fence::{Handle, Mode, enqueue};
+use crate::fence::Mode;
 use crate::support::{Bytes, invalid};
+use crate::sys::driver::CUcontext;
 use crate::{Device, ErrorKind, Operation, Result, Slice, SliceMut, Space, Submission};
 
-/// Longer batches are split: one driver has crashed near 50,000 entries.
-const LONGEST_BATCH: usize = 8192;
 /// Below this size, an upload can be a microsecond quicker if its source may be read early.
 const SMALL_UPLOAD: usize = 32 << 10;
-
-/// One copy between raw addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RawCopy {
-    /// The first byte written.
-    pub dst: u64,
-    /// The first byte read.
-    pub src: u64,
-    /// The number of bytes.
-    pub len: usize,
-}
 
 /// The kinds of memory at the two ends of a copy, as one stream's device sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     spaces: [Space; 2],
     /// The contexts of the destination and the source, where they are not both the stream's.
-    peers: Option<[Handle<CUcontext>; 2]>,
+    peers: Option<[CUcontext; 2]>,
     addressable: bool,
 }
 
@@ -60,7 +47,7 @@ impl Route {
             let reach = [dst.reach(device)?, src.reach(device)?];
             route.addressable = !reach.contains(&Reach::CopyOnly);
             if !route.spaces.contains(&Space::Pinned) {
-                route.peers = Some(ends.map(|end| Handle(end.device().as_raw())));
+                route.peers = Some(ends.map(|end| end.device().as_raw()));
             } else if !route.addressable {
                 let far = if dst.space() == Space::Pinned {
                     src
@@ -109,7 +96,7 @@ impl<'a> Operation<'a> {
         &mut self,
         dst: impl Into<SliceMut<'a, T>>,
         src: impl Into<Slice<'a, T>>,
-    ) -> Result<(Route, RawCopy)> {
+    ) -> Result<(Route, Memcpy)> {
         let (dst, src) = (dst.into().into_slice(), src.into());
         let route = Route::between(dst, src, self.stream().device())?;
         let (dst, src) = (dst.region(), src.region());
@@ -117,7 +104,7 @@ impl<'a> Operation<'a> {
         self.track(src, Mode::Read);
         Ok((
             route,
-            RawCopy {
+            Memcpy {
                 dst: dst.address,
                 src: src.address,
                 len: dst.bytes.min(src.bytes),
@@ -129,7 +116,7 @@ impl<'a> Operation<'a> {
     pub fn transfer_within<T: Pod>(
         &mut self,
         slice: impl Into<SliceMut<'a, T>>,
-    ) -> Result<(Route, RawCopy)> {
+    ) -> Result<(Route, Memcpy)> {
         let slice = slice.into().into_slice();
         self.transfer(SliceMut::new(slice), slice)
     }
@@ -138,7 +125,7 @@ impl<'a> Operation<'a> {
 impl Submission<'_> {
     /// The contexts to give a copy between devices. A graph has only memory that its device can
     /// address, and copies that by the plain calls.
-    pub(super) fn peers(&self, route: Route) -> Option<[Handle<CUcontext>; 2]> {
+    pub(super) fn peers(&self, route: Route) -> Option<[CUcontext; 2]> {
         route.peers.filter(|_| !self.stream.core().records)
     }
 
@@ -154,7 +141,7 @@ impl Submission<'_> {
     /// gives for them. No destination may overlap a source or another destination, and
     /// no source in pinned memory that goes to the device may be written earlier in the same operation.
     #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync")]
-    pub unsafe fn copy(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
+    pub unsafe fn copy(&self, route: Route, copies: &[Memcpy]) -> Result<()> {
         // Driver 580's batch call can upload the last 128 bytes of a memset before they are written,
         // though both are on one stream. The plain call keeps order, so it takes unsettled sources.
         let batch_call = (self.pinned_is_settled || !route.is_upload())
@@ -163,29 +150,27 @@ impl Submission<'_> {
             && !self.stream.core().records
             && route.peers.is_none()
             && !(route.is_local() && copies.len() == 1);
-        let mut rest = copies;
+        let mut by_batch_call = batch_call && !copies.is_empty();
         // SAFETY: the caller's terms.
         let mut enqueue = || unsafe {
-            while batch_call && !rest.is_empty() {
-                let (part, later) = rest.split_at(rest.len().min(LONGEST_BATCH));
-                match self.copy_by_batch_call(route, part) {
-                    Ok(()) => rest = later,
+            if by_batch_call {
+                match self.copy_by_batch_call(route, copies) {
                     Err(error) if error.kind() == ErrorKind::Unsupported => {
                         self.stream.device().allow_batch_copy(false);
-                        break;
+                        by_batch_call = false;
                     }
-                    Err(error) => return Err(error),
+                    outcome => return outcome,
                 }
             }
-            let mut filled = rest.iter().filter(|copy| copy.len > 0);
-            if route.is_on_host() && !rest.is_empty() {
+            let mut filled = copies.iter().filter(|copy| copy.len > 0);
+            if route.is_on_host() && !copies.is_empty() {
                 self.copy_by_host_function(Vec::from_iter(filled.copied()).into_iter())
             } else {
                 filled.try_for_each(|copy| self.copy_one(route, copy))
             }
         };
         let outcome = enqueue();
-        crate::support::event!(TRACE, to = %route.spaces[0], from = %route.spaces[1], by_batch_call = copies.len() - rest.len(), one_by_one = rest.len(), "route of the driver's copies");
+        crate::support::event!(TRACE, to = %route.spaces[0], from = %route.spaces[1], copies = copies.len(), by_batch_call, "route of the driver's copies");
         outcome.map_err(|error| {
             let ([dst, src], bytes) = (
                 route.spaces,
@@ -203,121 +188,28 @@ impl Submission<'_> {
     /// # Safety
     ///
     /// As for [`copy`](Self::copy).
-    unsafe fn copy_one(&self, route: Route, &RawCopy { dst, src, len }: &RawCopy) -> Result<()> {
+    unsafe fn copy_one(&self, route: Route, &Memcpy { dst, src, len }: &Memcpy) -> Result<()> {
         // SAFETY: the caller's terms; the contexts live as long as the slices.
-        unsafe {
+        self.enqueue(|stream| unsafe {
             match self.peers(route) {
-                Some([to, from]) => enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemcpyPeerAsync(dst, to.0, src, from.0, len, self.as_raw())
-                ),
-                None => enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemcpyAsync(dst, src, len, self.as_raw())
-                ),
+                Some(contexts) => stream.memcpy_peer_async(dst, src, len, contexts),
+                None => stream.memcpy_async(dst, src, len),
             }
-        }
+        })
     }
 
     /// # Safety
     ///
-    /// As for [`copy`](Self::copy).
-    unsafe fn copy_by_batch_call(&self, route: Route, copies: &[RawCopy]) -> Result<()> {
-        if let &[
-            RawCopy {
-                dst,
-                src,
-                len: len @ 1..,
-            },
-        ] = copies
-        {
-            // SAFETY: the caller's terms.
-            return unsafe { self.batch_call(route, &mut [dst], &mut [src], &mut [len]) };
-        }
-        let (mut dsts, mut srcs, mut sizes) = (
-            SmallVec::<[u64; 8]>::new(),
-            SmallVec::<[u64; 8]>::new(),
-            SmallVec::<[usize; 8]>::new(),
-        );
-        for copy in copies.iter().filter(|copy| copy.len > 0) {
-            dsts.push(copy.dst);
-            srcs.push(copy.src);
-            sizes.push(copy.len);
-        }
-        if sizes.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: the caller's terms.
-        unsafe { self.batch_call(route, &mut dsts, &mut srcs, &mut sizes) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`copy`](Self::copy), with lists of one length.
+    /// As for [`copy`](Self::copy). If they are uploads, their sources must be settled.
     #[inline]
-    unsafe fn batch_call(
-        &self,
-        route: Route,
-        dsts: &mut [u64],
-        srcs: &mut [u64],
-        sizes: &mut [usize],
-    ) -> Result<()> {
-        let (device, count) = (self.stream.device(), sizes.len());
-        let [dst_hint, src_hint] = route.spaces.map(|space| match space {
-            Space::Managed => device.context().location(),
-            Space::Device | Space::Pinned => CUmemLocation::default(),
-        });
-        // Only a settled source may be read out of stream order, and no other upload comes here.
-        let may_read_early =
-            route.is_upload() && matches!(sizes[..], [size] if size < SMALL_UPLOAD);
-        let mut attributes = CUmemcpyAttributes {
-            srcAccessOrder: if may_read_early {
-                CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY
-            } else {
-                CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-            },
-            srcLocHint: src_hint,
-            dstLocHint: dst_hint,
-            flags: 0,
+    unsafe fn copy_by_batch_call(&self, route: Route, copies: &[Memcpy]) -> Result<()> {
+        let hints = BatchHints {
+            may_read_early: route.is_upload()
+                && matches!(copies, [only] if only.len < SMALL_UPLOAD),
+            dst_is_managed: route.spaces[0] == Space::Managed,
+            src_is_managed: route.spaces[1] == Space::Managed,
         };
-        let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());
-        let (mut first, mut failed, stream) = (0, 0, self.as_raw());
-        // SAFETY: the caller's terms. The arrays have `count` entries, and one attribute covers all.
-        unsafe {
-            if device.abilities().batch_copy_v2 {
-                enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemcpyBatchAsync_v2(
-                        dsts,
-                        srcs,
-                        sizes,
-                        count,
-                        &mut attributes,
-                        &mut first,
-                        1,
-                        stream
-                    )
-                )
-            } else {
-                enqueue!(
-                    self.stream.core(),
-                    self.driver,
-                    cuMemcpyBatchAsync(
-                        dsts,
-                        srcs,
-                        sizes,
-                        count,
-                        &mut attributes,
-                        &mut first,
-                        1,
-                        &mut failed,
-                        stream
-                    )
-                )
-            }
-        }
+        // SAFETY: the caller's terms.
+        self.enqueue(|stream| unsafe { stream.memcpy_batch_async(copies, hints) })
     }
 }

@@ -60,7 +60,7 @@ fn routes_and_growth_are_told(env: &Env) -> Result<()> {
     let mut c = emits(&["a pool grows", "space=pinned"], || {
         Buffer::<f32>::new(queue.stream(), Space::Pinned, 1024)
     });
-    emits(&["driver's copies", "by_batch_call=1"], || {
+    emits(&["driver's copies", "by_batch_call=true"], || {
         queue.copy(&mut c, &a)
     });
     emits(&["batch of copies", "by_kernel=8", "by_driver=0"], || {

@@ -4,14 +4,11 @@ mod table;
 
 use std::sync::OnceLock;
 
-use cuda_rt::ExitGuard;
-use cuda_sys::cublas::{cublasComputeType_t as Compute, libraryPropertyType as Property};
-use cuda_sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
-use cuda_sys::driver::CUdevice_attribute;
-
 use self::table::{Card, PUBLISHED, Published, Version};
-use super::product::{Product, Scalar};
-use crate::support::call;
+use super::product::Product;
+use crate::sys::cublas::cublasComputeType_t as Compute;
+use crate::sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
+use crate::sys::driver::CUdevice_attribute;
 use crate::{Device, Result};
 
 /// What an index of 32 bits reaches.
@@ -72,7 +69,7 @@ impl Faults {
         }
         let (major, minor) = device.abilities().compute_capability;
         let mut faults = Self {
-            version: version(device)?,
+            version: cuda_rt::cublas::version(device.platform().libraries())?,
             card: Card {
                 major,
                 minor,
@@ -147,12 +144,12 @@ impl Fault {
                 epilogue > Epilogue::CUBLASLT_EPILOGUE_DEFAULT.0
                     && (0..3).any(|it| product.extent(it) >= 1 << 30)
             }
-            Self::LongVector => is_vector && m.max(n) > 3_145_680 && !product.beta.is_zero(),
+            Self::LongVector => is_vector && m.max(n) > 3_145_680 && product.beta != 0.0,
             Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
             Self::EmptySum => k == 0,
             Self::GeluInPlace => {
                 let has_gelu = epilogue & Epilogue::CUBLASLT_EPILOGUE_GELU.0 != 0;
-                size == 1 && has_gelu && product.beta == Scalar::one(product.scalar)
+                size == 1 && has_gelu && product.beta == 1.0
             }
             Self::SharedInput => {
                 let is_shared = |it: usize| {
@@ -175,23 +172,6 @@ pub(super) fn has_far_steps(product: &Product, operand: usize) -> bool {
     product.sizes.leading[operand] >= FAR_STEP as i32 && product.extent(operand) > REACH
 }
 
-/// The version of the device's cuBLAS.
-pub(super) fn version(device: &Device) -> Result<Version> {
-    let cublas = device.context().libraries().cublas()?;
-    let _inside = ExitGuard::enter()?;
-    let ask = |which| {
-        let mut value = 0;
-        // SAFETY: the call only writes the integer, and needs no handle.
-        unsafe { call!(cublas, cublasGetProperty(which, &mut value)) }
-            .map(|()| value.unsigned_abs())
-    };
-    Ok([
-        ask(Property::MAJOR_VERSION)?,
-        ask(Property::MINOR_VERSION)?,
-        ask(Property::PATCH_LEVEL)?,
-    ])
-}
-
 /// The daemon can limit a client's share unseen, so any client counts. A driver before CUDA 12.3 does
 /// not say, and there only the client's own setting shows.
 fn is_under_mps(device: &Device) -> Result<bool> {
@@ -199,5 +179,5 @@ fn is_under_mps(device: &Device) -> Result<bool> {
         return Ok(std::env::var_os("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some());
     }
     let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
-    Ok(device.context().attribute(attribute)? != 0)
+    Ok(device.context().device().attribute(attribute)? != 0)
 }

@@ -1,13 +1,13 @@
 //! The checks of a fused product.
 
 use bytemuck::{Pod, bytes_of};
-use cuda_sys::cublas_lt::{cublasLtEpilogue_t as Epilogue, cudaDataType as Type};
 
 use super::{Activation, Fusion};
 use crate::buffer::{Layout, Lines};
 use crate::gemm::cublas::FusedOutput;
 use crate::gemm::cublas::shape::{Even, Sizes, check_shapes, too_large};
 use crate::support::invalid;
+use crate::sys::cublas_lt::{cublasLtEpilogue_t as Epilogue, cudaDataType as Type};
 use crate::{Error, ErrorKind, Result};
 
 const NAMES: [&str; 3] = ["A", "B", "C"];

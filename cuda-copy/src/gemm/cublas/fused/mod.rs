@@ -8,11 +8,12 @@ use self::check::Request;
 use super::caller::Caller;
 use super::faults::{Fault, Faults};
 use super::loan::Loan;
-use super::product::{Cut, Fused, Operand, Product, Scalar, compute_type};
+use super::product::{Cut, Fused, Operand, Product, compute_type};
 use super::scratch::{Moves, Scratch};
 use super::shape::Even;
 use super::{Blas, FusedOutput};
 use crate::fence::Mode;
+use crate::sys::cublas::cudaDataType as Type;
 use crate::{ErrorKind, Fence, MatMut, Matrices, MatricesMut, Result, Slice};
 
 /// A function of each element of a [fused product](Blas::gemm_fused).
@@ -162,10 +163,10 @@ impl Blas {
             count: batch.count,
             is_listed: false,
             may_group: false,
-            scalar: O::TYPES[3],
+
             compute: compute_type(O::TYPES[0], self.0.options().tf32),
-            alpha: Scalar::new(alpha),
-            beta: Scalar::new(beta),
+            alpha: widen(alpha, O::TYPES[3]),
+            beta: widen(beta, O::TYPES[3]),
             fusion: Some(Fused {
                 epilogue,
                 bias: O::TYPES[4],
@@ -174,7 +175,7 @@ impl Blas {
             }),
         };
 
-        self.stream().core().context().libraries().cublas_lt()?;
+        self.0.device().platform().libraries().cublas_lt()?;
         let faults = Faults::of(self.stream().device())?;
         scratch = Scratch::new(self.stream(), faults);
         scratch.protect(&mut product)?;
@@ -184,6 +185,15 @@ impl Blas {
         Loan::multiply(self.stream(), operation, faults, |caller| unsafe {
             caller.fuse(&product, moves)
         })
+    }
+}
+
+/// An alpha or a beta, whose type is `of`.
+fn widen<S: Pod>(scalar: S, of: Type) -> f64 {
+    match of {
+        Type::CUDA_R_64F => bytemuck::cast(scalar),
+        Type::CUDA_R_32F => bytemuck::cast::<S, f32>(scalar).into(),
+        _ => bytemuck::cast::<S, i32>(scalar).into(),
     }
 }
 

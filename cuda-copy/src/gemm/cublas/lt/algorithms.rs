@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use cuda_sys::cublas_lt::cublasLtMatmulAlgo_t as Algorithm;
+use cuda_rt::cublas::Algorithm;
 
 use super::Problem;
 use crate::Result;

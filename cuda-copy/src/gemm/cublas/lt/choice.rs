@@ -1,21 +1,16 @@
 //! Choosing the best of cuBLASLt's algorithms that gives the right result.
 
-use std::ptr::{self, null_mut};
-
 use bytemuck::Pod;
-use cuda_sys::cublas_lt::{
-    cublasLtClusterShape_t as Cluster, cublasLtMatmulAlgo_t as Algorithm,
-    cublasLtMatmulAlgoConfigAttributes_t as Config, cublasLtMatmulHeuristicResult_t as Candidate,
-    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatmulStages_t as Stages,
-    cublasLtReductionScheme_t as Reduction, cublasStatus_t as Status,
-};
+use cuda_rt::cublas::{Algorithm, Matmul, Preference};
 
 use super::Problem;
-use super::descriptors::{Descriptors, set};
 use crate::gemm::cublas::caller::Caller;
 use crate::gemm::cublas::faults::Fault;
 use crate::gemm::cublas::product::Product;
-use crate::support::{call, quietly};
+use crate::sys::cublas_lt::{
+    cublasLtClusterShape_t as Cluster, cublasLtMatmulAlgoConfigAttributes_t as Config,
+    cublasLtMatmulStages_t as Stages, cublasStatus_t as Status,
+};
 use crate::{Error, ErrorKind, Result};
 
 const NONE: &str = "cuBLASLt has no kernel for these types, sizes and alignments: pad each line to a multiple of 16 bytes, or multiply without fusing";
@@ -23,11 +18,11 @@ const ONLY_FAULTY: &str = "each of cuBLASLt's kernels for this product has a kno
 
 /// How many candidates to ask for, and the most alignment to admit to, until one will do. Algorithm 66
 /// needs 16 bytes, so the last question leaves it out.
-const QUESTIONS: [(usize, u32); 3] = [(1, u32::MAX), (32, u32::MAX), (32, 8)];
+const QUESTIONS: [(u8, u32); 3] = [(1, u32::MAX), (32, u32::MAX), (32, 8)];
 
 pub(super) struct Chooser<'a> {
     pub(super) caller: &'a Caller<'a>,
-    pub(super) descriptors: Descriptors<'a>,
+    pub(super) matmul: Matmul<'a>,
     pub(super) piece: &'a Product,
     pub(super) problem: &'a Problem,
 }
@@ -52,7 +47,7 @@ impl Chooser<'_> {
                 outcome => outcome?,
             };
             for candidate in candidates {
-                if let Some(sound) = self.vet(candidate.algo)? {
+                if let Some(sound) = self.vet(candidate)? {
                     return Ok(sound);
                 }
             }
@@ -61,65 +56,12 @@ impl Chooser<'_> {
     }
 
     /// The best algorithms, best first.
-    fn ask(&self, wanted: usize, most_alignment: u32) -> Result<Vec<Candidate>> {
-        let Descriptors {
-            lt,
-            product,
-            layouts: [a, b, c],
-        } = self.descriptors;
-        let (mut candidates, mut found) = (vec![Candidate::default(); wanted], 0);
-        let [of_a, of_b, of_c, of_result] =
-            self.problem.alignments.map(|it| it.min(most_alignment));
-        let words = [
-            // The other schemes round partial sums to C's type.
-            (
-                Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                Reduction::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE.0,
-            ),
-            (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, of_a),
-            (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, of_b),
-            (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, of_c),
-            (
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
-                of_result,
-            ),
-        ];
-        let (room, bytes) = (
-            Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-            self.problem.workspace as u64,
-        );
-        let (handle, mut preference) = (self.caller.handle.cast(), null_mut());
-        // SAFETY: each value has the type that the header gives for its attribute, and there is room for
-        // `wanted` results. The caller's handle serves as one of cuBLASLt, and its context is current. The
-        // preference is not used after it is destroyed.
-        unsafe {
-            call!(lt, cublasLtMatmulPreferenceCreate(&mut preference))?;
-            let mut ask = || {
-                for (attribute, value) in words {
-                    set!(
-                        lt,
-                        cublasLtMatmulPreferenceSetAttribute(preference, attribute, value)
-                    )?;
-                }
-                set!(
-                    lt,
-                    cublasLtMatmulPreferenceSetAttribute(preference, room, bytes)
-                )?;
-                let (wanted, results) = (wanted as i32, candidates.as_mut_ptr());
-                call!(
-                    lt,
-                    cublasLtMatmulAlgoGetHeuristic(
-                        handle, product, a, b, c, c, preference, wanted, results, &mut found
-                    )
-                )
-            };
-            let outcome = ask();
-            quietly(|| call!(lt, cublasLtMatmulPreferenceDestroy(preference)));
-            outcome?;
-        }
-        candidates.truncate(found.max(0) as usize);
-        candidates.retain(|it| it.state == Status::CUBLAS_STATUS_SUCCESS);
-        Ok(candidates)
+    fn ask(&self, wanted: u8, most_alignment: u32) -> Result<Vec<Algorithm>> {
+        let preference = Preference {
+            workspace: self.problem.workspace,
+            alignments: self.problem.alignments.map(|it| it.min(most_alignment)),
+        };
+        self.matmul.heuristic(&preference, wanted)
     }
 
     /// `algorithm`, mended if need be, unless it would still meet a fault.
@@ -129,7 +71,10 @@ impl Chooser<'_> {
             return Ok(Some(algorithm));
         }
         let unless = |faults: &[Fault]| (!threaten(faults)).then_some(algorithm);
-        match self.setting::<i32>(&algorithm, Config::CUBLASLT_ALGO_CONFIG_ID)? {
+        match self
+            .matmul
+            .setting::<i32>(&algorithm, Config::CUBLASLT_ALGO_CONFIG_ID)?
+        {
             11 => return Ok(unless(&Fault::OF_ALGORITHM_11)),
             35 => return Ok(unless(&[Fault::FarStep])),
             66 => {}
@@ -153,7 +98,7 @@ impl Chooser<'_> {
             Cluster::CUBLASLT_CLUSTER_SHAPE_1x1x1,
         ]
         .map(|it| it.0 as u16);
-        match small.contains(&self.setting(&algorithm, attribute)?) {
+        match small.contains(&self.matmul.setting(&algorithm, attribute)?) {
             true => Ok(Some(algorithm)),
             false => self.mend(algorithm, attribute, small),
         }
@@ -167,7 +112,7 @@ impl Chooser<'_> {
             Config::CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
         );
         let (parts, stage) = (
-            self.setting::<i32>(&algorithm, attribute)?,
+            self.matmul.setting::<i32>(&algorithm, attribute)?,
             self.stage(&algorithm)?,
         );
         let is_whole = |&parts: &i32| parts <= 1 || k % parts == 0 || k / parts % stage != 0;
@@ -186,15 +131,8 @@ impl Chooser<'_> {
         which: Config,
         values: impl IntoIterator<Item = T>,
     ) -> Result<Option<Algorithm>> {
-        let lt = self.descriptors.lt;
         for value in values {
-            // SAFETY: the algorithm is a live local, and the call reads no more than the value's bytes.
-            unsafe {
-                set!(
-                    lt,
-                    cublasLtMatmulAlgoConfigSetAttribute(&mut algorithm, which, value)
-                )
-            }?;
+            self.matmul.change(&mut algorithm, which, value)?;
             if self.accepts(&algorithm)? {
                 return Ok(Some(algorithm));
             }
@@ -205,7 +143,10 @@ impl Chooser<'_> {
     /// The terms that `algorithm` takes at a time, or a number that divides that.
     fn stage(&self, algorithm: &Algorithm) -> Result<i32> {
         Ok(
-            match Stages(self.setting(algorithm, Config::CUBLASLT_ALGO_CONFIG_STAGES_ID)?) {
+            match Stages(
+                self.matmul
+                    .setting(algorithm, Config::CUBLASLT_ALGO_CONFIG_STAGES_ID)?,
+            ) {
                 Stages::CUBLASLT_MATMUL_STAGES_32xAUTO => 32,
                 Stages::CUBLASLT_MATMUL_STAGES_64xAUTO => 64,
                 Stages::CUBLASLT_MATMUL_STAGES_128xAUTO
@@ -217,35 +158,10 @@ impl Chooser<'_> {
 
     /// Whether cuBLASLt can run `algorithm` in the workspace that there is.
     fn accepts(&self, algorithm: &Algorithm) -> Result<bool> {
-        let Descriptors {
-            lt,
-            product,
-            layouts: [a, b, c],
-        } = self.descriptors;
-        let (handle, mut needs) = (self.caller.handle.cast(), Candidate::default());
-        // SAFETY: as in `ask`, and the call writes only `needs`.
-        match unsafe {
-            call!(
-                lt,
-                cublasLtMatmulAlgoCheck(handle, product, a, b, c, c, algorithm, &mut needs)
-            )
-        } {
-            Ok(()) => Ok(needs.workspaceSize <= self.problem.workspace),
+        match self.matmul.workspace_for(algorithm) {
+            Ok(bytes) => Ok(bytes <= self.problem.workspace),
             Err(error) if is_refusal(&error) => Ok(false),
             Err(error) => Err(error),
         }
-    }
-
-    fn setting<T: Pod>(&self, algorithm: &Algorithm, which: Config) -> Result<T> {
-        let (lt, mut value, mut written) = (self.descriptors.lt, T::zeroed(), 0);
-        let (room, bytes) = (ptr::from_mut(&mut value).cast(), size_of::<T>());
-        // SAFETY: the call writes at most `bytes`, and any bytes are a `T`.
-        unsafe {
-            call!(
-                lt,
-                cublasLtMatmulAlgoConfigGetAttribute(algorithm, which, room, bytes, &mut written)
-            )
-        }?;
-        Ok(value)
     }
 }

@@ -2,23 +2,18 @@
 
 mod algorithms;
 mod choice;
-mod descriptors;
 
-use std::ptr::without_provenance_mut;
-
-use cuda_sys::cublas_lt::{
-    cublasComputeType_t, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t as Algorithm,
-    cudaDataType as Type,
-};
+use cuda_rt::cublas::{self, Algorithm, Batch, Matmul, table_alignment};
 
 use self::algorithms::Algorithms;
 use self::choice::Chooser;
-use self::descriptors::Descriptors;
 use super::caller::Caller;
 use super::product::Product;
-use super::shape::{Sizes, table_alignment};
+use super::shape::Sizes;
 use crate::Result;
-use crate::fence::enqueue;
+use crate::sys::cublas_lt::{
+    cublasComputeType_t, cublasLtEpilogue_t as Epilogue, cudaDataType as Type,
+};
 
 /// cuBLASLt makes no use of a greater alignment.
 const BEST_ALIGNMENT: u64 = 256;
@@ -80,7 +75,7 @@ impl Caller<'_> {
             .get_or_choose(&problem, || {
                 let chooser = Chooser {
                     caller: self,
-                    descriptors: Descriptors::new(self.libraries().cublas_lt()?, piece)?,
+                    matmul: self.describe(piece)?,
                     piece,
                     problem: &problem,
                 };
@@ -93,36 +88,34 @@ impl Caller<'_> {
     /// As for [`multiply`](Self::multiply), for one of a product's pieces. The operation must name its
     /// vectors too, and `algorithm` must be [the piece's](Self::algorithm).
     pub(super) unsafe fn matmul(&self, piece: &Product, algorithm: &Algorithm) -> Result<()> {
-        let (lt, [a, b, result]) = (self.libraries().cublas_lt()?, piece.pointers());
-        let descriptors = Descriptors::new(lt, piece)?;
+        let (matmul, [a, b, result]) = (self.describe(piece)?, piece.addresses());
         let (bytes, workspace) = self.workspace.unwrap_or_default();
-        let addend = result.wrapping_byte_add(piece.fusion.map_or(0, |it| it.to_addend) as usize);
-        let [of_a, of_b, of_c] = descriptors.layouts;
-        // SAFETY: the caller's terms, and a cuBLAS handle serves as one of cuBLASLt. The scalars are read
-        // before the call returns.
-        self.retrying(piece, || unsafe {
-            enqueue!(
-                self.submission.stream.core(),
-                lt,
-                cublasLtMatmul(
-                    self.handle.cast(),
-                    descriptors.product,
-                    piece.alpha.as_ptr(),
-                    a,
-                    of_a,
-                    b,
-                    of_b,
-                    piece.beta.as_ptr(),
-                    addend,
-                    of_c,
-                    result,
-                    of_c,
-                    algorithm,
-                    without_provenance_mut(workspace as usize),
-                    bytes,
-                    self.submission.as_raw(),
-                )
+        let addend = result.wrapping_add(piece.fusion.map_or(0, |it| it.to_addend));
+        // SAFETY: the caller's terms, and the operation names the workspace.
+        let call = |stream: &_| unsafe {
+            matmul.enqueue(
+                stream,
+                algorithm,
+                [a, b, addend, result],
+                (workspace, bytes),
             )
-        })
+        };
+        self.retrying(piece, || self.submission.enqueue(call))
+    }
+
+    fn describe(&self, piece: &Product) -> Result<Matmul<'_>> {
+        let batch = match piece.is_listed {
+            true => Batch::Tables(piece.count),
+            false => Batch::Strided(piece.count, piece.strides()),
+        };
+        let epilogue = piece.fusion.map_or(cublas::Epilogue::NONE, |it| {
+            let [bias, scale_a, scale_b] = it.vectors.map(|(address, _)| address);
+            cublas::Epilogue {
+                kind: it.epilogue,
+                bias: (bias != 0).then_some((bias, it.bias)),
+                scales: (scale_a != 0).then_some([scale_a, scale_b]),
+            }
+        });
+        Matmul::new(self.handle, &piece.gemm(), batch, &epilogue)
     }
 }

@@ -1,11 +1,12 @@
-//! Opening `cuda-rt` on a simulated machine.
+//! Opening `cuda-copy` or `cuda-rt` on a simulated machine.
 
 use cuda_copy::{Device, Platform, Result, Stream};
+use cuda_rt::{CuContext, CuDevice};
 
 use crate::{Hold, Sim};
 
 impl Sim {
-    /// The machine as a `cuda-rt` platform. Every call gives the same one.
+    /// The machine as a `cuda-copy` platform. Every call gives the same one.
     pub fn platform(&self) -> Platform {
         self.0
             .platform
@@ -18,6 +19,12 @@ impl Sim {
     /// Fails if the profile has no such GPU, or on an injected failure.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
         self.platform().device(ordinal)
+    }
+
+    /// As [`device`](Self::device), for a program that uses `cuda-rt` alone. Hold its streams with
+    /// [`hold_raw`](Self::hold_raw).
+    pub fn context(&self, ordinal: usize) -> Result<CuContext> {
+        CuContext::retain(&CuDevice::get(&self.libraries(), ordinal)?)
     }
 
     /// Holds a stream: what is queued on it from now on does not run until the [`Hold`] is dropped.

@@ -1,0 +1,421 @@
+//! cuBLASLt's GEMM, which has epilogues and lets its caller see and change the algorithm.
+
+use std::fmt;
+use std::ptr::{self, null_mut};
+
+use bytemuck::{Pod, bytes_of};
+use cuda_sys::cublas_lt::{
+    cublasLtMatmulAlgoConfigAttributes_t as Setting, cublasLtMatmulDescAttributes_t as OfProduct,
+    cublasLtMatmulPreferenceAttributes_t as OfPreference,
+    cublasLtMatrixLayoutAttribute_t as OfMatrix, *,
+};
+
+use super::gemm::{Arguments, batch_count, pointers};
+use super::{CublasHandle, ExitGuard, Gemm};
+use crate::error::{call, quietly};
+use crate::{CuStream, Result};
+
+/// How the matrices of a [`Matmul`] are found.
+#[derive(Clone, Copy, Debug)]
+pub enum Batch {
+    /// So many of each, the given numbers of elements apart.
+    Strided(usize, [i64; 3]),
+    /// So many of each, through pointer tables. cuBLASLt takes those from version 12.9.
+    Tables(usize),
+}
+
+/// What a [`Matmul`] does besides multiplying.
+#[derive(Clone, Copy, Debug)]
+pub struct Epilogue {
+    /// The activation, and whether there is a bias.
+    pub kind: cublasLtEpilogue_t,
+    /// The address and the type of the bias.
+    pub bias: Option<(u64, cudaDataType)>,
+    /// The addresses of an `f32` factor for A and one for B.
+    pub scales: Option<[u64; 2]>,
+}
+
+impl Epilogue {
+    /// Nothing but the product.
+    pub const NONE: Self = Self {
+        kind: cublasLtEpilogue_t::CUBLASLT_EPILOGUE_DEFAULT,
+        bias: None,
+        scales: None,
+    };
+}
+
+/// What an algorithm may count on.
+#[derive(Clone, Copy, Debug)]
+pub struct Preference {
+    /// The bytes of workspace.
+    pub workspace: usize,
+    /// The alignment of every matrix of A, B, C and the result.
+    pub alignments: [u32; 4],
+}
+
+/// One of cuBLASLt's kernels with its settings, which may be kept for GEMMs of the same description.
+#[derive(Clone, Copy)]
+#[doc(alias = "cublasLtMatmulAlgo_t")]
+pub struct Algorithm(cublasLtMatmulAlgo_t);
+
+impl fmt::Debug for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Algorithm").finish_non_exhaustive()
+    }
+}
+
+/// cuBLASLt's descriptors of a batch of GEMMs. They are the host's alone, so enqueued work does not need them.
+/// It holds an [`ExitGuard`], and is meant to be dropped soon. Its methods block as the handle's do.
+#[doc(alias = "cublasLtMatmulDesc_t", alias = "cublasLtMatrixLayout_t")]
+pub struct Matmul<'a> {
+    handle: &'a CublasHandle,
+    lt: &'a CublasLt,
+    arguments: Arguments,
+    /// Each of these is null until it is made.
+    product: cublasLtMatmulDesc_t,
+    layouts: [cublasLtMatrixLayout_t; 3],
+    _guard: ExitGuard,
+}
+
+impl<'a> Matmul<'a> {
+    /// Describes a batch. Fails as [`CublasHandle::gemm`] does for its sizes, or if cuBLASLt cannot be loaded.
+    pub fn new(
+        handle: &'a CublasHandle,
+        gemm: &Gemm,
+        batch: Batch,
+        epilogue: &Epilogue,
+    ) -> Result<Self> {
+        let mut this = Self {
+            handle,
+            lt: handle.context().device().libraries().cublas_lt()?,
+            arguments: gemm.check()?,
+            product: null_mut(),
+            layouts: [null_mut(); 3],
+            _guard: ExitGuard::new()?,
+        };
+        this.describe_product(gemm, epilogue)?;
+        (0..3).try_for_each(|operand| this.describe_operand(gemm, batch, operand))?;
+        Ok(this)
+    }
+
+    /// Only what differs from the defaults is set, since each attribute costs a call.
+    fn describe_product(&mut self, gemm: &Gemm, epilogue: &Epilogue) -> Result<()> {
+        let (lt, [op_a, op_b], output) = (self.lt, self.arguments.operations, gemm.types[2]);
+        let ((bias, of_bias), [scale_a, scale_b]) = (
+            epilogue.bias.unwrap_or((0, output)),
+            epilogue.scales.unwrap_or_default(),
+        );
+        let words = [
+            (
+                OfProduct::CUBLASLT_MATMUL_DESC_TRANSA,
+                op_a.0,
+                gemm.transposed[0],
+            ),
+            (
+                OfProduct::CUBLASLT_MATMUL_DESC_TRANSB,
+                op_b.0,
+                gemm.transposed[1],
+            ),
+            (
+                OfProduct::CUBLASLT_MATMUL_DESC_EPILOGUE,
+                epilogue.kind.0,
+                epilogue.kind != Epilogue::NONE.kind,
+            ),
+            (
+                OfProduct::CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE,
+                of_bias.0,
+                of_bias != output,
+            ),
+        ];
+        let addresses = [
+            (OfProduct::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias),
+            (OfProduct::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scale_a),
+            (OfProduct::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scale_b),
+        ];
+        let scalar = self.arguments.scalar;
+        // SAFETY: the pointer is to a live field.
+        unsafe {
+            call!(
+                lt,
+                cublasLtMatmulDescCreate(&mut self.product, gemm.compute, scalar)
+            )
+        }?;
+        // SAFETY: the descriptor was just made, and each value has the type that the header gives for its
+        // attribute. No address of the device is followed.
+        let set = |which, bytes: &[u8]| unsafe {
+            call!(
+                lt,
+                cublasLtMatmulDescSetAttribute(
+                    self.product,
+                    which,
+                    bytes.as_ptr().cast(),
+                    bytes.len()
+                )
+            )
+        };
+        for (which, word, _) in words.into_iter().filter(|&(.., is_needed)| is_needed) {
+            set(which, bytes_of(&word))?;
+        }
+        for (which, address) in addresses.into_iter().filter(|&(_, address)| address != 0) {
+            set(which, bytes_of(&address))?;
+        }
+        Ok(())
+    }
+
+    fn describe_operand(&mut self, gemm: &Gemm, batch: Batch, index: usize) -> Result<()> {
+        let (lt, layout, leading) = (
+            self.lt,
+            &mut self.layouts[index],
+            gemm.leading[index].into(),
+        );
+        let ([rows, cols], element) = (gemm.stored()[index].map(u64::from), gemm.types[index]);
+        let (Batch::Strided(count, _) | Batch::Tables(count)) = batch;
+        let count = batch_count(count)?;
+        // SAFETY: the pointer is to a live field.
+        unsafe {
+            call!(
+                lt,
+                cublasLtMatrixLayoutCreate(layout, element, rows, cols, leading)
+            )
+        }?;
+        // SAFETY: as in `describe_product`.
+        let set = |which, bytes: &[u8]| unsafe {
+            call!(
+                lt,
+                cublasLtMatrixLayoutSetAttribute(
+                    *layout,
+                    which,
+                    bytes.as_ptr().cast(),
+                    bytes.len()
+                )
+            )
+        };
+        if count != 1 {
+            set(
+                OfMatrix::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                bytes_of(&count),
+            )?;
+        }
+        match batch {
+            Batch::Strided(1, _) => Ok(()),
+            Batch::Strided(_, strides) => set(
+                OfMatrix::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                bytes_of(&strides[index]),
+            ),
+            Batch::Tables(_) => set(
+                OfMatrix::CUBLASLT_MATRIX_LAYOUT_BATCH_MODE,
+                bytes_of(&cublasLtBatchMode_t::CUBLASLT_BATCH_MODE_POINTER_ARRAY.0),
+            ),
+        }
+    }
+
+    /// Up to `most` algorithms, best first, of those that keep partial sums in the type of the sums. Where it has
+    /// none, cuBLASLt may give an empty list, or say that the GEMM is unsupported or invalid.
+    #[doc(alias = "cublasLtMatmulAlgoGetHeuristic")]
+    pub fn heuristic(&self, preference: &Preference, most: u8) -> Result<Vec<Algorithm>> {
+        let (lt, product, [a, b, c]) = (self.lt, self.product, self.layouts);
+        let mut results = vec![cublasLtMatmulHeuristicResult_t::default(); most.into()];
+        let (mut raw, mut found, room) = (null_mut(), 0, results.as_mut_ptr());
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(lt, cublasLtMatmulPreferenceCreate(&mut raw)) }?;
+        // SAFETY: the preference was just made, there is room for `most` results, and a handle of cuBLAS serves
+        // as one of cuBLASLt.
+        let outcome = self.handle.run(|_, handle| unsafe {
+            preference.describe(lt, raw)?;
+            call!(
+                lt,
+                cublasLtMatmulAlgoGetHeuristic(
+                    handle.cast(),
+                    product,
+                    a,
+                    b,
+                    c,
+                    c,
+                    raw,
+                    most.into(),
+                    room,
+                    &mut found
+                )
+            )
+        });
+        // SAFETY: the preference is not used again.
+        quietly(|| unsafe { call!(lt, cublasLtMatmulPreferenceDestroy(raw)) });
+        outcome?;
+        let results = results.iter().take(found.max(0) as usize);
+        let usable = results.filter(|it| it.state == cublasStatus_t::CUBLAS_STATUS_SUCCESS);
+        Ok(usable.map(|it| Algorithm(it.algo)).collect())
+    }
+
+    /// The bytes of workspace that `algorithm` needs for this batch. Fails if it cannot run it.
+    #[doc(alias = "cublasLtMatmulAlgoCheck")]
+    pub fn workspace_for(&self, algorithm: &Algorithm) -> Result<usize> {
+        let ([a, b, c], mut needs) = (self.layouts, cublasLtMatmulHeuristicResult_t::default());
+        // SAFETY: the descriptors are alive, and the call writes only `needs`.
+        self.handle.run(|_, handle| unsafe {
+            call!(
+                self.lt,
+                cublasLtMatmulAlgoCheck(
+                    handle.cast(),
+                    self.product,
+                    a,
+                    b,
+                    c,
+                    c,
+                    &algorithm.0,
+                    &mut needs
+                )
+            )
+        })?;
+        Ok(needs.workspaceSize)
+    }
+
+    /// One of an algorithm's settings. Fails unless `T` has the setting's size.
+    #[doc(alias = "cublasLtMatmulAlgoConfigGetAttribute")]
+    pub fn setting<T: Pod>(&self, algorithm: &Algorithm, which: Setting) -> Result<T> {
+        let (mut value, mut written) = (T::zeroed(), 0);
+        let (room, len) = (ptr::from_mut(&mut value).cast(), size_of::<T>());
+        // SAFETY: the call writes at most `len` bytes, and any bytes are a `T`.
+        unsafe {
+            call!(
+                self.lt,
+                cublasLtMatmulAlgoConfigGetAttribute(&algorithm.0, which, room, len, &mut written)
+            )
+        }?;
+        Ok(value)
+    }
+
+    /// Changes one of an algorithm's settings. Fails unless `T` has the setting's size.
+    #[doc(alias = "cublasLtMatmulAlgoConfigSetAttribute")]
+    pub fn change<T: Pod>(
+        &self,
+        algorithm: &mut Algorithm,
+        which: Setting,
+        value: T,
+    ) -> Result<()> {
+        let (start, len) = (ptr::from_ref(&value).cast(), size_of::<T>());
+        // SAFETY: the call reads no more than the value's bytes.
+        unsafe {
+            call!(
+                self.lt,
+                cublasLtMatmulAlgoConfigSetAttribute(&mut algorithm.0, which, start, len)
+            )
+        }
+    }
+
+    /// Enqueues the batch on `stream`. `matrices` has the addresses of A, B, the C that is added, and the result,
+    /// or those of their tables. The last two share a layout, and may be the same. `workspace` is an address and
+    /// a length.
+    ///
+    /// # Safety
+    ///
+    /// - The terms of [`CublasHandle::gemm_strided_batched`] or [`CublasHandle::gemm_batched`] on memory. The bias
+    ///   and the scales count as inputs, and need an alignment of 16 bytes. The workspace counts as a result.
+    /// - `algorithm` must be [one for this batch](Self::workspace_for), and the matrices and the workspace must
+    ///   be as the [`Preference`] that found it says.
+    #[doc(alias = "cublasLtMatmul")]
+    pub unsafe fn enqueue(
+        &self,
+        stream: &CuStream,
+        algorithm: &Algorithm,
+        matrices: [u64; 4],
+        workspace: (u64, usize),
+    ) -> Result<()> {
+        (self.handle.context().device()).check_same_driver(stream.context().device())?;
+        let ([alpha, beta], [a, b, c, d], [of_a, of_b, of_c]) =
+            (self.arguments.scalars(), pointers(matrices), self.layouts);
+        let ([scratch], len, stream) = (pointers([workspace.0]), workspace.1, stream.as_raw());
+        // SAFETY: the caller's terms. The scalars are read before the call returns.
+        self.handle.run(|_, handle| unsafe {
+            call!(
+                self.lt,
+                cublasLtMatmul(
+                    handle.cast(),
+                    self.product,
+                    alpha,
+                    a,
+                    of_a,
+                    b,
+                    of_b,
+                    beta,
+                    c,
+                    of_c,
+                    d,
+                    of_c,
+                    &algorithm.0,
+                    scratch,
+                    len,
+                    stream
+                )
+            )
+        })
+    }
+}
+
+impl Preference {
+    /// # Safety
+    ///
+    /// `raw` must be a live preference of `lt`.
+    unsafe fn describe(&self, lt: &CublasLt, raw: cublasLtMatmulPreference_t) -> Result<()> {
+        let [of_a, of_b, of_c, of_result] = self.alignments;
+        // The other schemes round partial sums to the result's type.
+        let exact = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE.0;
+        let words = [
+            (
+                OfPreference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                exact,
+            ),
+            (
+                OfPreference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+                of_a,
+            ),
+            (
+                OfPreference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                of_b,
+            ),
+            (
+                OfPreference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+                of_c,
+            ),
+            (
+                OfPreference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+                of_result,
+            ),
+        ];
+        // SAFETY: the caller's terms, and each value has the type that the header gives for its attribute.
+        let set = |which, bytes: &[u8]| unsafe {
+            call!(
+                lt,
+                cublasLtMatmulPreferenceSetAttribute(
+                    raw,
+                    which,
+                    bytes.as_ptr().cast(),
+                    bytes.len()
+                )
+            )
+        };
+        (words.iter()).try_for_each(|(which, word)| set(*which, bytes_of(word)))?;
+        set(
+            OfPreference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            bytes_of(&(self.workspace as u64)),
+        )
+    }
+}
+
+impl Drop for Matmul<'_> {
+    fn drop(&mut self) {
+        for layout in self.layouts.into_iter().filter(|it| !it.is_null()) {
+            // SAFETY: the descriptor is ours, and not used again.
+            quietly(|| unsafe { call!(self.lt, cublasLtMatrixLayoutDestroy(layout)) });
+        }
+        if !self.product.is_null() {
+            // SAFETY: as above.
+            quietly(|| unsafe { call!(self.lt, cublasLtMatmulDescDestroy(self.product)) });
+        }
+    }
+}
+
+impl fmt::Debug for Matmul<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Matmul").field("mnk", &self.arguments.mnk)).finish_non_exhaustive()
+    }
+}
