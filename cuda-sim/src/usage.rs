@@ -58,7 +58,7 @@ impl Usage {
         self.graphs
     }
 
-    /// The threads that are inside a call, waiting for held work.
+    /// The threads that are waiting for held work: inside a call, or in `cuda-copy`'s loop of polls.
     pub fn blocked_threads(&self) -> usize {
         self.blocked_threads
     }

@@ -2,19 +2,19 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use cuda_rt::{CuStream, Scope};
 
 use crate::device::Turn;
-use crate::fence::{Event, StreamCore, outlast};
+use crate::fence::{Event, StreamCore};
 use crate::heap::Need;
 use crate::support::invalid;
 use crate::sys::driver::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream};
 use crate::{Device, Fence, Result, Space};
 
-/// A longer wait is for an event, since other threads could keep the stream busy for ever.
-const SHORT_WAIT: Duration = Duration::from_micros(100);
+/// `synchronize` asks so often whether the stream is idle, which takes about 0.1 ms. It then waits for an
+/// event, since other threads could keep the stream busy for ever.
+const IDLE_POLLS: usize = 256;
 
 /// A queue of work on one device. Clones are the same stream, and any thread may use it.
 ///
@@ -214,8 +214,8 @@ impl Stream {
         let scope = self.enter()?;
         let timeline = &self.core.track.timeline;
         let newest = timeline.newest();
-        let query = || self.core.inner().query();
-        if !self.core.context().spins || outlast(SHORT_WAIT, query).is_some() {
+        // The driver's wait also reports whatever failure ends the queries.
+        if (0..IDLE_POLLS).any(|_| self.core.inner().query().unwrap_or(true)) {
             self.core.inner().synchronize()?;
         } else {
             self.fence()?.wait()?;

@@ -19,8 +19,6 @@ pub(crate) struct Context {
     events: Mutex<Vec<CuEvent>>,
     platform: u64,
     pub(crate) ordinal: usize,
-    /// Whether the driver's waits keep a core busy. A stand-in's do not, and it needs to see them.
-    pub(crate) spins: bool,
     inner: CuContext,
 }
 
@@ -40,7 +38,7 @@ impl Context {
             events: Mutex::default(),
             platform,
             ordinal: device.ordinal(),
-            spins: device.libraries().driver()?.path().is_some(),
+
             inner: CuContext::retain(device)?,
         })
     }

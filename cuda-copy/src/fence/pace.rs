@@ -1,4 +1,7 @@
-//! Waiting by polling: for what the driver has no wait for, and in place of its own, which spin.
+//! Waiting by polling: for what the driver has no wait for, and in place of its own.
+//!
+//! `cuEventSynchronize` keeps a core busy, and with a blocking event it wakes late. So a blocking call polls,
+//! and sleeps between polls once it has waited long.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -31,22 +34,18 @@ fn blocking_nap(waited: Duration) -> Option<Duration> {
     (waited >= BLOCKING_SPIN).then(|| (waited / 128).min(LONGEST_NAP))
 }
 
-/// Repeats `query` while it says "not complete", for at most `limit`. Returns its failure, if any.
-pub(crate) fn outlast(limit: Duration, query: impl Fn() -> Result<bool>) -> Option<Result<()>> {
+/// Repeats `query` until it says "complete", or fails.
+pub(crate) fn outlast(query: impl Fn() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
-    loop {
-        match query() {
-            Ok(false) => {}
-            outcome => return Some(outcome.map(drop)),
-        }
+    while !query()? {
         let waited = start.elapsed();
         match blocking_nap(waited) {
-            _ if waited >= limit => return None,
             Some(nap) => thread::sleep(nap),
             None if waited >= SPIN => thread::yield_now(),
             None => std::hint::spin_loop(),
         }
     }
+    Ok(())
 }
 
 /// Blocks until an event of `context`, which the caller keeps, has passed. That ends with the driver's
@@ -58,10 +57,7 @@ pub(crate) fn wait_for_event(
 ) -> Result<()> {
     let _scope = context.relax()?;
     // The wait also reports whatever failure ends the queries.
-    if context.spins
-        && matches!(outlast(Duration::MAX, || event.query()), Some(Ok(())))
-        && suffices()
-    {
+    if outlast(|| event.query()).is_ok() && suffices() {
         return Ok(());
     }
     event.synchronize()

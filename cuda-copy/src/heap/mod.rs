@@ -8,7 +8,7 @@ mod policy;
 mod supply;
 
 pub(crate) use self::driver_pool::DriverPool;
-pub(crate) use self::policy::{ALIGNMENT, Cache, Kind, Owner, Refusal, Request, Source};
+pub(crate) use self::policy::{ALIGNMENT, Cache, Kind, Owner, Refusal, Request};
 pub(crate) use self::supply::Supply;
 
 pub(crate) type Heap = policy::Heap<Supply>;

@@ -165,6 +165,9 @@ fn begin(call: &mut Call, name: &'static str, translate: fn(CUresult) -> u32) ->
     call.caller.name = name;
     call.calls += 1;
     *call.calls_by_name.entry(name).or_default() += 1;
+    if !matches!(name, "cuEventQuery" | "cuStreamQuery") {
+        call.end_spin();
+    }
     call.catch_up();
     call.healthy().map_err(translate)?;
     if let Some(failure) = Failure::due(&mut call.planned_failures, index, name) {

@@ -50,6 +50,8 @@ pub struct Thread {
     pub last_error: u32,
     /// Since when, and how often, it has polled nothing but work that it holds itself.
     pub vain_polls: Option<(Instant, u32)>,
+    /// Since when, and how often, it has polled held work with no other call in between.
+    pub spin: Option<(Instant, u32)>,
 }
 
 impl State {
@@ -59,6 +61,7 @@ impl State {
             capture_mode: CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
             last_error: 0,
             vain_polls: None,
+            spin: None,
         };
         // Nothing says when a thread has ended, but most leave everything as they found it.
         if !self.threads.contains_key(&self.caller.thread) {

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
+use cuda_sys::driver::CUstreamCaptureMode;
+
 use super::clock::{Point, Stamp};
 use super::lanes::{Lane, Op};
 use super::{Call, Outcome, Run, State, Step, ValueWait, code};
@@ -11,6 +13,9 @@ use crate::hold::Gate;
 use crate::{ReportKind, Schedule};
 
 const MOST_VAIN_POLLS: u32 = 10_000;
+/// `cuda-copy` waits by polling, in relaxed capture mode and with no other call in between. So many such polls of
+/// held work count as a wait. In the default mode, raw code may poll to show that the work does not finish.
+const POLLS_IN_A_WAIT: u32 = 1000;
 
 /// Why the oldest operation of a lane cannot run.
 enum Obstacle {
@@ -156,15 +161,58 @@ impl State {
         }
     }
 
+    /// Follows a poll of work that waits for the host on `lane`: for a hold, or else for a word in memory.
+    fn note_held_poll(&mut self, lane: usize, gate: Option<&Gate>) {
+        let thread = self.thread();
+        if thread.capture_mode == CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED {
+            let (since, polls) = thread.spin.get_or_insert_with(|| (Instant::now(), 0));
+            *polls = polls.saturating_add(1);
+            let (since, is_waiting) = (*since, *polls >= POLLS_IN_A_WAIT);
+            if is_waiting && self.ends_hopeless_wait(lane, gate, since) {
+                return self.end_spin();
+            }
+        }
+        match gate {
+            // The word may be one that other queued work writes.
+            None => self.run_unblocked(),
+            Some(gate) if gate.deadlocks(self.caller.thread) => self.note_vain_poll(lane),
+            Some(_) => self.thread().vain_polls = None,
+        }
+    }
+
+    pub fn end_spin(&mut self) {
+        if let Some(thread) = self.threads.get_mut(&self.caller.thread) {
+            thread.spin = None;
+        }
+    }
+
+    pub(super) fn spinning_threads(&self) -> usize {
+        let spins = self.threads.values().filter_map(|thread| thread.spin);
+        spins.filter(|&(_, polls)| polls >= POLLS_IN_A_WAIT).count()
+    }
+
+    /// Reports a wait for the host that will never end, or has lasted too long, and lets the work through.
+    /// Returns whether it has.
+    fn ends_hopeless_wait(&mut self, lane: usize, gate: Option<&Gate>, since: Instant) -> bool {
+        let why = if gate.is_some_and(|gate| gate.deadlocks(self.caller.thread)) {
+            "which the same thread placed"
+        } else if since.elapsed() >= self.settings.wait_timeout {
+            "which was not released in time"
+        } else {
+            return false;
+        };
+        let holder = self.lanes[lane].queue[0].actor;
+        let what = format_args!("waits for {holder}, {why}");
+        self.report(ReportKind::HeldWait, None, what);
+        self.force_step(lane);
+        true
+    }
+
     /// Answers a query. While `stalls` lasts, unfinished work stays unfinished.
     pub fn query(&mut self, stamp: &Stamp, stalls: u8) -> Outcome {
         match (stalls == 0).then(|| self.advance(stamp.point)) {
-            // The word that the stream waits for may be one that other queued work writes.
-            Some(Err((_, None))) => self.run_unblocked(),
-            Some(Err((lane, Some(gate)))) if gate.deadlocks(self.caller.thread) => {
-                self.note_vain_poll(lane);
-            }
-            _ => self.thread().vain_polls = None,
+            Some(Err((lane, gate))) => self.note_held_poll(lane, gate.as_deref()),
+            _ => (self.thread().vain_polls, self.thread().spin) = (None, None),
         }
         self.healthy()?;
         if !self.is_done(stamp.point) {
@@ -180,29 +228,15 @@ impl Call<'_> {
     pub fn wait_for(&mut self, point: Point) -> Outcome {
         let mut since = None;
         while let Err((lane, gate)) = self.advance(point) {
-            let waited = since.get_or_insert_with(Instant::now).elapsed();
-            let why = if gate
-                .as_ref()
-                .is_some_and(|gate| gate.deadlocks(self.caller.thread))
-            {
-                "which the same thread placed"
-            } else if waited >= self.settings.wait_timeout {
-                "which was not released in time"
-            } else {
-                if gate.is_none() {
-                    self.run_unblocked();
-                }
-                self.pause();
+            let began = *since.get_or_insert_with(Instant::now);
+            if self.ends_hopeless_wait(lane, gate.as_deref(), began) {
+                since = None;
                 continue;
-            };
-            let holder = self.lanes[lane].queue[0].actor;
-            self.report(
-                ReportKind::HeldWait,
-                None,
-                format_args!("waits for {holder}, {why}"),
-            );
-            self.force_step(lane);
-            since = None;
+            }
+            if gate.is_none() {
+                self.run_unblocked();
+            }
+            self.pause();
         }
         self.healthy()
     }

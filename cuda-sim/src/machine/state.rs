@@ -173,7 +173,7 @@ impl State {
             events: self.events.len(),
             blas_handles: self.blas.len(),
             graphs: self.graphs.len() + self.executables.len(),
-            blocked_threads: self.blocked_threads,
+            blocked_threads: self.blocked_threads + self.spinning_threads(),
             pageable_async_copies: self.pageable_async_copies,
         }
     }

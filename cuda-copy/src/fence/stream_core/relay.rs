@@ -6,7 +6,6 @@
 //! stream waits for that.
 
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
 
 use super::StreamCore;
 use super::counter::Counter;
@@ -164,11 +163,8 @@ impl Relay {
     }
 
     fn drain(&self) -> Result<()> {
-        let context = self.stream.context();
-        if context.spins {
-            // The wait below reports whatever failure ends the queries.
-            outlast(Duration::MAX, || self.stream.inner.query());
-        }
+        // The wait also reports whatever failure ends the queries.
+        _ = outlast(|| self.stream.inner.query());
         self.stream.inner.synchronize()
     }
 }

@@ -362,6 +362,24 @@ fn polling_for_work_that_the_thread_itself_holds_is_reported(_: &Env) -> Result<
     Ok(())
 }
 
+/// The library waits by polling, so the simulator has to take that for a wait.
+fn each_wait_for_work_that_the_thread_itself_holds_is_reported_at_once(_: &Env) -> Result<()> {
+    let waits: [fn(&Stream) -> cuda_copy::Result<()>; 2] =
+        [Stream::synchronize, |stream| stream.fence()?.wait()];
+    for wait in waits {
+        let sim = Sim::builder()
+            .wait_timeout(std::time::Duration::MAX)
+            .build();
+        let stream = Stream::new(&sim.device(0)?)?;
+        let _hold = sim.hold(&stream);
+        wait(&stream)?;
+        let kinds: Vec<_> = sim.take_reports().iter().map(|it| it.kind()).collect();
+        assert_eq!(kinds, [ReportKind::HeldWait]);
+        assert!(sim.calls_to("cuEventQuery") >= 1000);
+    }
+    Ok(())
+}
+
 fn a_write_under_the_staging_cap_does_not_block(env: &Env) -> Result<()> {
     let queue = QueueOptions::new()
         .staging_cap(512 * MIB)
@@ -410,6 +428,7 @@ register! {
         on_a_full_machine_a_stalled_queue_holds_up_no_other,
         a_request_that_waits_notices_a_drop_on_another_thread,
         polling_for_work_that_the_thread_itself_holds_is_reported,
+        each_wait_for_work_that_the_thread_itself_holds_is_reported_at_once,
         any_number_of_small_buffers_may_be_dropped_in_flight,
     ],
     huge: [

@@ -92,6 +92,12 @@ fn a_failed_query_or_wait_passes_no_fence(env: &Env) -> Result<()> {
     refused(
         stream.synchronize(),
         ErrorKind::Driver,
+        &["cuEventSynchronize"],
+    );
+    env.expect_sim().inject(Failure::every("cuStreamQuery"));
+    refused(
+        stream.synchronize(),
+        ErrorKind::Driver,
         &["cuStreamSynchronize"],
     );
     drop(buffer);
