@@ -83,7 +83,7 @@ pub use cuda_rt::{Error, ErrorKind, Result, sys};
 pub use device::{Abilities, Device, Platform, Pool, PoolUsage, Stream, Timestamp};
 pub use element::{Dtype, Element, F8E4M3, F8E5M2, FusedOutput, Output};
 pub use fence::{Fence, FenceFuture};
-pub use gemm::cublas::{Activation, Blas, Fusion};
+pub use gemm::{Activation, Blas, Fusion};
 pub use graph::{Graph, Recorded};
 pub use half::{self, bf16, f16};
 #[cfg(feature = "cudarc")]
@@ -99,11 +99,6 @@ pub use transfer::{Download, DownloadFuture, Downloaded, Extent, Pitch, PointerA
 /// Checking the result of a raw call of [`sys`].
 pub mod raw {
     pub use cuda_rt::{Status, check};
-
-    pub use crate::buffer::AllocationId;
-    pub use crate::gemm::cublas::{GemmBatch, GemmShape, batch_size};
-    pub use crate::launch::RawLaunch;
-    pub use crate::transfer::copy::Route;
 }
 
 const _: () = {

@@ -162,4 +162,4 @@ impl Drop for Held {
 /// Tells allocations apart for as long as they are borrowed. Slices with the same id share their
 /// fences, and one driver copy may span them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct AllocationId<'a>(usize, PhantomData<&'a ()>);
+pub(crate) struct AllocationId<'a>(usize, PhantomData<&'a ()>);

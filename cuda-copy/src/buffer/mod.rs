@@ -10,8 +10,7 @@ mod slice;
 mod slice_mut;
 mod storage;
 
-pub use self::allocation::AllocationId;
-pub(crate) use self::allocation::{Allocation, Held};
+pub(crate) use self::allocation::{Allocation, AllocationId, Held};
 pub(crate) use self::matrix::{Layout, Lines};
 pub use self::matrix::{MatMut, MatRef, Matrices, MatricesMut};
 pub use self::owned::Buffer;

@@ -150,7 +150,7 @@ impl<'a, T: Pod> Slice<'a, T> {
     }
 
     /// Which allocation the elements are in.
-    pub fn allocation(&self) -> AllocationId<'a> {
+    pub(crate) fn allocation(&self) -> AllocationId<'a> {
         self.region.id()
     }
 

@@ -67,7 +67,7 @@ impl<'a, T: Pod> SliceMut<'a, T> {
     }
 
     /// Which allocation the elements are in.
-    pub fn allocation(&self) -> AllocationId<'a> {
+    pub(crate) fn allocation(&self) -> AllocationId<'a> {
         self.0.allocation()
     }
 

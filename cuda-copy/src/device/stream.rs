@@ -150,7 +150,7 @@ impl Stream {
         &self.device
     }
 
-    /// Whether this is the stream of a [`capture`](Self::capture) or a [joined](Self::join_capture) one, whose calls run only in a replay. Code
+    /// Whether this is the stream of a [`capture`](Self::capture) or a [joined](crate::Queue::join_capture) one, whose calls run only in a replay. Code
     /// that could not allow for that should fail on such a stream. Does not block.
     #[inline]
     #[doc(alias = "cudaStreamIsCapturing")]

@@ -57,7 +57,7 @@ elements! {
 impl Output<f16> for f32 {}
 impl Output<bf16> for f32 {}
 
-/// An element of C in a [fused product](crate::Blas::gemm_fused) of `A` and `B`.
+/// An element of C in a [fused product](crate::Queue::gemm_fused) of `A` and `B`.
 ///
 /// | A and B | C | Scalars | Bias |
 /// |---|---|---|---|

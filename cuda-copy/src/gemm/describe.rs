@@ -6,8 +6,11 @@ use super::element_bytes;
 use super::group::{Description, Group, Places, plain};
 use super::operand::Operand;
 use super::walk::walk;
+use crate::buffer::{Reach, Region};
+use crate::fence::Mode;
 use crate::gemm::cublas::{GemmShape, batch_size};
-use crate::{Element, MatMut, MatRef, Operation, Output, Result};
+use crate::support::invalid;
+use crate::{Element, MatMut, MatRef, Operation, Output, Result, Space};
 
 /// Checks every product, and names its matrices in `operation`. If all three operands are
 /// `Matrices` or one matrix, it looks at two products, however many there are.
@@ -60,5 +63,35 @@ pub(super) fn drop_sums<I: Element, O: Output<I>>(description: &mut Description)
         Description::Mixed(products) => {
             (products.iter_mut()).try_for_each(|it| drop_from(&mut it.shape))
         }
+    }
+}
+
+impl<'a> Operation<'a> {
+    /// Notes that the work computes `c` from `a` and `b`, and returns their three addresses.
+    /// Fails if one is in the memory of another device, even a peer.
+    #[inline]
+    pub(super) fn product<I: Element, O: Output<I>>(
+        &mut self,
+        a: MatRef<'a, I>,
+        b: MatRef<'a, I>,
+        c: MatMut<'a, O>,
+    ) -> Result<[u64; 3]> {
+        Ok([
+            self.operand("a matrix of A", a.span().region(), Mode::Read)?,
+            self.operand("a matrix of B", b.span().region(), Mode::Read)?,
+            self.operand("a matrix of C", c.0.span().region(), Mode::Write)?,
+        ])
+    }
+
+    #[inline]
+    pub(super) fn operand(&mut self, name: &str, region: Region<'a>, mode: Mode) -> Result<u64> {
+        let device = self.stream().device();
+        if region.reach(device)? != Reach::Direct && region.space() == Space::Device {
+            let (there, here) = (region.device().ordinal(), device.ordinal());
+            return Err(invalid!(
+                "{name} is on device {there}, but the product runs on device {here}: copy it over first"
+            ));
+        }
+        self.address(region, mode)
     }
 }

@@ -1,6 +1,7 @@
 //! Products of matrices from anywhere: describe the batch, plan its routes, and run them.
 
-pub(crate) mod cublas;
+mod blas;
+mod cublas;
 mod describe;
 mod fold;
 mod group;
@@ -18,6 +19,10 @@ use bytemuck::Zeroable;
 use cuda_copy_kernels::convert::Format;
 use cuda_copy_kernels::gemm::{Gpu, Input, Kind, Scaling, Table, Uniform};
 
+pub use self::blas::Blas;
+use self::cublas::GemmBatch;
+pub(crate) use self::cublas::describe_faults;
+pub use self::cublas::{Activation, Fusion};
 use self::describe::{describe, drop_sums};
 use self::group::ElementBytes;
 use self::plan::Planner;
@@ -25,10 +30,7 @@ use self::run::Supplies;
 use crate::element::format_of;
 use crate::gemm::cublas::GemmShape;
 use crate::launch::{RawLaunch, kernels};
-use crate::{
-    Element, Fence, FusedOutput, Fusion, LaunchConfig, MatMut, MatRef, Matrices, MatricesMut,
-    Output, Pod, Queue, Result, Stream,
-};
+use crate::{Element, Fence, LaunchConfig, MatMut, MatRef, Output, Queue, Result, Stream};
 
 fn element_bytes<I, O>() -> ElementBytes {
     [size_of::<I>(), size_of::<I>(), size_of::<O>()].map(|size| size as u64)
@@ -70,8 +72,8 @@ pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
 }
 
 impl Queue {
-    /// Enqueues C = alpha × A × B + beta × C, through cuBLAS. An input with strides that cuBLAS cannot
-    /// take goes as in [`gemm_batched`](Self::gemm_batched).
+    /// Enqueues C = alpha × A × B + beta × C, through cuBLAS. With an alpha of zero, or an input with strides
+    /// that cuBLAS cannot take, it goes as in [`gemm_batched`](Self::gemm_batched).
     ///
     /// Blocks and fails as that does.
     ///
@@ -84,6 +86,7 @@ impl Queue {
     /// assert_eq!(queue.to_vec(&c)?, [5.0, 11.0, 11.0, 25.0]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[doc(alias = "cublasGemmEx", alias = "cublasSgemm", alias = "matmul")]
     pub fn gemm<I: Element, O: Output<I>>(
         &self,
         alpha: I::Scalar,
@@ -92,37 +95,14 @@ impl Queue {
         beta: I::Scalar,
         c: MatMut<'_, O>,
     ) -> Result<Fence> {
-        match GemmShape::new(0, a, b, &c)?.suits_cublas() {
-            [true, true, true] => self.blas().gemm(alpha, a, b, beta, c),
-            _ => self.gemm_batched(alpha, [a], [b], beta, [c]),
+        let shape = GemmShape::new(0, a, b, &c)?;
+        if shape.suits_cublas() != [true; 3] || widen(alpha) == 0.0 {
+            return self.gemm_batched(alpha, [a], [b], beta, [c]);
         }
-    }
-
-    /// Enqueues C = activation(alpha × A × B + beta × C + bias), for one product or an evenly spaced
-    /// batch, also with 8-bit inputs. [`Blas::gemm_fused`](crate::Blas::gemm_fused) says what each
-    /// type needs, and how the call blocks and fails.
-    ///
-    /// ```
-    /// # use cuda_copy::{Activation, Fusion};
-    /// # let queue = cuda_copy::Queue::new(&cuda_sim::Sim::new().device(0)?)?;
-    /// let (x, weights) = (queue.upload(&[1.0_f32, 2.0])?, queue.upload(&[1.0_f32, 1.0, -1.0, -1.0])?);
-    /// let (bias, mut y) = (queue.upload(&[0.5_f32, 0.5])?, queue.alloc::<f32>(2)?);
-    /// let (x, weights) = (x.matrix(1, 2)?, weights.matrix(2, 2)?.transpose());
-    /// let fusion = Fusion::new().bias(&bias).activation(Activation::Relu);
-    /// queue.gemm_fused(1.0, x, weights, 0.0, y.matrix_mut(1, 2)?, fusion)?;
-    /// assert_eq!(queue.to_vec(&y)?, [3.5, 0.0]);
-    /// # Ok::<(), cuda_copy::Error>(())
-    /// ```
-    pub fn gemm_fused<'a, A: Pod, B: Pod, O: FusedOutput<A, B>>(
-        &self,
-        alpha: O::Scalar,
-        a: impl Into<Matrices<'a, A>>,
-        b: impl Into<Matrices<'a, B>>,
-        beta: O::Scalar,
-        c: impl Into<MatricesMut<'a, O>>,
-        fusion: Fusion<'a, O::Bias>,
-    ) -> Result<Fence> {
-        self.blas().gemm_fused(alpha, a, b, beta, c, fusion)
+        let mut operation = self.stream().operation();
+        let batch = GemmBatch::strided(shape, operation.product(a, b, c)?, [0; 3], 1);
+        // SAFETY: the operation names the three matrices, and C is borrowed exclusively.
+        unsafe { self.submit_products(operation, [&[]; 2], [alpha, beta].map(widen), &[batch]) }
     }
 
     /// Enqueues C = alpha × A × B + beta × C for each matrix of C. A and B each give that many
@@ -137,7 +117,8 @@ impl Queue {
     /// If each operand is a [`Matrices`] or one matrix, the host's time does not
     /// grow with the batch. Any other iterator is walked.
     ///
-    /// With a beta of zero C is not read, and what lies between its lines is never written. The same
+    /// 16-bit floats are summed in `f32`. With a beta of zero C is not read, with an alpha of zero A and B do not
+    /// count, and what lies between the lines of C is never written. The same
     /// call, with the same options, spacing and alignment, gives the same bits every time and on any
     /// queue, unless its usual route fails for want of memory.
     ///
@@ -159,6 +140,7 @@ impl Queue {
     #[doc(
         alias = "cublasGemmBatchedEx",
         alias = "cublasGemmGroupedBatchedEx",
+        alias = "cublasGemmStridedBatchedEx",
         alias = "cublasSgemmBatched",
         alias = "bmm"
     )]
@@ -173,13 +155,16 @@ impl Queue {
         let mut operation = self.stream().operation();
         let mut description =
             describe(&mut operation, a.into_iter(), b.into_iter(), c.into_iter())?;
-        if widen(alpha) == 0.0 {
+        let (mut alpha, beta) = (widen(alpha), widen(beta));
+        // Several of cuBLAS's kernels read the inputs even with an alpha of zero, and a NaN there would reach C.
+        if alpha == 0.0 {
             drop_sums::<I, O>(&mut description)?;
+            alpha = 1.0;
         }
         let abilities = self.device().abilities();
         let planner = Planner {
             input: input_of::<I>(),
-            scaling: Scaling::new(widen(alpha), widen(beta), size_of::<O>() as u32),
+            scaling: Scaling::new(alpha, beta, size_of::<O>() as u32),
             tf32: self.options().tf32,
             gpu: Gpu {
                 major: abilities.compute_capability.0,
@@ -188,7 +173,7 @@ impl Queue {
         };
         let mut supplies = Supplies::new(self);
         let mut plan = planner.plan::<I, O>(description, &mut supplies)?;
-        plan.respace::<I, O>(self.blas(), beta)?;
+        plan.respace::<I, O>(self, beta)?;
         crate::support::event!(
             DEBUG,
             uniform_launches = plan.uniform.len(),

@@ -4,15 +4,15 @@ use super::element_bytes;
 use super::group::{Group, Places, bits};
 use super::plan::Plan;
 use crate::gemm::cublas::{GemmBatch, GemmShape};
-use crate::{Blas, Element, Output, Result};
+use crate::{Element, Output, Queue, Result};
 
 impl Plan {
     /// Lists an even group where its tables would be aligned, and gives each product of a listed one a
-    /// call of its own, wherever `blas` asks for that.
+    /// call of its own, wherever a fault of cuBLAS calls for that.
     pub(super) fn respace<I: Element, O: Output<I>>(
         &mut self,
-        blas: &Blas,
-        beta: I::Scalar,
+        queue: &Queue,
+        beta: f64,
     ) -> Result<()> {
         let (mut singles, sizes) = (Vec::new(), element_bytes::<I, O>());
         for group in self.alone.iter_mut().chain(&mut self.together) {
@@ -27,7 +27,7 @@ impl Plan {
                 } => GemmBatch::strided(checked, first, steps.map(|it| it as usize), count),
                 Places::Listed(ref list) => GemmBatch::tables(checked, [0; 3], list.len()),
             };
-            if !blas.wants_other_spacing(beta, &batch)? {
+            if !queue.wants_other_spacing(beta, &batch)? {
                 continue;
             }
             if let Places::Listed(_) = places {

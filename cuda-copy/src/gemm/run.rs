@@ -92,7 +92,7 @@ impl Queue {
         &self,
         operation: Operation<'_>,
         (planner, plan, mut supplies): (&Planner, &Plan, Supplies<'_>),
-        [alpha, beta]: [I::Scalar; 2],
+        scalars: [f64; 2],
     ) -> Result<Fence> {
         let mut holders: [Option<Source<'_, u64>>; 5] = Default::default();
         let [for_listed, for_mixed, for_before, for_after, for_cublas] = &mut holders;
@@ -150,7 +150,7 @@ impl Queue {
         // strides and the alignment that it needs.
         unsafe {
             let launches = [&before, after.as_slice()];
-            (self.blas()).gemm_batched_between(operation, launches, alpha, beta, &batches)
+            self.submit_products(operation, launches, scalars, &batches)
         }
     }
 }

@@ -5,9 +5,9 @@ use std::fmt;
 use crate::buffer::{Allocation, Contents, Recorder, Recording};
 use crate::fence::Mode;
 use crate::support::{capturing, invalid};
-use crate::{Error, ErrorKind, Result, Stream};
+use crate::{Error, ErrorKind, Queue, Result, Stream};
 
-/// What calls that [joined another library's capture](Stream::join_capture) need at each replay: buffers,
+/// What calls that [joined another library's capture](crate::Queue::join_capture) need at each replay: buffers,
 /// constants, kernels and a workspace. Dropping it never waits.
 #[must_use = "the graph uses freed memory once this is dropped"]
 pub struct Recorded {
@@ -16,7 +16,7 @@ pub struct Recorded {
 
 impl Stream {
     /// Whether another library is capturing this stream, which then takes work only through
-    /// [`join_capture`](Self::join_capture). Does not block; fails if the driver does.
+    /// [`join_capture`](crate::Queue::join_capture). Does not block; fails if the driver does.
     #[doc(alias = "cudaStreamIsCapturing")]
     pub fn is_captured_by_another(&self) -> Result<bool> {
         // The legacy stream is never captured, though another's capture can make it unusable.
@@ -28,16 +28,19 @@ impl Stream {
             outcome => outcome.map(|()| false),
         }
     }
+}
 
-    /// Calls `record` with a stream whose calls go into the graph that another library is capturing on
-    /// this one, such as under `torch.cuda.graph`. Returns what that graph needs kept, beside what
+impl Queue {
+    /// Calls `record` with a queue whose calls go into the graph that another library is capturing on
+    /// this queue's [adopted](Self::from_stream) stream, such as under `torch.cuda.graph`.
+    /// Returns what that graph needs kept, beside what
     /// `record` returns.
     ///
     /// The rules of [`capture`](Self::capture) hold inside, except that the library's device memory can
-    /// be [borrowed](Self::borrowing), through the stream that `record` gets.
+    /// be [borrowed](Stream::borrowing), through the stream of the queue that `record` gets.
     ///
     /// Blocks until earlier work on the buffers that the calls use has finished, since no replay would
-    /// wait for it. Fails with `record`'s error, if the stream is not [being captured](Self::is_captured_by_another),
+    /// wait for it. Fails with `record`'s error, if the stream is not [being captured](Stream::is_captured_by_another),
     /// or inside another capture of ours. A per-thread default stream cannot be joined.
     ///
     /// # Safety
@@ -47,12 +50,12 @@ impl Stream {
     /// - The [`Recorded`], and borrowed memory, must stay until the last replay has finished.
     /// - No other use of a buffer that the calls name may conflict with a replay. An
     ///   [`Operation`](crate::Operation) that names the buffer and launches the graph sees to that.
-    /// - Graphs that were recorded through this `Stream` or its clones share a workspace, and must not
+    /// - Graphs that were recorded through one `Stream` or its clones share a workspace, and must not
     ///   run at the same time.
     /// - The capture must stay open until this returns. If this fails or panics, the graph must not run.
     pub unsafe fn join_capture<R, E: From<Error>>(
         &self,
-        record: impl FnOnce(&Stream) -> Result<R, E>,
+        record: impl FnOnce(&Queue) -> Result<R, E>,
     ) -> Result<(Recorded, R), E> {
         if Recorder::is_open_on_this_thread() {
             return Err(capturing!(
@@ -60,15 +63,15 @@ impl Stream {
             )
             .into());
         }
-        if !self.is_captured_by_another()? {
+        if !self.stream().is_captured_by_another()? {
             return Err(invalid!(
                 "no library is capturing the stream: make the calls on it directly"
             )
             .into());
         }
-        let stream = self.recording_alias();
-        let recording = Recording::open(&self.twin(false)?, &stream);
-        let value = record(&stream)?;
+        let stream = self.stream().recording_alias();
+        let recording = Recording::open(&self.stream().twin(false)?, &stream);
+        let value = record(&self.options().clone().over(&stream))?;
         recording.close();
         let contents = recording.finish();
         let named = (contents.named.values()).map(|(held, mode)| (held.as_ref(), *mode));

@@ -1,6 +1,6 @@
 //! Capturing a queue's calls, and replaying them.
 
-use crate::{Error, Fence, Graph, Queue, Recorded, Result};
+use crate::{Error, Fence, Graph, Queue, Result};
 
 impl Queue {
     /// Calls `record` with a queue that runs nothing, and returns a graph of the calls made on that,
@@ -37,22 +37,6 @@ impl Queue {
         record: impl FnOnce(&Queue) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
         (self.stream()).capture(|stream| record(&self.options().clone().over(stream)))
-    }
-
-    /// As [`capture`](Self::capture), into the graph that another library is capturing on this queue's
-    /// [adopted](Self::from_stream) stream. Blocks and fails as
-    /// [`Stream::join_capture`](crate::Stream::join_capture) does.
-    ///
-    /// # Safety
-    ///
-    /// As for `Stream::join_capture`.
-    pub unsafe fn join_capture<R, E: From<Error>>(
-        &self,
-        record: impl FnOnce(&Queue) -> Result<R, E>,
-    ) -> Result<(Recorded, R), E> {
-        let record = |stream: &_| record(&self.options().clone().over(stream));
-        // SAFETY: the caller's terms.
-        unsafe { self.stream().join_capture(record) }
     }
 
     /// Enqueues the calls of `graph` again, on the same memory, as one operation. Any queue of the

@@ -8,7 +8,7 @@ use cuda_rt::{CuMemPool, CuMemory};
 
 use super::policy::{CLASSES, class_of};
 use crate::fence::{Context, Event, Ledger, Mark, Marks, Mode, StreamCore};
-use crate::support::quietly;
+use crate::support::{is_sanitized, quietly};
 use crate::sys::driver::CUmemPool_attribute as Attribute;
 use crate::{ErrorKind, Fence, Result};
 
@@ -17,8 +17,8 @@ pub(crate) struct DriverPool {
     pools: Vec<CuMemPool>,
     /// For blocks that nothing uses any more and whose own stream is busy or not at hand.
     service: StreamCore,
-    /// Never given any work: see [`DriverPool::introduce_stream`].
-    witness: StreamCore,
+    /// Only under compute-sanitizer, and never given any work: see [`DriverPool::introduce_stream`].
+    witness: Option<StreamCore>,
     /// Each stream's newest free. Other streams can have that memory only once it has passed.
     frees: Ledger<Mark>,
     /// The same for the frees that had nothing ahead of them.
@@ -42,7 +42,9 @@ impl DriverPool {
         let mut this = Self {
             pools: Vec::new(),
             service: StreamCore::create(context, 0)?,
-            witness: StreamCore::create(context, 0)?,
+            witness: is_sanitized()
+                .then(|| StreamCore::create(context, 0))
+                .transpose()?,
             frees: Ledger::after([]),
             prompt_frees: Ledger::after([]),
             earlier_peak: AtomicUsize::new(0),
@@ -94,7 +96,9 @@ impl DriverPool {
     /// would report a newer stream's use of an older block. The witness has seen every such wait, and
     /// waiting for it, which takes no time, passes them all on.
     pub(crate) fn introduce_stream(&self) {
-        quietly(|| self.witness.inner().synchronize());
+        if let Some(witness) = &self.witness {
+            quietly(|| witness.inner().synchronize());
+        }
     }
 
     /// Without this, the driver gives the memory back at every synchronize.

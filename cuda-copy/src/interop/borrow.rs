@@ -35,7 +35,7 @@ impl Stream {
     /// Does not block, unless the stream cannot be made to wait, as when a capture has begun on it
     /// meanwhile or [the device has no way to](Self::from_raw), or the end of some work cannot be recorded:
     /// the host then waits in its place. Fails with `work`'s error, or before calling it if the
-    /// stream is being captured, except inside [`join_capture`](Self::join_capture).
+    /// stream is being captured, except inside [`join_capture`](crate::Queue::join_capture).
     ///
     /// ```
     /// # use cuda_copy::{Buffer, Result, Space, Stream};

@@ -67,11 +67,6 @@ impl<'a> Arguments<'a> {
         self.operation.write(dst)
     }
 
-    /// Fences all that `other` names. Fails as [`Operation::include`] does.
-    pub fn include(&mut self, other: &Operation<'a>) -> Result<()> {
-        self.operation.include(other)
-    }
-
     pub(super) fn sizes(&self) -> impl ExactSizeIterator<Item = usize> {
         self.places.iter().map(|&(_, size)| size)
     }

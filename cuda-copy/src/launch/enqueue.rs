@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Fence, Result, Stream, Submission};
 
 /// A launch whose memory is named elsewhere, for [`Submission::launch`].
 #[derive(Clone, Debug)]
-pub struct RawLaunch<'a> {
+pub(crate) struct RawLaunch<'a> {
     kernel: &'a Kernel,
     config: LaunchConfig,
     parameters: SmallVec<[&'a [u8]; 4]>,
@@ -23,7 +23,7 @@ pub struct RawLaunch<'a> {
 impl<'a> RawLaunch<'a> {
     /// A launch with no parameters yet.
     #[inline]
-    pub fn new(kernel: &'a Kernel, config: LaunchConfig) -> Self {
+    pub(crate) fn new(kernel: &'a Kernel, config: LaunchConfig) -> Self {
         Self {
             kernel,
             config,
@@ -34,7 +34,7 @@ impl<'a> RawLaunch<'a> {
     /// Appends one parameter. A pointer is the `u64` that an [`Operation`](crate::Operation) gave.
     #[inline]
     #[must_use]
-    pub fn parameter<V: Pod>(mut self, value: &'a V) -> Self {
+    pub(crate) fn parameter<V: Pod>(mut self, value: &'a V) -> Self {
         self.parameters.push(bytemuck::bytes_of(value));
         self
     }
@@ -90,7 +90,7 @@ impl Submission<'_> {
     /// The parameters must match the kernel's. The kernel must touch only the memory that the
     /// operation names, and write only what it names as written, also where replays come into it, as
     /// for [`Stream::launch`].
-    pub unsafe fn launch(&self, launch: &RawLaunch<'_>) -> Result<()> {
+    pub(crate) unsafe fn launch(&self, launch: &RawLaunch<'_>) -> Result<()> {
         let (kernel, config) = (launch.kernel, &launch.config.0);
         kernel.check_device(self.stream)?;
         if config.grid.contains(&0) {

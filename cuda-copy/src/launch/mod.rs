@@ -9,5 +9,5 @@ mod module;
 
 pub use arguments::{Argument, Arguments, ByValue};
 pub use config::{Dim3, LaunchConfig};
-pub use enqueue::RawLaunch;
+pub(crate) use enqueue::RawLaunch;
 pub use module::{Kernel, Module};

@@ -17,11 +17,11 @@ use crate::buffer::{Recorder, Region};
 use crate::fence::{CallGuards, Mark, Mode, StreamCore};
 use crate::support::invalid;
 use crate::sys::driver::CUstream;
-use crate::{Device, Error, Fence, MatMut, MatRef, Result, Slice, SliceMut, Stream};
+use crate::{Error, Fence, MatMut, MatRef, Result, Slice, SliceMut, Stream};
 
 /// Work about to be enqueued on a stream, and the memory that it reads and writes.
 ///
-/// Every copy, launch and GEMM in these crates is one of these, and it is also the way out to other
+/// Every copy, launch and GEMM in this crate is one of these, and it is also the way out to other
 /// libraries: name the memory, get its addresses, and enqueue the work inside
 /// [`submit`](Self::submit). Dropping it instead does nothing.
 ///
@@ -85,25 +85,15 @@ impl<'a> Operation<'a> {
         self.address(matrix.0.span().region(), Mode::Write)
     }
 
-    /// Notes that the work also reads and writes all that `other` names, so that addresses from `other`
-    /// may be used here. Does not block; fails if `other` is for another device.
-    pub fn include(&mut self, other: &Operation<'a>) -> Result<()> {
-        self.extend(other.stream.device(), &other.touched)
-    }
-
     pub(crate) fn include_targets(&mut self, targets: &Targets<'a>) -> Result<()> {
-        self.extend(targets.device, &targets.accesses)
-    }
-
-    fn extend(&mut self, theirs: &Device, more: &Accesses<'a>) -> Result<()> {
-        let ours = self.stream.device();
+        let (ours, theirs) = (self.stream.device(), targets.device);
         if ours != theirs {
             let (here, there) = (ours.ordinal(), theirs.ordinal());
             return Err(invalid!(
                 "addresses meant for device {there} cannot be used on another (device {here})"
             ));
         }
-        self.touched.extend(more);
+        self.touched.extend(&targets.accesses);
         Ok(())
     }
 

@@ -69,15 +69,21 @@ impl Queue {
         QueueOptions::new().over(stream)
     }
 
-    pub(crate) fn assemble(stream: &Stream, own: bool, options: QueueOptions) -> Self {
-        let staging = if own {
-            Staging::keeping_slots(stream.device(), options.staging_cap)
-        } else {
-            stream.device().local()
-        };
+    /// A queue on `stream` that keeps no staging, and shares no cap with a queue that may be stalled.
+    pub(crate) fn for_one_call(stream: &Stream) -> Self {
+        let staging = Staging::of_one_queue(stream.device(), 0);
+        Self::assemble(stream, false, staging, QueueOptions::new())
+    }
+
+    fn assemble(
+        stream: &Stream,
+        has_copy_streams: bool,
+        staging: Arc<Staging>,
+        options: QueueOptions,
+    ) -> Self {
         Self(Arc::new(Inner {
             stream: stream.clone(),
-            copy_streams: own.then(Default::default),
+            copy_streams: has_copy_streams.then(Default::default),
             staging,
             link: stream.device().local(),
             options,

@@ -1,5 +1,6 @@
 //! A queue's settings.
 
+use super::Staging;
 use crate::{Device, Queue, Result, Stream};
 
 /// A chunk of the default size has no more shares than this.
@@ -119,12 +120,13 @@ impl QueueOptions {
     /// Makes a queue with streams of its own. Does not block; fails if the driver does.
     pub fn open(self, device: &Device) -> Result<Queue> {
         let stream = Stream::with_priority(device, self.priority)?;
-        Ok(Queue::assemble(&stream, true, self))
+        let staging = Staging::of_one_queue(device, self.staging_cap);
+        Ok(Queue::assemble(&stream, true, staging, self))
     }
 
     /// Makes a queue that puts all its work on `stream`, as [`Queue::from_stream`] does.
     pub fn over(self, stream: &Stream) -> Queue {
-        Queue::assemble(stream, false, self)
+        Queue::assemble(stream, false, stream.device().local(), self)
     }
 
     pub(crate) fn largest_chunk(&self) -> usize {

@@ -96,8 +96,8 @@ pub(crate) struct Slot<'a, T> {
 }
 
 impl Staging {
-    /// Staging for one queue alone.
-    pub(crate) fn keeping_slots(device: &Device, cap: usize) -> Arc<Self> {
+    /// Staging for one queue alone, which keeps slots for a sixteenth of `cap`.
+    pub(crate) fn of_one_queue(device: &Device, cap: usize) -> Arc<Self> {
         let staging = Arc::new(Self {
             state: Mutex::default(),
             releasing: Mutex::default(),

@@ -6,7 +6,7 @@ use std::path::Path;
 use cuda_rt::{CudaRuntime, cublas};
 
 use crate::launch::kernels;
-use crate::{Abilities, Blas, Device, ErrorKind, Platform, Result};
+use crate::{Abilities, Device, ErrorKind, Platform, Result};
 
 /// Examines this machine's CUDA libraries and devices. Blocks as [`Diagnosis::of`] does.
 ///
@@ -139,7 +139,7 @@ impl Gpu {
             conversion_kernel: kernels::conversion(device).map(drop),
             product_kernels: (kernels::all_products(device).into_iter())
                 .try_for_each(|(_, kernel)| kernel.map(drop)),
-            cublas_faults: Blas::describe_faults(device),
+            cublas_faults: crate::gemm::describe_faults(device),
             peers: peers.collect::<Result<_>>()?,
         })
     }

@@ -1,15 +1,12 @@
-//! Paying a device's first-use costs early.
+//! Paying first-use costs early.
 
 use crate::queue::Direction;
 use crate::transfer::host::workers;
 use crate::{Buffer, Device, ErrorKind, Queue, Result, Space, Stream, gemm};
 
 impl Device {
-    /// Pays now for the first events, the first device memory and the first pinned slab, so that
-    /// later calls need not. See also [`Blas::warm_up`](crate::Blas::warm_up).
-    ///
-    /// Blocks, and holds other threads' driver calls while it pins. Fails if memory runs out.
-    pub fn warm_up(&self) -> Result<()> {
+    /// Pays for the first events, the first device memory and the first pinned slab.
+    fn warm_up(&self) -> Result<()> {
         let stream = Stream::new(self)?;
         let mut pinned = Buffer::<u32>::new(&stream, Space::Pinned, 1)?;
         let mut device = Buffer::<u32>::zeros(&stream, Space::Device, 1)?;
@@ -22,7 +19,7 @@ impl Device {
 impl Queue {
     /// Pays now for what first transfers and products would: the copy streams, the workers, the staging
     /// cap's worth of pinned memory, and our kernels. From then on, small transfers of every queue of the device
-    /// get past large ones. For cuBLAS, see [`Blas::warm_up`].
+    /// get past large ones. For cuBLAS, see [`Blas::warm_up`](crate::Blas::warm_up).
     ///
     /// Blocks, and may wait for every stream of the device. Compiling the kernels takes a few seconds
     /// unless the driver has them in its cache. Fails inside a capture, and if the driver does; where pinned

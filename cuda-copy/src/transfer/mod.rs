@@ -3,6 +3,7 @@
 #[cfg(feature = "ndarray")]
 mod arrays;
 mod batch;
+mod blocking;
 mod buffers;
 mod converting;
 pub(crate) mod copy;

@@ -124,8 +124,11 @@ impl Queue {
         )
     }
 
-    /// Enqueues a copy of a box between buffers of any spaces and devices. Does not block, and fails as
-    /// [`Stream::copy_pitched`](crate::Stream::copy_pitched) does.
+    /// Enqueues a copy of a box between buffers of any spaces and devices. A slice need only reach the box's
+    /// last element.
+    ///
+    /// Does not block. Fails if rows or layers would overlap, if the box does not fit either slice, or for the
+    /// devices that [`Stream::copy`](crate::Stream::copy) refuses.
     ///
     /// ```
     /// # use cuda_copy::*;
@@ -135,6 +138,7 @@ impl Queue {
     /// assert_eq!(queue.to_vec(&padded)?, [1, 2, 0, 3, 4, 0]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[doc(alias = "cudaMemcpy2DAsync", alias = "cudaMemcpy3DAsync")]
     pub fn copy_pitched<'a, T: Pod>(
         &self,
         dst: impl Into<SliceMut<'a, T>>,

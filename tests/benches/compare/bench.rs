@@ -86,7 +86,7 @@ impl<'a> Bench<'a> {
         Ok(self.setup.stream().operation().read(buffer)?)
     }
 
-    /// Shows `look` the contents, fetched by the stream's simple copy and not by the queue being timed.
+    /// Shows `look` the contents, fetched by a raw copy and not by the code being timed.
     pub fn inspect<T: Pod>(
         &self,
         buffer: &Buffer<T>,
@@ -96,9 +96,17 @@ impl<'a> Bench<'a> {
             return Ok(look(buffer.view()?));
         }
         let mut sink = self.host.sink(buffer.len() * size_of::<T>(), 0);
-        let contents = bytemuck::cast_slice_mut(&mut sink);
-        self.setup.stream().read_blocking(contents, buffer)?;
-        Ok(look(contents))
+        let (dst, src) = (
+            sink.as_mut_ptr().expose_provenance() as u64,
+            self.address(buffer)?,
+        );
+        buffer.fence()?.wait()?;
+        self.raw.with_context(|| {
+            // SAFETY: the sink is as long as the buffer, which is idle, and both outlive the wait.
+            unsafe { self.raw.copy(dst, src, sink.len()) }?;
+            self.raw.synchronize()
+        })?;
+        Ok(look(bytemuck::cast_slice(&sink)))
     }
 
     /// Times a step that writes `rig`, then checks one more call. The step waits for its own work.

@@ -23,8 +23,8 @@ pub struct MatRef<'a, T> {
 impl<'a, T: Pod> MatRef<'a, T> {
     /// A matrix whose element (i, j) is at `i * row_stride + j * col_stride` of `slice`.
     ///
-    /// Any strides will do: 0 repeats a row or a column, and neither need be 1. A queue multiplies
-    /// such matrices, but [`Blas`](crate::Blas) takes only the strides that a [`MatMut`] may have.
+    /// Any strides will do: 0 repeats a row or a column, and neither need be 1. Only a
+    /// [fused product](crate::Queue::gemm_fused) needs the strides that a [`MatMut`](crate::MatMut) may have.
     ///
     /// Fails if the slice is too short. It may be longer.
     ///
@@ -65,7 +65,7 @@ impl<'a, T: Pod> MatRef<'a, T> {
     }
 
     /// Numbers that are equal for matrices with one allocation and layout, and this one's address.
-    /// It is for `cuda-copy`, which checks and names only the first of such matrices.
+    /// A batch of products checks and names only the first of such matrices.
     #[inline(always)]
     pub(crate) fn identify(&self) -> ([usize; 5], u64) {
         let (region, layout) = (self.start.take(0).region(), self.layout);

@@ -1,15 +1,14 @@
 //! Products of one shape at raw addresses.
 
+use super::GemmShape;
 use super::product::{LONGEST_BATCH, Operand, Product, compute_type};
 use super::scratch::is_ordinary;
-use super::{Element, GemmShape, Output};
 use crate::element::Sealed;
-use crate::{Error, ErrorKind, Result};
+use crate::{Element, Output, Result};
 
-/// Products of one shape at raw addresses, for [`Blas::gemm_batched`](super::Blas::gemm_batched).
-/// Arrays are in the order A, B, C.
+/// Products of one shape at raw addresses. Arrays are in the order A, B, C.
 #[derive(Clone, Copy, Debug)]
-pub struct GemmBatch<I, O> {
+pub(in crate::gemm) struct GemmBatch<I, O> {
     shape: GemmShape<I, O>,
     addresses: [u64; 3],
     /// `None` where the addresses are of pointer tables.
@@ -21,7 +20,7 @@ pub struct GemmBatch<I, O> {
 impl<I: Element, O: Output<I>> GemmBatch<I, O> {
     /// `count` products whose first matrices are at `addresses`, with each next one `strides`
     /// elements further on.
-    pub fn strided(
+    pub(in crate::gemm) fn strided(
         shape: GemmShape<I, O>,
         addresses: [u64; 3],
         strides: [usize; 3],
@@ -37,8 +36,7 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
     }
 
     /// `count` products whose matrices' addresses are listed at `tables`, as `u64`s.
-    #[doc(alias = "cublasGemmBatchedEx", alias = "cublasSgemmBatched")]
-    pub fn tables(shape: GemmShape<I, O>, tables: [u64; 3], count: usize) -> Self {
+    pub(in crate::gemm) fn tables(shape: GemmShape<I, O>, tables: [u64; 3], count: usize) -> Self {
         Self {
             shape,
             addresses: tables,
@@ -51,7 +49,7 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
     /// As [`tables`](Self::tables), for one of many shapes with little work each. Neighbouring
     /// batches of this kind, whose three tables each go on where the last one's end, share a grouped
     /// call if cuBLAS has one for their types, and if C is row-major in all or in none.
-    pub(crate) fn grouped(shape: GemmShape<I, O>, tables: [u64; 3], count: usize) -> Self {
+    pub(in crate::gemm) fn grouped(shape: GemmShape<I, O>, tables: [u64; 3], count: usize) -> Self {
         Self {
             may_group: (1..=LONGEST_BATCH).contains(&count),
             ..Self::tables(shape, tables, count)
@@ -62,36 +60,13 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
         self.strides.is_none() && is_ordinary(self.shape.mnk(), self.shape.strides().as_flattened())
     }
 
-    /// The shape for an alpha of zero. Several of cuBLAS's kernels read the inputs even then, and a NaN
-    /// there would reach C.
-    #[cold]
-    fn without_sums(&self) -> Result<GemmShape<I, O>> {
-        let [m, n, _] = self.shape.mnk();
-        self.shape.sizes()?;
-        let shape = GemmShape::from_strides([m, n, 0], self.shape.strides())?;
-        let (has, needs) = (self.shape.table_alignment(), shape.table_alignment());
-        if self.strides.is_none() && (0..3).any(|it| has[it] < needs[it]) {
-            let message = "with an alpha of zero, cuBLAS needs more alignment than these tables promise: give a strided batch, or use `Queue::gemm_batched`";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        Ok(shape)
-    }
-
     /// The batch in cuBLAS's terms, unless it is empty. Fails unless every operand
     /// [suits cuBLAS](GemmShape::suits_cublas).
-    pub(super) fn product(
-        &self,
-        [mut alpha, beta]: [f64; 2],
-        tf32: bool,
-    ) -> Result<Option<Product>> {
+    pub(super) fn product(&self, [alpha, beta]: [f64; 2], tf32: bool) -> Result<Option<Product>> {
         if self.count == 0 || self.shape.is_empty() {
             return Ok(None);
         }
-        let mut shape = self.shape;
-        if alpha == 0.0 {
-            (shape, alpha) = (self.without_sums()?, 1.0);
-        }
-        let sizes = shape.sizes()?;
+        let sizes = self.shape.sizes()?;
         let input = (I::TYPE, size_of::<I>());
         let elements = [input, input, (<O as Sealed>::TYPE, size_of::<O>())];
         Ok(Some(Product {

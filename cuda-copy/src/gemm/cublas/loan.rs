@@ -15,7 +15,7 @@ use crate::sys::cublas::cublasHandle_t;
 use crate::{Buffer, Device, Error, ErrorKind, Fence, Operation, Result, Stream, Submission};
 
 /// Returns its handle on every exit, since dropping that would wait for the device.
-pub(super) struct Loan<'a> {
+pub(in crate::gemm) struct Loan<'a> {
     stream: &'a Stream,
     /// Missing only inside `drop`.
     handle: Option<BlasHandle>,
@@ -47,7 +47,7 @@ impl<'a> Loan<'a> {
     }
 
     /// Submits a user's calls.
-    pub(super) fn lend<E: From<Error>>(
+    pub(in crate::gemm) fn lend<E: From<Error>>(
         stream: &'a Stream,
         operation: Operation<'_>,
         enqueue: impl FnOnce(&Submission<'_>, cublasHandle_t) -> Result<(), E>,

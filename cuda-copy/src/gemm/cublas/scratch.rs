@@ -91,10 +91,11 @@ impl<'a> Scratch<'a> {
         if product.fusion.is_none() && !needs_addresses(self.faults, product) {
             return Ok(());
         }
+        // The plan has given such products a call each, so this only keeps a mistake there from a wrong result.
         if product.is_listed {
             let [m, n, k] = product.mnk();
             let message = format!(
-                "this cuBLAS can get products of sizes {m}, {n} and {k} wrong, and the way round needs their addresses: give a strided batch, or use `Queue::gemm_batched`"
+                "this cuBLAS can get products of sizes {m}, {n} and {k} wrong, and the way round needs their addresses"
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }

@@ -5,19 +5,17 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use cuda_rt::cublas::table_alignment;
 
-use super::{Element, Output};
 use crate::buffer::{Layout, Lines};
 use crate::support::invalid;
-use crate::{Error, MatMut, MatRef, Matrices, MatricesMut, Result};
+use crate::{Element, Error, MatMut, MatRef, Matrices, MatricesMut, Output, Result};
 
 /// The checked shapes and strides of one product C = A × B. Products with equal shapes can share a
-/// batched call. Arrays are in the order A, B, C, and no method blocks.
+/// batched call. Arrays are in the order A, B, C.
 #[derive(Debug)]
 #[repr(C)]
-pub struct GemmShape<I, O> {
+pub(in crate::gemm) struct GemmShape<I, O> {
     /// In a `Result`, the error then shares its word with one whole pair. Across two, it keeps the shape
-    /// out of registers, which doubles the time to walk a list. `repr(align)` would bar the type from
-    /// users' packed structs.
+    /// out of registers, which doubles the time to walk a list.
     _on_a_word: [u64; 0],
     strides: [[u32; 2]; 3],
     /// All zero if C is empty.
@@ -62,7 +60,7 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
     ///
     /// Fails if the shapes do not fit together, or if a size or stride is past `i32::MAX`.
     #[inline(always)]
-    pub fn new(
+    pub(in crate::gemm) fn new(
         index: usize,
         a: MatRef<'_, I>,
         b: MatRef<'_, I>,
@@ -75,7 +73,7 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
 
     /// The shape with these [`mnk`](Self::mnk) and [`strides`](Self::strides). Fails if one of them
     /// is past `i32::MAX`.
-    pub(crate) fn from_strides(mnk: [u32; 3], strides: [[u32; 2]; 3]) -> Result<Self> {
+    pub(in crate::gemm) fn from_strides(mnk: [u32; 3], strides: [[u32; 2]; 3]) -> Result<Self> {
         let [a, b, c] = layouts(mnk, strides);
         Self::narrow(0, a, b, c)
     }
@@ -104,24 +102,24 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
 
     /// C is m × n, and k is the length of each sum. All three are zero if C is empty.
     #[inline]
-    pub(crate) fn mnk(&self) -> [u32; 3] {
+    pub(in crate::gemm) fn mnk(&self) -> [u32; 3] {
         self.mnk
     }
 
     /// Each operand's elements from one row to the next, and from one column to the next.
     #[inline]
-    pub(crate) fn strides(&self) -> [[u32; 2]; 3] {
+    pub(in crate::gemm) fn strides(&self) -> [[u32; 2]; 3] {
         self.strides
     }
 
     /// Whether C has no elements, so that there is nothing to do.
-    pub fn is_empty(&self) -> bool {
+    pub(in crate::gemm) fn is_empty(&self) -> bool {
         self.mnk[0] == 0
     }
 
     /// Whether cuBLAS can take each operand as it is: one stride is 1, and the other keeps the rows,
     /// or the columns, apart.
-    pub(crate) fn suits_cublas(&self) -> [bool; 3] {
+    pub(in crate::gemm) fn suits_cublas(&self) -> [bool; 3] {
         let [a, b, c] = self.lines();
         [a.is_some(), b.is_some(), c.is_some()]
     }
@@ -131,7 +129,7 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
     ///
     /// cuBLAS cannot see such addresses, and picks vector loads by the sizes alone: an address that
     /// is less aligned than they suggest can fault the device. Other products need a strided call.
-    pub fn table_alignment(&self) -> [u64; 3] {
+    pub(in crate::gemm) fn table_alignment(&self) -> [u64; 3] {
         let sum = u64::from(self.mnk[2]) * size_of::<I>() as u64;
         let (lines, sizes) = (
             self.lines(),
@@ -151,18 +149,8 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
 
     /// Fails unless every operand [suits cuBLAS](Self::suits_cublas).
     pub(super) fn sizes(&self) -> Result<Sizes> {
-        let lines = self.lines();
-        let [Some(a), Some(b), Some(c)] = lines else {
-            let operand = lines.iter().take_while(|lines| lines.is_some()).count();
-            let Layout {
-                rows,
-                cols,
-                strides,
-            } = layouts(self.mnk, self.strides)[operand];
-            return Err(invalid!(
-                "a {rows}×{cols} matrix of {} has strides {strides:?}, but cuBLAS takes only (at least {cols}, 1) or (1, at least {rows}): use `Queue::gemm` or `Queue::gemm_batched`, which take any",
-                ["A", "B", "C"][operand]
-            ));
+        let [Some(a), Some(b), Some(c)] = self.lines() else {
+            return Err(invalid!("cuBLAS cannot take strides of {:?}", self.strides));
         };
         Ok(Sizes::new(bytemuck::cast(self.mnk), [a, b, c]))
     }
@@ -279,7 +267,7 @@ impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
 ///
 /// C sets it, and A and B each give that many or exactly one; otherwise this fails. A lone empty C
 /// stands for any number, since an empty buffer cannot say how many empty matrices it holds.
-pub fn batch_size(a: usize, b: usize, c: usize, c_is_empty: bool) -> Result<usize> {
+pub(in crate::gemm) fn batch_size(a: usize, b: usize, c: usize, c_is_empty: bool) -> Result<usize> {
     let size = if c == 1 && c_is_empty {
         if a == 1 { b } else { a }
     } else {

@@ -1,7 +1,7 @@
 //! Copies and fills on one stream, by the driver's own calls.
 
 mod fill;
-mod host;
+
 mod linear;
 mod on_host;
 mod pitched;
@@ -10,4 +10,4 @@ mod route;
 pub(crate) use linear::copy_and_wait;
 pub(crate) use pitched::measure_box;
 pub use pitched::{Extent, Pitch};
-pub use route::Route;
+pub(crate) use route::Route;

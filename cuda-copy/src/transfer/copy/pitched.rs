@@ -148,13 +148,8 @@ impl Plane {
 }
 
 impl Stream {
-    /// Enqueues a copy of a two- or three-dimensional box between buffers of any spaces and devices.
-    /// A slice need only reach the box's last element.
-    ///
-    /// Does not block. Fails if rows or layers would overlap, if the box does not fit either slice,
-    /// or for the devices that [`copy`](Self::copy) refuses.
-    #[doc(alias = "cudaMemcpy2DAsync", alias = "cudaMemcpy3DAsync")]
-    pub fn copy_pitched<'a, T: Pod>(
+    /// [`Queue::copy_pitched`](crate::Queue::copy_pitched), on this stream.
+    pub(crate) fn copy_pitched<'a, T: Pod>(
         &self,
         dst: impl Into<SliceMut<'a, T>>,
         dst_pitch: Pitch,

@@ -14,7 +14,7 @@ const SMALL_UPLOAD: usize = 32 << 10;
 
 /// The kinds of memory at the two ends of a copy, as one stream's device sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub(crate) struct Route {
     spaces: [Space; 2],
     /// The contexts of the destination and the source, where they are not both the stream's.
     peers: Option<[CUcontext; 2]>,
@@ -64,12 +64,12 @@ impl Route {
     }
 
     /// Whether a kernel on the stream's device could address both ends.
-    pub fn is_addressable(&self) -> bool {
+    pub(crate) fn is_addressable(&self) -> bool {
         self.addressable
     }
 
     /// Whether both ends are in the memory of the stream's own device.
-    pub fn is_local(&self) -> bool {
+    pub(crate) fn is_local(&self) -> bool {
         self.spaces == [Space::Device; 2] && self.peers.is_none()
     }
 
@@ -92,7 +92,7 @@ impl<'a> Operation<'a> {
     /// Does not block. Fails for memory of another platform, and between the host and a device that
     /// the stream's cannot address.
     #[inline]
-    pub fn transfer<T: Pod>(
+    pub(crate) fn transfer<T: Pod>(
         &mut self,
         dst: impl Into<SliceMut<'a, T>>,
         src: impl Into<Slice<'a, T>>,
@@ -113,7 +113,7 @@ impl<'a> Operation<'a> {
     }
 
     /// As [`transfer`](Self::transfer), with `slice` at both ends.
-    pub fn transfer_within<T: Pod>(
+    pub(crate) fn transfer_within<T: Pod>(
         &mut self,
         slice: impl Into<SliceMut<'a, T>>,
     ) -> Result<(Route, Memcpy)> {
@@ -140,8 +140,7 @@ impl Submission<'_> {
     /// destination's as written, and `route` must be the one that [`Operation::transfer`]
     /// gives for them. No destination may overlap a source or another destination, and
     /// no source in pinned memory that goes to the device may be written earlier in the same operation.
-    #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync")]
-    pub unsafe fn copy(&self, route: Route, copies: &[Memcpy]) -> Result<()> {
+    pub(crate) unsafe fn copy(&self, route: Route, copies: &[Memcpy]) -> Result<()> {
         // Driver 580's batch call can upload the last 128 bytes of a memset before they are written,
         // though both are on one stream. The plain call keeps order, so it takes unsettled sources.
         let batch_call = (self.pinned_is_settled || !route.is_upload())

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use cuda_copy::cudart::Cudart;
 use cuda_copy::safetensors::{self, Checkpoint, Pick};
 use cuda_copy::{
-    Blas, Buffer, Dtype, Error, ErrorKind, F8E4M3, Fusion, LaunchConfig, MatRef, Queue, Space,
-    Stream, bf16,
+    Buffer, Dtype, Error, ErrorKind, F8E4M3, Fusion, LaunchConfig, MatRef, Queue, Space, Stream,
+    bf16,
 };
 use cuda_copy_tests::kernels;
 use cuda_copy_tests::threads::{block_on, on_another_thread};
@@ -78,9 +78,7 @@ pub fn multiply_round_faults(queue: &Queue) -> Result<()> {
     let (mut ones, mut c) = (queue.alloc::<bf16>(8 * K)?, queue.alloc::<f32>(5 * 16)?);
     queue.fill(&mut ones, bf16::ONE)?;
     let (a, b) = (ones.slice(..2 * K)?.matrix(2, K)?, ones.matrix(K, 8)?);
-    queue
-        .blas()
-        .gemm_strided_batched(1.0, a, b, 0.0, c.matrices_mut(2, 8)?)?;
+    queue.gemm_batched(1.0, [a], [b], 0.0, c.matrices_mut(2, 8)?)?;
     let listed = c
         .matrices_mut(2, 8)?
         .enumerate()
@@ -207,7 +205,10 @@ pub fn multiply_on_passing_streams(queue: &Queue) -> Result<()> {
     for _ in 0..2 {
         let (stream, a) = (Stream::new(queue.device())?, a.matrices(1, 1)?);
         stream.wait_for(&queue.fence()?)?;
-        Blas::new(&stream).gemm_strided_batched(1.0, a.clone(), a, 1.0, c.matrices_mut(1, 1)?)?;
+        let passing = Queue::from_stream(&stream);
+        for (a, c) in a.zip(c.matrices_mut(1, 1)?) {
+            passing.gemm(1.0, a, a, 1.0, c)?;
+        }
     }
     ensure!(queue.to_vec(&c)? == [8.0, 18.0]);
     Ok(())

@@ -142,9 +142,11 @@ fn upload_many_gives_aligned_buffers_of_one_allocation(env: &Env) -> Result<()> 
     for queue in routes(env)? {
         let mut buffers = queue.upload_many(&sources)?;
         assert_eq!(buffers.len(), sources.len());
+        let mut next = None;
         for buffer in buffers.iter().filter(|buffer| !buffer.is_empty()) {
-            assert!(buffer.as_slice().allocation() == buffers[0].as_slice().allocation());
-            assert_eq!(queue.stream().operation().read(buffer)? % 256, 0);
+            let address = queue.stream().operation().read(buffer)?;
+            assert!(address % 256 == 0 && next.is_none_or(|next| next == address));
+            next = Some(address + (3 * buffer.len() as u64).next_multiple_of(256));
         }
         // Each outlives, and may be written beside, the others.
         for source in sources.iter().rev() {

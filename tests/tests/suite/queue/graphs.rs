@@ -55,7 +55,7 @@ fn every_transfer(queue: &Queue, data: &mut Buffer<u32>) -> Result<Vec<Buffer<u3
     queue.copy_blocks(data.slice_mut(2000..)?, &made[2], 8, pairs.clone())?;
     queue.copy_blocks_within(data.slice_mut(2000..)?, 16, pairs)?;
     let (to, from, extent) = (Pitch::new(9), Pitch::new(20), Extent::new(5, 7));
-    (queue.stream()).copy_pitched(data.slice_mut(3500..)?, to, &made[4], from, extent)?;
+    queue.copy_pitched(data.slice_mut(3500..)?, to, &made[4], from, extent)?;
     made.push(stack(queue, &[&made[0], data], 60)?);
     made.extend(
         queue

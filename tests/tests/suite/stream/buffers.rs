@@ -65,7 +65,7 @@ fn slices_split_and_chunk_like_the_hosts(env: &Env) -> Result<()> {
             chunks.collect::<Result<Vec<_>>>()?,
             [vec![3, 2], vec![2, 2], vec![1]]
         );
-        assert_eq!(head.allocation(), tail.allocation());
+
         assert!(buffer.slice(10..)?.is_empty());
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result};
-use cuda_copy::{Blas, Buffer, ErrorKind, Space, Stream};
+use cuda_copy::{Buffer, ErrorKind, Queue, Space, Stream};
 use cuda_copy_tests::raw::{Primary, check};
 use cuda_copy_tests::{Env, kernels, register};
 use cuda_sys::driver::CUstreamCaptureMode as Mode;
@@ -46,8 +46,11 @@ fn work_on_a_captured_stream_is_refused_and_the_capture_survives(env: &Env) -> R
             filled(&stream, Space::Device, 1)?,
             filled(&stream, Space::Pinned, 2)?,
         );
-        let (dropped, blas) = (filled(&stream, Space::Device, 3)?, Blas::new(&stream));
-        blas.warm_up()?;
+        let (dropped, queue) = (
+            filled(&stream, Space::Device, 3)?,
+            Queue::from_stream(&stream),
+        );
+        queue.blas().warm_up()?;
         let (graph, ()) = stream.capture(|_| anyhow::Ok(()))?;
         let elsewhere = other.fence()?;
         // This leaves a spare block, which needs no driver call.
@@ -58,7 +61,8 @@ fn work_on_a_captured_stream_is_refused_and_the_capture_survives(env: &Env) -> R
                 dst.slice_mut(..4)?.cast::<f32>()?,
             );
             let outcomes = [
-                blas.gemm(1.0, input, input, 0.0, output.matrix_mut(2, 2)?)
+                queue
+                    .gemm(1.0, input, input, 0.0, output.matrix_mut(2, 2)?)
                     .map(drop),
                 stream.fill(&mut dst, 0).map(drop),
                 stream.copy(&mut dst, &src).map(drop),
@@ -90,7 +94,7 @@ fn work_on_a_captured_stream_is_refused_and_the_capture_survives(env: &Env) -> R
             Ok(())
         })?;
         holds_only(&stream, &dst, 1)?;
-        blas.warm_up()?;
+        queue.blas().warm_up()?;
         stream.synchronize()?;
     }
     Ok(())

@@ -37,7 +37,13 @@ fn each_step_may_run_on_a_thread_of_its_own(env: &Env) -> Result<()> {
     })?;
     let input = a.slice(..4)?.matrix(2, 2)?;
     step(env, || {
-        Ok(Blas::new(&stream).gemm(1.0, input, input, 0.0, c.slice_mut(..4)?.matrix_mut(2, 2)?)?)
+        Ok(Queue::from_stream(&stream).gemm(
+            1.0,
+            input,
+            input,
+            0.0,
+            c.slice_mut(..4)?.matrix_mut(2, 2)?,
+        )?)
     })?;
     step(env, || {
         holds(&stream, c.slice(..4)?, &[7.0, 10.0, 15.0, 22.0])
@@ -114,7 +120,14 @@ fn drop_in_order(env: &Env, mut order: usize) -> Result<()> {
         Buffer::new(&stream, Space::Pinned, 4)?,
     );
     let input = a.slice(..4)?.matrix(2, 2)?;
-    blas.gemm(1.0, input, input, 0.0, c.matrix_mut(2, 2)?)?;
+    blas.gemm_fused(
+        1.0,
+        input,
+        input,
+        0.0,
+        c.matrix_mut(2, 2)?,
+        cuda_copy::Fusion::new(),
+    )?;
     queue.copy(&mut host, &c)?;
     let fence = host.fence()?;
 

@@ -1,7 +1,7 @@
 //! Contiguous copies on one device.
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Extent, Pitch, Space};
+use cuda_copy::{Buffer, Extent, Pitch, Queue, Space};
 use cuda_copy_tests::{Env, register};
 use cuda_sim::Failure;
 
@@ -79,7 +79,7 @@ fn unequal_lengths_are_named(env: &Env) -> Result<()> {
     let [stream] = streams(env);
     let mut dst = upload(&stream, Space::Device, &[1_u32; 5])?;
     let src = upload(&stream, Space::Pinned, &[2_u32; 7])?;
-    let phrases = &["has 5 elements", "has 7"];
+    let phrases = &["has 5", "has 7", "elements"];
     invalid(stream.copy(&mut dst, &src), phrases);
     invalid(stream.copy_blocking(&mut dst, &src), phrases);
     invalid(stream.write_blocking(&mut dst, &[2; 7]), phrases);
@@ -129,7 +129,7 @@ fn host_to_host_copies_keep_stream_order(env: &Env) -> Result<()> {
         stream.copy(&mut landed, &device)?;
         stream.copy(&mut linear, &landed)?;
         let (pitch, extent) = (Pitch::new(WORDS / 4), Extent::new(WORDS / 8, 4));
-        stream.copy_pitched(&mut pitched, pitch, &linear, pitch, extent)?;
+        Queue::from_stream(&stream).copy_pitched(&mut pitched, pitch, &linear, pitch, extent)?;
         stream.fill(&mut landed, 9)?;
         drop(hold);
         assert!(linear.view()? == vec![value; WORDS]);

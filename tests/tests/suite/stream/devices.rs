@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Device, Space};
+use cuda_copy::{Buffer, Device, Queue, Space};
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{Profile, Sim};
 
@@ -68,7 +68,7 @@ fn abilities_follow_the_machine(_: &Env) -> Result<()> {
 
 fn after_warm_up_small_work_takes_nothing_from_the_driver(_: &Env) -> Result<()> {
     on_every_profile(|env| {
-        env.device().warm_up()?;
+        Queue::new(&env.device())?.warm_up()?;
         let costly = || {
             ["cuMemHostAlloc", "cuMemHostRegister_v2", "cuMemAlloc_v2"]
                 .map(|call| env.expect_sim().calls_to(call))
@@ -83,7 +83,7 @@ fn after_warm_up_small_work_takes_nothing_from_the_driver(_: &Env) -> Result<()>
 }
 
 fn warm_up_keeps_memory_but_no_buffer(env: &Env) -> Result<()> {
-    env.device().warm_up()?;
+    Queue::new(&env.device())?.warm_up()?;
     for space in [Space::Device, Space::Pinned] {
         let usage = env.device().pool(space).usage()?;
         assert!(usage.live == 0 && usage.reserved > 0, "{space}: {usage:?}");

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::Result;
-use cuda_copy::{Blas, Buffer, Space, Stream};
+use cuda_copy::{Blas, Buffer, Queue, Space, Stream};
 use cuda_copy_tests::raw::{Primary, check};
 use cuda_copy_tests::{Env, register};
 use cuda_sys::cublas::{cublasMath_t, cublasPointerMode_t, cublasStatus_t};
@@ -20,9 +20,8 @@ fn raw_work_is_ordered_with_ours(env: &Env) -> Result<()> {
     );
     let hold = env.hold(&before);
     before.fill(&mut src, 1)?;
-    let (mut operation, mut part) = (stream.operation(), stream.operation());
-    let (to, from) = (operation.write(&mut dst)?, part.read(&src)?);
-    operation.include(&part)?;
+    let mut operation = stream.operation();
+    let (to, from) = (operation.write(&mut dst)?, operation.read(&src)?);
     let copied = operation.submit(|submission| {
         // SAFETY: the operation names both ranges, and its context is current.
         check(unsafe {
@@ -31,7 +30,7 @@ fn raw_work_is_ordered_with_ours(env: &Env) -> Result<()> {
                 .cuMemcpyAsync(to, from, MIB, submission.as_raw())
         })
     })?;
-    drop(part);
+
     after.fill(&mut src, 2)?;
     pending(env, || copied.is_ready());
     drop(hold);
@@ -82,7 +81,7 @@ fn a_lent_cublas_handle_is_on_its_stream_and_reset_afterwards(env: &Env) -> Resu
             anyhow::Ok(())
         })?;
     }
-    blas.gemm(
+    Queue::from_stream(&stream).gemm(
         1.0,
         a.matrix(1, 1)?,
         a.matrix(1, 1)?,
@@ -113,7 +112,7 @@ fn adopted_streams_do_all_that_ours_do(env: &Env) -> Result<()> {
             last.matrix(8, 8)?,
             Buffer::<f32>::new(&stream, Space::Device, 64)?,
         );
-        Blas::new(&stream).gemm(1.0, input, input, 0.0, product.matrix_mut(8, 8)?)?;
+        Queue::from_stream(&stream).gemm(1.0, input, input, 0.0, product.matrix_mut(8, 8)?)?;
         holds_only(&ours, &product, 32.0)?;
     }
     // SAFETY: dropping an adopted stream leaves it alive.

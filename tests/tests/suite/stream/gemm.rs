@@ -1,12 +1,13 @@
-//! Matrix products of every type and layout, by each of the three calls.
+//! Matrix products of every type and layout, one by one, evenly spaced and listed.
 
 use anyhow::Result;
-use cuda_copy::raw::{GemmBatch, GemmShape};
 use cuda_copy::{
-    Blas, Buffer, MatMut, MatRef, Matrices, MatricesMut, Output, Space, Stream, bf16, f16,
+    Buffer, MatMut, MatRef, Matrices, MatricesMut, Output, Queue, QueueOptions, Space, Stream,
+    bf16, f16,
 };
 use cuda_copy_tests::real::Real;
-use cuda_copy_tests::{Env, register};
+use cuda_copy_tests::{Env, register, simulate};
+use cuda_sim::{Failure, Sim};
 
 use super::support::*;
 
@@ -91,43 +92,28 @@ fn quarters(len: usize, seed: u64) -> Vec<f64> {
 #[derive(Clone, Copy, Debug)]
 enum Call {
     OneByOne,
-    Strided,
-    Tables,
+    Even,
+    Listed,
 }
 
 fn multiply<I: Real<Scalar: Real>, O: Real + Output<I>>(
-    blas: &Blas,
+    queue: &Queue,
     call: Call,
     a: Matrices<I>,
     b: Matrices<I>,
     c: MatricesMut<O>,
 ) -> Result<()> {
-    let (stream, alpha, beta) = (blas.stream(), Real::of(ALPHA), Real::of(BETA));
+    let (alpha, beta) = (Real::of(ALPHA), Real::of(BETA));
     match call {
         Call::OneByOne => {
             for ((a, b), c) in a.zip(b).zip(c) {
-                blas.gemm(alpha, a, b, beta, c)?;
+                queue.gemm(alpha, a, b, beta, c)?;
             }
         }
-        Call::Strided => drop(blas.gemm_strided_batched(alpha, a, b, beta, c)?),
-        Call::Tables => {
-            let (mut operation, mut shape, mut addresses) =
-                (stream.operation(), None, [[0; BATCH]; 3]);
+        Call::Even => drop(queue.gemm_batched(alpha, a, b, beta, c)?),
+        Call::Listed => {
             // Backwards, which no stride could express.
-            for (index, ((a, b), c)) in a.zip(b).zip(c).rev().enumerate() {
-                let shape = shape.insert(GemmShape::new(index, a, b, &c)?);
-                let product = operation.product(a, b, c)?;
-                let mut needs = product.into_iter().zip(shape.table_alignment());
-                assert!(needs.all(|(address, bytes)| address.is_multiple_of(bytes)));
-                (0..3).for_each(|operand| addresses[operand][index] = product[operand]);
-            }
-            let tables = upload(stream, Space::Device, &addresses)?;
-            let first = operation.read(&tables)?;
-            let tables = [0, 1, 2].map(|operand| first + operand * 8 * BATCH as u64);
-            let batch = GemmBatch::tables(shape.expect("the batch is not empty"), tables, BATCH);
-            // SAFETY: the operation names the tables and every matrix, all of one shape, suited to
-            // a table, and disjoint.
-            unsafe { blas.gemm_batched(operation, alpha, beta, &[batch]) }?;
+            queue.gemm_batched(alpha, a.rev(), b.rev(), beta, c.rev())?;
         }
     }
     Ok(())
@@ -137,7 +123,7 @@ fn every_layout_matches_the_reference<I: Real<Scalar: Real>, O: Real + Output<I>
     env: &Env,
 ) -> Result<()> {
     let [stream] = streams(env);
-    let blas = Blas::new(&stream);
+    let queue = Queue::from_stream(&stream);
     // The last is aligned for tensor cores.
     for ([m, n, k], paddings) in [
         ([5, 6, 7], [0; 3]),
@@ -172,10 +158,10 @@ fn every_layout_matches_the_reference<I: Real<Scalar: Real>, O: Real + Output<I>
             });
             let a = upload(&stream, Space::Device, &of_a.store::<I>(&a))?;
             let b = upload(&stream, Space::Device, &of_b.store::<I>(&b))?;
-            for call in [Call::OneByOne, Call::Strided, Call::Tables] {
+            for call in [Call::OneByOne, Call::Even, Call::Listed] {
                 let mut c = upload(&stream, Space::Device, &of_c.store::<O>(&c))?;
                 multiply(
-                    &blas,
+                    &queue,
                     call,
                     of_a.read(&a)?,
                     of_b.read(&b)?,
@@ -200,7 +186,7 @@ fn every_layout_matches_the_reference<I: Real<Scalar: Real>, O: Real + Output<I>
 macro_rules! type_pairs {
     ($($test:ident: $input:ty => $output:ty,)*) => {
         $(fn $test(env: &Env) -> Result<()> {
-            every_layout_matches_the_reference::<$input, $output>(env)
+            also_without_our_kernels(env, every_layout_matches_the_reference::<$input, $output>)
         })*
         register! { both: [$($test),*] }
     };
@@ -214,6 +200,18 @@ type_pairs! {
     bf16_to_f32_matches_the_reference: bf16 => f32,
 }
 
+/// Small batches go to our own kernels. On the simulator, this runs `body` again where those do not load, so that
+/// cuBLAS gets them.
+pub fn also_without_our_kernels(env: &Env, body: impl Fn(&Env) -> Result<()>) -> Result<()> {
+    body(env)?;
+    if env.sim().is_some() {
+        let sim = Sim::new();
+        sim.inject(Failure::every("cuModuleLoadDataEx").code(221));
+        simulate(sim, body)?;
+    }
+    Ok(())
+}
+
 pub fn constant<T: Real>(stream: &Stream, len: usize, value: f64) -> Result<Buffer<T>> {
     let mut buffer = Buffer::new(stream, Space::Device, len)?;
     stream.fill(&mut buffer, T::of(value))?;
@@ -221,9 +219,9 @@ pub fn constant<T: Real>(stream: &Stream, len: usize, value: f64) -> Result<Buff
 }
 
 /// Multiplies a matrix full of `value` by the identity, at a size that tensor cores would take.
-fn times_identity<T: Real<Scalar: Real> + Output<T>>(blas: &Blas, value: f64) -> Result<Vec<T>> {
+fn times_identity<T: Real<Scalar: Real> + Output<T>>(queue: &Queue, value: f64) -> Result<Vec<T>> {
     const N: usize = 128;
-    let stream = blas.stream();
+    let stream = queue.stream();
     let identity: Vec<T> = (0..N * N)
         .map(|index| T::of(f64::from(index % (N + 1) == 0)))
         .collect();
@@ -232,7 +230,7 @@ fn times_identity<T: Real<Scalar: Real> + Output<T>>(blas: &Blas, value: f64) ->
         upload(stream, Space::Device, &identity)?,
     );
     let mut c = Buffer::<T>::new(stream, Space::Device, N * N)?;
-    blas.gemm(
+    queue.gemm(
         Real::of(1.0),
         a.matrix(N, N)?,
         b.matrix(N, N)?,
@@ -244,19 +242,22 @@ fn times_identity<T: Real<Scalar: Real> + Output<T>>(blas: &Blas, value: f64) ->
 
 fn tf32_rounds_only_on_request(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let (exact, fast) = (Blas::new(&stream), Blas::new(&stream).tf32(true));
+    let (exact, fast) = (
+        Queue::from_stream(&stream),
+        QueueOptions::new().tf32(true).over(&stream),
+    );
     let (single, double) = (1.0 + 2_f64.powi(-20), 1.0 + 2_f64.powi(-50));
     let rounded = if env.device().abilities().compute_capability >= (8, 0) {
         1.0
     } else {
         single
     };
-    for (blas, expected) in [(&exact, single), (&fast, rounded), (&exact, single)] {
+    for (queue, expected) in [(&exact, single), (&fast, rounded), (&exact, single)] {
         assert!(
-            times_identity::<f32>(blas, single)?
+            times_identity::<f32>(queue, single)?
                 .iter()
                 .all(|found| found.wide() == expected),
-            "{blas:?}"
+            "{queue:?}"
         );
     }
     assert!(
@@ -284,7 +285,7 @@ fn the_heads_of_one_buffer_are_separate_outputs(env: &Env) -> Result<()> {
     let (heads, weights) = (input.matrix(2, 6)?.col_chunks(2)?, weights.matrices(2, 2)?);
 
     let mut output = constant::<f32>(&first, 12, 0.0)?;
-    Blas::new(&first).gemm_strided_batched(
+    Queue::from_stream(&first).gemm_batched(
         1.0,
         heads.clone(),
         weights.clone(),
@@ -300,14 +301,14 @@ fn the_heads_of_one_buffer_are_separate_outputs(env: &Env) -> Result<()> {
         .zip(outputs)
         .zip([&first, &second, &first])
     {
-        Blas::new(stream).gemm(1.0, a, b, 0.0, c)?;
+        Queue::from_stream(stream).gemm(1.0, a, b, 0.0, c)?;
     }
     holds(&second, &output, &expected)
 }
 
 fn parts_of_matrices_multiply_in_any_space(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let blas = Blas::new(&stream);
+    let queue = Queue::from_stream(&stream);
     for space in SPACES {
         let input = upload(
             &stream,
@@ -321,8 +322,8 @@ fn parts_of_matrices_multiply_in_any_space(env: &Env) -> Result<()> {
             MatRef::with_strides(&input, 2, 2, 1, 2)?,
         );
         let (left, right) = output.matrix_mut(4, 3)?.split_cols(2)?;
-        blas.gemm_strided_batched(1.0, rows.row_chunks(2)?, shared, 0.0, left.row_chunks(2)?)?;
-        blas.gemm(
+        queue.gemm_batched(1.0, rows.row_chunks(2)?, [shared], 0.0, left.row_chunks(2)?)?;
+        queue.gemm(
             1.0,
             rows.split_rows(2)?.1,
             shared.submatrix(.., 1..)?,
@@ -349,7 +350,7 @@ fn each_product_runs_on_its_own_stream(env: &Env) -> Result<()> {
     );
     let add_square = |stream, c: &mut Buffer<f32>| {
         let ones = ones.matrix(8, 8)?;
-        Blas::new(stream).gemm(1.0, ones, ones, 1.0, c.matrix_mut(8, 8)?)
+        Queue::from_stream(stream).gemm(1.0, ones, ones, 1.0, c.matrix_mut(8, 8)?)
     };
     add_square(&slow, &mut late)?.wait()?;
     add_square(&quick, &mut early)?.wait()?;

@@ -1,16 +1,15 @@
 //! Matrix products that are empty, misshapen, misaligned or very large.
 
 use anyhow::Result;
-use cuda_copy::raw::GemmShape;
-use cuda_copy::{Blas, Buffer, MatMut, MatRef, Output, Space, bf16, f16};
+use cuda_copy::{Buffer, MatMut, MatRef, Output, Queue, QueueOptions, Space, bf16, f16};
 use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register};
 
-use super::gemm::constant;
+use super::gemm::{also_without_our_kernels, constant};
 use super::support::*;
 
-fn scales_c<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas) -> Result<()> {
-    let stream = blas.stream();
+fn scales_c<T: Real<Scalar = S> + Output<T>, S: Real>(queue: &Queue) -> Result<()> {
+    let stream = queue.stream();
     let empty = Buffer::<T>::new(stream, Space::Device, 0)?;
     for (batch, before, beta, after) in [
         (1, 3.0, 2.0, 6.0),
@@ -19,7 +18,7 @@ fn scales_c<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas) -> Result<()>
         (4, f64::NAN, 0.0, 0.0),
     ] {
         let mut c = constant::<T>(stream, batch * 6, before)?;
-        blas.gemm_strided_batched(
+        queue.gemm_batched(
             S::of(5.0),
             empty.matrices(2, 0)?,
             empty.matrices(0, 3)?,
@@ -31,14 +30,14 @@ fn scales_c<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas) -> Result<()>
     Ok(())
 }
 
-fn ignores_nans<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas) -> Result<()> {
-    let stream = blas.stream();
+fn ignores_nans<T: Real<Scalar = S> + Output<T>, S: Real>(queue: &Queue) -> Result<()> {
+    let stream = queue.stream();
     for (batch, beta) in [(1, 0.0), (4, 0.0), (1, -0.0), (3, -0.0)] {
         let (ones, mut c) = (
             constant::<T>(stream, batch * 64, 1.0)?,
             constant::<T>(stream, batch * 64, f64::NAN)?,
         );
-        blas.gemm_strided_batched(
+        queue.gemm_batched(
             S::of(1.0),
             ones.matrices(8, 8)?,
             ones.matrices(8, 8)?,
@@ -50,9 +49,9 @@ fn ignores_nans<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas) -> Result
     Ok(())
 }
 
-fn multiplies_off_boundary<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas) -> Result<()> {
+fn multiplies_off_boundary<T: Real<Scalar = S> + Output<T>, S: Real>(queue: &Queue) -> Result<()> {
     const LEN: usize = 3 * 32 * 32;
-    let stream = blas.stream();
+    let stream = queue.stream();
     let (ones, mut c) = (
         constant::<T>(stream, LEN + 1, 1.0)?,
         constant::<T>(stream, LEN + 1, 32.0)?,
@@ -61,7 +60,7 @@ fn multiplies_off_boundary<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas
     let input = ones.slice(1..)?.matrices(32, 32)?;
     for tf32 in [false, true] {
         let output = c.slice_mut(1..)?.matrices_mut(32, 32)?;
-        blas.clone().tf32(tf32).gemm_strided_batched(
+        QueueOptions::new().tf32(tf32).over(stream).gemm_batched(
             S::of(0.5),
             input.clone(),
             input.clone(),
@@ -69,24 +68,20 @@ fn multiplies_off_boundary<T: Real<Scalar = S> + Output<T>, S: Real>(blas: &Blas
             output,
         )?;
     }
-    holds_only(stream, &c, T::of(32.0))?;
-
-    let (a, mut operation) = (ones.slice(1..=1024)?.matrix(32, 32)?, stream.operation());
-    let c = c.slice_mut(..1024)?.matrix_mut(32, 32)?;
-    let shape = GemmShape::new(0, a, a, &c)?;
-    assert!(!operation.product(a, a, c)?[0].is_multiple_of(shape.table_alignment()[0]));
-    Ok(())
+    holds_only(stream, &c, T::of(32.0))
 }
 
 macro_rules! for_every_type {
     ($($test:ident: $body:ident,)*) => {
         $(fn $test(env: &Env) -> Result<()> {
-            let [stream] = streams(env);
-            let blas = Blas::new(&stream);
-            $body::<f16, _>(&blas)?;
-            $body::<bf16, _>(&blas)?;
-            $body::<f32, _>(&blas)?;
-            $body::<f64, _>(&blas)
+            also_without_our_kernels(env, |env| {
+                let [stream] = streams(env);
+                let queue = Queue::from_stream(&stream);
+                $body::<f16, _>(&queue)?;
+                $body::<bf16, _>(&queue)?;
+                $body::<f32, _>(&queue)?;
+                $body::<f64, _>(&queue)
+            })
         })*
         register! { both: [$($test),*] }
     };
@@ -99,7 +94,7 @@ for_every_type! {
 
 fn an_empty_output_means_no_call(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let blas = Blas::new(&stream);
+    let queue = Queue::from_stream(&stream);
     let (full, empty) = (
         constant::<f32>(&stream, 12, 1.0)?,
         Buffer::<f32>::new(&stream, Space::Device, 0)?,
@@ -115,7 +110,8 @@ fn an_empty_output_means_no_call(env: &Env) -> Result<()> {
     ] {
         let none = c.slice_mut(4..4)?.matrices_mut(m, n)?;
         assert!(
-            blas.gemm_strided_batched(1.0, a.matrices(m, 3)?, b.matrices(3, n)?, 0.0, none)?
+            queue
+                .gemm_batched(1.0, a.matrices(m, 3)?, b.matrices(3, n)?, 0.0, none)?
                 .is_ready()?
         );
     }
@@ -126,14 +122,14 @@ fn an_empty_output_means_no_call(env: &Env) -> Result<()> {
 fn halves_are_summed_and_scaled_in_f32(env: &Env) -> Result<()> {
     const K: usize = 4096;
     let [stream] = streams(env);
-    let blas = Blas::new(&stream);
+    let queue = Queue::from_stream(&stream);
     // In f16 a sum of ones stops at 2,048, and 100,000 is infinite.
     for (alpha, value, expected) in [(1.0, 1.0, 4096.0), (100_000.0, 1.0 / 256.0, 6250.0)] {
         let (input, mut c) = (
             constant::<f16>(&stream, 8 * K, value)?,
             constant::<f16>(&stream, 64, 0.0)?,
         );
-        blas.gemm(
+        queue.gemm(
             alpha,
             input.matrix(8, K)?,
             input.matrix(K, 8)?,
@@ -152,7 +148,7 @@ fn halves_are_summed_and_scaled_in_f32(env: &Env) -> Result<()> {
         constant::<bf16>(&stream, 8 * K, 1.0)?,
         constant::<bf16>(&stream, 64, 0.0)?,
     );
-    blas.gemm(
+    queue.gemm(
         1.0,
         ones.matrix(8, K)?,
         ones.matrix(K, 8)?,
@@ -164,16 +160,23 @@ fn halves_are_summed_and_scaled_in_f32(env: &Env) -> Result<()> {
 
 fn every_entry_of_a_batch_past_65_535_is_right(env: &Env) -> Result<()> {
     let [stream] = streams(env);
+    if let Some(sim) = env.sim() {
+        sim.inject(cuda_sim::Failure::every("cuModuleLoadDataEx").code(221));
+    }
     let numbers: Vec<f32> = (0..2 * 140_001).map(|index| index as f32).collect();
     let (a, swap) = (
         upload(&stream, Space::Device, &numbers)?,
-        upload(&stream, Space::Device, &[0.0, 1.0, 1.0, 0.0])?,
+        upload(
+            &stream,
+            Space::Device,
+            &[0.0, 1.0, 1.0, 0.0].repeat(140_001),
+        )?,
     );
     let mut c = constant::<f32>(&stream, numbers.len(), 0.5)?;
-    Blas::new(&stream).gemm_strided_batched(
+    Queue::from_stream(&stream).gemm_batched(
         1.0,
         a.matrices(1, 2)?,
-        swap.matrix(2, 2)?,
+        swap.matrices(2, 2)?,
         1.0,
         c.matrices_mut(1, 2)?,
     )?;
@@ -188,49 +191,23 @@ fn every_entry_of_a_batch_past_65_535_is_right(env: &Env) -> Result<()> {
     holds(&stream, &c, &expected)
 }
 
-fn strides_that_cublas_cannot_take_are_refused_with_the_way_out(env: &Env) -> Result<()> {
-    let [stream] = streams(env);
-    let blas = Blas::new(&stream);
-    let (input, mut c) = (
-        constant::<f32>(&stream, 64, 1.0)?,
-        constant::<f32>(&stream, 9, 7.0)?,
-    );
-    let plain = input.slice(..9)?.matrix(3, 3)?;
-    for (down, across) in [(0, 1), (1, 0), (0, 0), (1, 1), (20, 2)] {
-        let (odd, strides) = (
-            MatRef::with_strides(&input, 3, 3, down, across)?,
-            format!("({down}, {across})"),
-        );
-        assert_eq!(odd.strides(), (down, across));
-        invalid(
-            blas.gemm(1.0, odd, plain, 0.0, c.matrix_mut(3, 3)?),
-            &["of A", &strides, "Queue::gemm"],
-        );
-        invalid(
-            blas.gemm_strided_batched(1.0, plain, odd, 0.0, c.matrices_mut(3, 3)?),
-            &["of B", &strides],
-        );
-    }
-    holds_only(&stream, &c, 7.0)
-}
-
 fn wrong_shapes_are_named(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let blas = Blas::new(&stream);
+    let queue = Queue::from_stream(&stream);
     let (input, mut c) = (
         constant::<f32>(&stream, 12, 1.0)?,
         constant::<f32>(&stream, 12, 7.0)?,
     );
     let (a, b) = (input.matrix(3, 4)?, input.matrix(4, 3)?);
     invalid(
-        blas.gemm(1.0, a, a, 0.0, c.matrix_mut(3, 4)?),
+        queue.gemm(1.0, a, a, 0.0, c.matrix_mut(3, 4)?),
         &["B is 3×4", "A's is 3×4", "B needs 4 rows"],
     );
     invalid(
-        blas.gemm(1.0, a, b, 0.0, c.matrix_mut(3, 4)?),
+        queue.gemm(1.0, a, b, 0.0, c.matrix_mut(3, 4)?),
         &["C is 3×4", "needs to be 3×3"],
     );
-    let product = blas.gemm_strided_batched(
+    let product = queue.gemm_batched(
         1.0,
         input.matrices(2, 3)?,
         input.matrices(3, 2)?,
@@ -245,7 +222,7 @@ fn wrong_shapes_are_named(env: &Env) -> Result<()> {
 fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
     const STRIDE: usize = (1 << 31) + (1 << 16);
     let [stream] = streams(env);
-    let blas = Blas::new(&stream);
+    let queue = Queue::from_stream(&stream);
     let mut big = Buffer::<f16>::new(&stream, Space::Device, 2 * STRIDE)?;
     let halves = |values: [f64; 4]| values.map(f16::of);
     let small = upload(&stream, Space::Device, &halves([1.0, 2.0, 3.0, 4.0]))?;
@@ -253,21 +230,21 @@ fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
     let (rows, cols, weights) = (STRIDE >> 16, 1 << 16, small.matrix(2, 2)?);
 
     let far_apart = big.matrices_mut(rows, cols)?.submatrices(..1, ..2)?;
-    blas.gemm_strided_batched(1.0, small.matrices(1, 2)?, weights, 0.0, far_apart)?;
+    queue.gemm_batched(1.0, small.matrices(1, 2)?, [weights], 0.0, far_apart)?;
     holds(
         &stream,
         big.slice(STRIDE..STRIDE + 2)?,
         &[15.0, 22.0].map(f16::of),
     )?;
     let far_apart = big.matrices(rows, cols)?.submatrices(..1, ..2)?;
-    blas.gemm_strided_batched(1.0, far_apart, weights, 0.0, back.matrices_mut(1, 2)?)?;
+    queue.gemm_batched(1.0, far_apart, [weights], 0.0, back.matrices_mut(1, 2)?)?;
     holds(&stream, &back, &halves([37.0, 54.0, 81.0, 118.0]))?;
 
     // Narrowed to 32 bits, this k would be 2.
     let (k, phrases) = ((1 << 32) + 2, &["at most 2147483647"]);
     let long = big.slice(..k)?;
     invalid(
-        blas.gemm(
+        queue.gemm(
             1.0,
             long.matrix(1, k)?,
             long.matrix(k, 1)?,
@@ -277,7 +254,7 @@ fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
         phrases,
     );
     invalid(
-        blas.gemm(
+        queue.gemm(
             1.0,
             MatRef::with_strides(&big, 2, 2, k, 1)?,
             weights,
@@ -287,7 +264,7 @@ fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
         phrases,
     );
     invalid(
-        blas.gemm(
+        queue.gemm(
             1.0,
             weights,
             weights,
@@ -300,7 +277,7 @@ fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
 }
 
 fn sizes_past_31_bits_are_right_or_refused_on_the_simulator(env: &Env) -> Result<()> {
-    sizes_past_31_bits_are_right_or_refused(env)
+    also_without_our_kernels(env, sizes_past_31_bits_are_right_or_refused)
 }
 
 register! {
@@ -309,7 +286,7 @@ register! {
         halves_are_summed_and_scaled_in_f32,
         every_entry_of_a_batch_past_65_535_is_right,
 
-        strides_that_cublas_cannot_take_are_refused_with_the_way_out,
+
         wrong_shapes_are_named,
     ],
     sim: [sizes_past_31_bits_are_right_or_refused_on_the_simulator],

@@ -1,7 +1,6 @@
 //! Launching kernels: arguments, shapes and shared memory.
 
 use anyhow::Result;
-use cuda_copy::raw::RawLaunch;
 use cuda_copy::{
     Argument, Arguments, Buffer, ByValue, LaunchConfig, Module, Space, Stream, bf16, f16,
 };
@@ -232,10 +231,6 @@ fn wrong_arguments_are_refused_where_the_driver_reports_parameters(env: &Env) ->
         1_u32 => ["4 parameters", "given 3"];
         (1_u32, WORDS, WORDS) => ["4 parameters", "given 5"];
     }
-    let raw = RawLaunch::new(&kernel, one);
-    // SAFETY: as above.
-    let outcome = stream.operation().submit(|it| unsafe { it.launch(&raw) });
-    invalid(outcome, &["4 parameters", "given 0"]);
     holds_only(&stream, &dst, 1)
 }
 

@@ -1,7 +1,7 @@
 //! Two devices, with and without access to each other's memory.
 
 use anyhow::Result;
-use cuda_copy::{Blas, Buffer, ErrorKind, Space, Stream};
+use cuda_copy::{Buffer, ErrorKind, Queue, Space, Stream};
 use cuda_copy_tests::{Env, kernels, register};
 use cuda_sim::Profile;
 
@@ -120,10 +120,6 @@ fn things_of_one_device_are_refused_on_the_other(_: &Env) -> Result<()> {
             near.timestamp()?.duration_since(&far.timestamp()?),
             &["different devices"],
         );
-        invalid(
-            near.operation().include(&far.operation()),
-            &["device 1", "device 0"],
-        );
         // SAFETY: `far` outlives the call.
         invalid(
             unsafe { Stream::from_raw(near.device(), far.as_raw()) },
@@ -140,7 +136,7 @@ fn a_gemm_operand_on_another_device_is_named(_: &Env) -> Result<()> {
                 Buffer::<f32>::zeros(if operand == stray { far } else { near }, Space::Device, 4)
                     .unwrap()
             });
-            let product = Blas::new(near).gemm(
+            let product = Queue::from_stream(near).gemm(
                 1.0,
                 a.matrix(2, 2)?,
                 b.matrix(2, 2)?,

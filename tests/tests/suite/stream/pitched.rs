@@ -1,7 +1,7 @@
 //! Two- and three-dimensional copies.
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Extent, Pitch, Space, Stream};
+use cuda_copy::{Buffer, Extent, Pitch, Queue, Space, Stream};
 use cuda_copy_tests::{Env, register};
 
 use super::support::*;
@@ -34,7 +34,7 @@ pub fn boxes_arrive(copier: &Stream, to: (&Stream, Space), from: (&Stream, Space
         let src = upload(from.0, from.1, &values)?;
         let mut dst = Buffer::zeros(to.0, to.1, expected.len())?;
         let pitch = |[row, layer]: [usize; 2]| Pitch::new(row).layer(layer);
-        copier.copy_pitched(
+        Queue::from_stream(&copier).copy_pitched(
             &mut dst,
             pitch(dst_pitch),
             &src,
@@ -59,7 +59,7 @@ fn layers_follow_one_another_by_default(env: &Env) -> Result<()> {
     let [stream] = streams(env);
     let src = upload(&stream, Space::Device, &[1, 2, 0, 3, 4, 0, 5, 6, 0, 7, 8])?;
     let mut dst = Buffer::new(&stream, Space::Pinned, 8)?;
-    stream.copy_pitched(
+    Queue::from_stream(&stream).copy_pitched(
         &mut dst,
         Pitch::new(2),
         &src,
@@ -74,7 +74,9 @@ fn a_box_that_overlaps_itself_or_does_not_fit_is_refused(env: &Env) -> Result<()
     let [stream] = streams(env);
     let src = upload(&stream, Space::Device, &[1_u32; 35])?;
     let mut dst = Buffer::zeros(&stream, Space::Device, 34)?;
-    let mut copy = |to, from, extent| stream.copy_pitched(&mut dst, to, &src, from, extent);
+    let mut copy = |to, from, extent| {
+        Queue::from_stream(&stream).copy_pitched(&mut dst, to, &src, from, extent)
+    };
     let (dense, extent) = (Pitch::new(5), Extent::new(5, 4));
     invalid(
         copy(Pitch::new(4), dense, extent),
@@ -112,7 +114,7 @@ fn a_box_that_overlaps_itself_or_does_not_fit_is_refused(env: &Env) -> Result<()
             most,
             Extent::new(usize::MAX, usize::MAX).layers(usize::MAX),
         ),
-        &["destination has 34"],
+        &["source has 35"],
     );
     holds_only(&stream, &dst, 0)
 }

@@ -3,7 +3,7 @@
 use std::ops::Bound;
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Extent, MatMut, MatRef, Pitch, Pod, Space, Stream, bytemuck};
+use cuda_copy::{Buffer, Extent, MatMut, MatRef, Pitch, Pod, Queue, Space, Stream, bytemuck};
 use cuda_copy_tests::{Env, register};
 
 use super::support::*;
@@ -23,7 +23,7 @@ fn use_a_buffer_of_no_bytes<T: Pod + Send + Sync>(
     assert!(stream.copy(&mut dst, &src)?.is_ready()?);
     stream.copy_blocking(&mut dst, &src)?;
     stream.copy_within(&mut dst, 0, ..)?;
-    stream.copy_pitched(
+    Queue::from_stream(&stream).copy_pitched(
         &mut dst,
         Pitch::new(len),
         &src,

@@ -4,11 +4,10 @@ use bytemuck::{Pod, bytes_of};
 
 use super::{Activation, Fusion};
 use crate::buffer::{Layout, Lines};
-use crate::gemm::cublas::FusedOutput;
 use crate::gemm::cublas::shape::{Even, Sizes, check_shapes, too_large};
 use crate::support::invalid;
 use crate::sys::cublas_lt::{cublasLtEpilogue_t as Epilogue, cudaDataType as Type};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, FusedOutput, Result};
 
 const NAMES: [&str; 3] = ["A", "B", "C"];
 

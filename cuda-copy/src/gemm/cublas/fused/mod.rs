@@ -11,12 +11,11 @@ use super::loan::Loan;
 use super::product::{Cut, Fused, Operand, Product, compute_type};
 use super::scratch::{Moves, Scratch};
 use super::shape::Even;
-use super::{Blas, FusedOutput};
 use crate::fence::Mode;
 use crate::sys::cublas::cudaDataType as Type;
-use crate::{ErrorKind, Fence, MatMut, Matrices, MatricesMut, Result, Slice};
+use crate::{ErrorKind, Fence, FusedOutput, MatMut, Matrices, MatricesMut, Queue, Result, Slice};
 
-/// A function of each element of a [fused product](Blas::gemm_fused).
+/// A function of each element of a [fused product](Queue::gemm_fused).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activation {
@@ -26,7 +25,7 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// What a [fused product](Blas::gemm_fused) does besides multiplying. `T` is the bias's element. No
+/// What a [fused product](Queue::gemm_fused) does besides multiplying. `T` is the bias's element. No
 /// method blocks or fails: the product checks it all.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -79,7 +78,7 @@ impl<'a, T: Pod> Fusion<'a, T> {
     }
 }
 
-impl Blas {
+impl Queue {
     /// Enqueues C = activation(alpha × A × B + beta × C + bias) for each matrix of C. A and B each give
     /// that many matrices, or one for all to share. [`FusedOutput`] lists the types.
     ///
@@ -92,23 +91,21 @@ impl Blas {
     ///
     /// A bias or a scale that does not start at a multiple of 16 bytes costs a copy.
     ///
-    /// Blocks only for the [first-use costs](Blas). Fails, with nothing enqueued, as
-    /// [`gemm_strided_batched`](Self::gemm_strided_batched) does, if one of those needs is not met, and
+    /// Blocks only for cuBLAS's [first-use costs](crate::Blas). Fails, with nothing enqueued, if the counts or shapes
+    /// do not fit together, if a size or stride is past `i32::MAX`, if a matrix is on another device, if an input
+    /// has strides that a [`MatMut`] could not have, if one of those needs is not met, and
     /// with [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLASLt has no kernel for the product.
     ///
     /// ```
-    /// # use cuda_copy::*;
-    /// # let device = cuda_sim::Sim::new().device(0)?;
-    /// # let stream = Stream::new(&device)?;
-    /// let mut ones = Buffer::new(&stream, Space::Device, 16 * 16)?;
-    /// stream.fill(&mut ones, F8E4M3::from_f32(1.0))?;
-    /// let mut scale = Buffer::new(&stream, Space::Device, 1)?;
-    /// stream.fill(&mut scale, 0.5)?;
-    /// let (x, mut y) = (ones.matrix(16, 16)?, Buffer::<f32>::new(&stream, Space::Pinned, 16 * 16)?);
-    /// let fusion = Fusion::new().scales(&scale, &scale);
-    /// Blas::new(&stream).gemm_fused(1.0, x, x.transpose(), 0.0, y.matrix_mut(16, 16)?, fusion)?;
-    /// assert_eq!(y.view()?, [4.0; 256]);
-    /// # Ok::<(), Error>(())
+    /// # use cuda_copy::{Activation, Fusion};
+    /// # let queue = cuda_copy::Queue::new(&cuda_sim::Sim::new().device(0)?)?;
+    /// let (x, weights) = (queue.upload(&[1.0_f32, 2.0])?, queue.upload(&[1.0_f32, 1.0, -1.0, -1.0])?);
+    /// let (bias, mut y) = (queue.upload(&[0.5_f32, 0.5])?, queue.alloc::<f32>(2)?);
+    /// let (x, weights) = (x.matrix(1, 2)?, weights.matrix(2, 2)?.transpose());
+    /// let fusion = Fusion::new().bias(&bias).activation(Activation::Relu);
+    /// queue.gemm_fused(1.0, x, weights, 0.0, y.matrix_mut(1, 2)?, fusion)?;
+    /// assert_eq!(queue.to_vec(&y)?, [3.5, 0.0]);
+    /// # Ok::<(), cuda_copy::Error>(())
     /// ```
     #[doc(alias = "cublasLtMatmul", alias = "linear", alias = "scaled_mm")]
     pub fn gemm_fused<'a, A: Pod, B: Pod, O: FusedOutput<A, B>>(
@@ -164,7 +161,7 @@ impl Blas {
             is_listed: false,
             may_group: false,
 
-            compute: compute_type(O::TYPES[0], self.0.options().tf32),
+            compute: compute_type(O::TYPES[0], self.options().tf32),
             alpha: widen(alpha, O::TYPES[3]),
             beta: widen(beta, O::TYPES[3]),
             fusion: Some(Fused {
@@ -175,7 +172,7 @@ impl Blas {
             }),
         };
 
-        self.0.device().platform().libraries().cublas_lt()?;
+        self.device().platform().libraries().cublas_lt()?;
         let faults = Faults::of(self.stream().device())?;
         scratch = Scratch::new(self.stream(), faults);
         scratch.protect(&mut product)?;

@@ -52,6 +52,9 @@ fn check_on(release: Release, job: &Job) -> Result<Sim> {
         .profile(release.profile())
         .device_memory(64 << 30)
         .build();
+    if job.call == Call::Strided {
+        sim.inject(cuda_sim::Failure::every("cuModuleLoadDataEx").code(221));
+    }
     simulate(sim.clone(), |env| check(&env.device(), job))
         .with_context(|| format!("{release:?}"))?;
     Ok(sim)

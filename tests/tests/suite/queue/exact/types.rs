@@ -71,8 +71,7 @@ fn plain<I: Element<Scalar: Number>, O: Output<I>>(
     for ([a, b, c], [x, y, z]) in job.runs.iter().zip(&mut memory.operands) {
         let (a, b, c) = (a.view::<I>(x)?, b.view::<I>(y)?, c.view_mut::<O>(z)?);
         match job.call {
-            Call::Strided => drop(queue.blas().gemm_strided_batched(alpha, a, b, beta, c)?),
-            Call::Even => drop(queue.gemm_batched(alpha, a, b, beta, c)?),
+            Call::Strided | Call::Even => drop(queue.gemm_batched(alpha, a, b, beta, c)?),
             _ => products.extend(a.cycle().zip(b.cycle()).zip(c)),
         }
     }
