@@ -40,7 +40,20 @@
 //! | share memory with other libraries | [`Stream::borrowing`], [`Stream::lend`], [`dlpack`] | no |
 //! | run your own kernel | [`launch`](Queue::launch), [`pointer_array`](Queue::pointer_array) | no |
 //!
-//! The types of `cuda-rt` are re-exported, so this is the only dependency that a program needs. The
+//! | Here | On the CPU | In CUDA C |
+//! |---|---|---|
+//! | [`Buffer<T>`] | `Box<[T]>` | `cudaMalloc`, `cudaMallocHost`, `cudaMallocManaged` |
+//! | [`Slice`], [`SliceMut`] | `&[T]`, `&mut [T]` | a pointer and a count |
+//! | [`MatRef`], [`MatMut`] | a strided view | a pointer, `lda` and `transa` |
+//! | [`Queue`], [`Stream`] | | three `cudaStream_t`, and one |
+//! | [`Fence`] | a join handle | `cudaEvent_t` |
+//! | [`Module`], [`Kernel`] | a shared library, a function | `CUmodule`, `CUfunction` |
+//! | [`Graph`] | a closure | `cudaGraphExec_t` |
+//!
+//! Reading takes `&`, writing takes `&mut`, and a copy's destination comes first. A method blocks only if its
+//! documentation says so. [`Operation`] is the way out to raw calls and other libraries.
+//!
+//! This is the only dependency that a program needs. The
 //! feature `safetensors` adds a module that loads and saves checkpoints, `cudarc` one that shares memory
 //! with that crate, `ndarray` methods for its arrays, and `tracing` events for routes, growth and waits.
 

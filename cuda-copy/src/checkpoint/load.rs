@@ -109,7 +109,7 @@ impl Checkpoint {
     /// let first_row = Pick::new("w").range(0, 0..1).convert(Dtype::Bf16);
     /// let tensor = Checkpoint::open(&path)?.load(&queue, [first_row])?.remove(0);
     /// assert_eq!(tensor.shape(), [1, 3]);
-    /// let halves: Buffer<bf16> = tensor.into_buffer().cast()?;
+    /// let narrow: Buffer<bf16> = tensor.into_buffer().cast()?;
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn load<'a>(

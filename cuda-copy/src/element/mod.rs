@@ -31,7 +31,7 @@ pub trait Element: Sealed + Pod + Send + Sync {
     type Scalar: Element;
 }
 
-/// An element of C in a GEMM whose inputs are `I`: the same type, or `f32` for halves.
+/// An element of C in a GEMM whose inputs are `I`: the same type, or `f32` for `f16` and `bf16`.
 pub trait Output<I: Element>: Element {}
 
 macro_rules! elements {

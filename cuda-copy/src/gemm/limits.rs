@@ -40,8 +40,8 @@ pub(super) fn uniform_wins(batch: &Batch, gpu: Gpu, tf32: bool, folds: bool) -> 
     side <= longest_side + 0.01 && (k <= longest_sum || is_tiny)
 }
 
-/// Whether the uniform kernel should take a batch in slabs: a few rows of halves against a long
-/// operand that is read in wide units, as in attention over a key cache. cuBLAS halves its speed
+/// Whether the uniform kernel should take a batch in slabs: a few rows of 16-bit floats against a long
+/// operand that is read in wide units, as in attention over a key cache. cuBLAS runs at half speed
 /// unless that length is a multiple of 8.
 pub(super) fn slabs_win(batch: &Batch, gpu: Gpu) -> bool {
     let (long, shape) = match batch.shape.mnk {

@@ -56,7 +56,7 @@ impl Planner {
         means: &mut impl Means,
     ) -> Result<Plan> {
         let (mut plan, sizes) = (Plan::default(), element_bytes::<I, O>());
-        // The grouped call has no `f32` result for halves.
+        // The grouped call has no `f32` result for 16-bit inputs.
         let can_group =
             |means: &mut _| sizes[0] == sizes[2] && Means::grouped_call(means) == Some(true);
         let mut large: SmallVec<[Group; 1]> = match description {

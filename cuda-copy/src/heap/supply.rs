@@ -11,7 +11,7 @@ use super::host::{Claim, HOST};
 use super::pages::{self, Pages};
 use super::{DriverPool, Heap, plain};
 use crate::fence::{Context, Mark, Marks, StreamCore};
-use crate::heap::policy::{FOREIGN_LANE, Refusal, Source};
+use crate::heap::policy::{FOREIGN_STREAM, Refusal, Source};
 use crate::support::{Bytes, lock, quietly};
 use crate::sys::driver::CUdevice_attribute as Attribute;
 use crate::{Error, ErrorKind, Result, Space};
@@ -156,12 +156,12 @@ impl Source for Supply {
     type Stream = StreamCore;
 
     /// A foreign stream may be adopted anew for each call, so it goes by its handle. That is no
-    /// identity, but a lane needs none.
-    fn lane(stream: &StreamCore) -> u64 {
+    /// identity, but a retire list needs none.
+    fn key_of(stream: &StreamCore) -> u64 {
         if stream.owned {
             stream.id()
         } else {
-            FOREIGN_LANE | stream.raw().addr() as u64
+            FOREIGN_STREAM | stream.raw().addr() as u64
         }
     }
 

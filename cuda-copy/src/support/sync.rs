@@ -12,15 +12,15 @@
 //! | the guards of allocations that graphs hold | reading and stamping their ledgers | one operation, a user's closure too |
 //! | a module's `raising` | a kernel's shared memory | two driver calls |
 //! | a future's waiter | its state | polling its fence |
-//! | a device's link (`cuda-copy`) | the transfers in flight | polling their fences |
-//! | a queue's `releasing` (`cuda-copy`) | the return of its kept slots | dropping them |
-//! | a queue's staging (`cuda-copy`) | its slots | |
-//! | a heap's books | every block that is not live | |
+//! | a device's link | the transfers in flight | polling their fences |
+//! | a queue's `releasing` | the return of its kept slots | dropping them |
+//! | a queue's staging | its slots | |
+//! | a heap's state | every block that is not live | |
 //! | a ledger, or a storage's open marks | marks | |
 //! | the loading of a device's sentry | trying it once | loading a module, which waits for the device |
 //! | a device's relays | those that no thread has | asking whether their streams are idle |
 //! | a timeline | the numbering of events | recording one |
-//! | a stream's lock | the driver's list of its waits | one call of NVIDIA's libraries, or a few waits |
+//! | a stream's lock | the driver's list of its waits | one call of `cuda-rt`, or a few waits |
 //! | a context's idle events | | |
 //!
 //! Every other lock is a list's own: none is taken while it is held, and no driver call is made.

@@ -52,8 +52,8 @@ impl Queue {
     ///
     /// ```
     /// # let queue = cuda_copy::Queue::new(&cuda_sim::Sim::new().device(0)?)?;
-    /// let halves = queue.upload_as::<cuda_copy::bf16>(&[1.0_f32, 2.5])?;
-    /// let doubles: Vec<f64> = queue.to_vec_as(&halves)?;
+    /// let narrow = queue.upload_as::<cuda_copy::bf16>(&[1.0_f32, 2.5])?;
+    /// let doubles: Vec<f64> = queue.to_vec_as(&narrow)?;
     /// assert_eq!(doubles, [1.0, 2.5]);
     /// # Ok::<(), cuda_copy::Error>(())
     /// ```
@@ -80,17 +80,17 @@ impl Queue {
         if is_same::<D, S>() {
             return self.write(dst, bytemuck::cast_slice(src));
         }
-        let (flow, crew) = (Flow::of(src.len()), self.crew(size_of_val(src)));
+        let (flow, host_plan) = (Flow::of(src.len()), self.host_plan(size_of_val(src)));
         let Some(kernel) = self.kernel_for::<D, S>(dst.as_slice())? else {
             return self.write_chunks(dst, flow, |start, chunk| {
-                crew.convert(chunk, &src[start..][..chunk.len()]);
+                host_plan.convert(chunk, &src[start..][..chunk.len()]);
                 Ok(())
             });
         };
         check_recordable(self.stream(), dst.as_slice())?;
         let fill = |start: usize, chunk: &mut [S]| {
             let src = bytemuck::cast_slice(&src[start..][..chunk.len()]);
-            crew.copy(bytemuck::cast_slice_mut(chunk), src);
+            host_plan.copy(bytemuck::cast_slice_mut(chunk), src);
             Ok(())
         };
         self.send_chunks(flow, fill, |stream, range, chunk| {
@@ -112,16 +112,16 @@ impl Queue {
         self.refuse_capture("a read")?;
         let flow = Flow::of(src.len());
         let Some(kernel) = self.kernel_for::<S, D>(src)? else {
-            return self.drain_chunks(src, flow, |crew, range, chunk| {
-                crew.convert(&mut dst[range], chunk.view()?);
+            return self.drain_chunks(src, flow, |host_plan, range, chunk| {
+                host_plan.convert(&mut dst[range], chunk.view()?);
                 Ok(())
             });
         };
         self.fetch_chunks::<D, _>(
             flow,
             |stream, chunk, range| launch(&kernel, stream, chunk, src.slice(range)?),
-            |crew, range, chunk| {
-                crew.copy(
+            |host_plan, range, chunk| {
+                host_plan.copy(
                     bytemuck::cast_slice_mut(&mut dst[range]),
                     chunk.into_bytes().view()?,
                 );
@@ -135,8 +135,8 @@ impl Queue {
     /// ```
     /// # use cuda_copy::*;
     /// # let queue = Queue::new(&cuda_sim::Sim::new().device(0)?)?;
-    /// let halves = queue.upload(&[bf16::from_f32(1.5)])?;
-    /// let wide: Vec<f32> = queue.to_vec_as(&halves)?;
+    /// let narrow = queue.upload(&[bf16::from_f32(1.5)])?;
+    /// let wide: Vec<f32> = queue.to_vec_as(&narrow)?;
     /// assert_eq!(wide, [1.5]);
     /// # Ok::<(), Error>(())
     /// ```
@@ -148,7 +148,7 @@ impl Queue {
         let mut vector = pages::zeroed_vec(src.len())?;
         pages::fault_in(
             bytemuck::cast_slice_mut(&mut vector),
-            self.crew(src.into_bytes().len()),
+            self.host_plan(src.into_bytes().len()),
         );
         self.read_as(&mut vector, src)?;
         Ok(vector)

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use crate::queue::{Direction, Slot, tapered};
 use crate::support::{BUFFER_ALIGNMENT, invalid};
-use crate::transfer::host::Crew;
+use crate::transfer::host::HostPlan;
 use crate::{Error, Fence, Queue, Result, Slice, SliceMut, Stream};
 
 /// How many chunks are on their way down while one is emptied.
@@ -135,12 +135,12 @@ impl Queue {
     }
 
     /// Has `fetch` enqueue the writing of each chunk, and `drain` empty it, in order. That gets it while
-    /// it may still be on its way, with the crew that suits the transfer.
+    /// it may still be on its way, with the host's plan for the transfer.
     pub(crate) fn fetch_chunks<T: Pod, E: From<Error>>(
         &self,
         flow: Flow,
         mut fetch: impl FnMut(&Stream, SliceMut<'_, T>, Range<usize>) -> Result<Fence>,
-        mut drain: impl FnMut(Crew, Range<usize>, Slice<'_, T>) -> Result<(), E>,
+        mut drain: impl FnMut(HostPlan, Range<usize>, Slice<'_, T>) -> Result<(), E>,
     ) -> Result<(), E> {
         self.refuse_capture("a read")?;
         let (bytes, cap) = (flow.bytes::<T>()?, self.options().staging_cap);
@@ -150,7 +150,7 @@ impl Queue {
         let stream = self.stream_for(Some(Direction::Down), bytes)?;
         let chunk = self.options().chunk_for(bytes);
         let ahead = (cap / chunk.max(flow.row * size_of::<T>())).clamp(1, AHEAD);
-        let crew = self.crew(bytes).draining(bytes.min(chunk * ahead));
+        let host_plan = self.host_plan(bytes).draining(bytes.min(chunk * ahead));
         let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
         while received < flow.len {
             while asked < flow.len && slots.len() < ahead {
@@ -173,7 +173,7 @@ impl Queue {
                 asked = end;
             }
             if let Some(slot) = slots.pop_front() {
-                drain(crew, received..received + slot.len(), slot.slice()?)?;
+                drain(host_plan, received..received + slot.len(), slot.slice()?)?;
                 received += slot.len();
             }
         }

@@ -52,11 +52,13 @@ impl Queue {
         };
         let (mut dst, src) = (dst.into_bytes(), bytes_of(src));
         check_recordable(self.stream(), dst.as_slice())?;
-        let crew = self.crew(to.len());
+        let host_plan = self.host_plan(to.len());
         let pack = |start: usize, chunk: &mut [u8]| {
-            crew.share_out(chunk, |offset, share| {
+            host_plan.share_out(chunk, |offset, share| {
                 let bytes = start + offset..start + offset + share.len();
-                from.for_each_run(bytes, |to, from| crew.copy_here(&mut share[to], &src[from]));
+                from.for_each_run(bytes, |to, from| {
+                    host_plan.copy_here(&mut share[to], &src[from])
+                });
             });
             Ok(())
         };
@@ -109,14 +111,15 @@ impl Queue {
                     stream.copy_pitched(dst, part.dense, src, part.pitch, part.extent)
                 })
             },
-            |crew, bytes, chunk| {
+            |host_plan, bytes, chunk| {
                 let (span, chunk) = (to.span(&bytes), chunk.view()?);
-                crew.share_out(&mut dst[span.clone()], |offset, share| {
+                host_plan.share_out(&mut dst[span.clone()], |offset, share| {
                     let start = span.start + offset;
                     let [first, end] = [start, start + share.len()].map(|it| to.bytes_before(it));
                     let chunk = &chunk[first - bytes.start..];
                     to.for_each_run(first..end, |from, to| {
-                        crew.copy_here(&mut share[to.start - start..to.end - start], &chunk[from]);
+                        host_plan
+                            .copy_here(&mut share[to.start - start..to.end - start], &chunk[from]);
                     });
                 });
                 Ok(())

@@ -8,7 +8,7 @@ use super::Flow;
 use super::write::check_lengths;
 use crate::support::Failure;
 use crate::transfer::copy::copy_and_wait;
-use crate::transfer::host::{Crew, pages, wide};
+use crate::transfer::host::{HostPlan, pages, wide};
 use crate::{Error, Queue, Result, Slice, SliceMut, Space, Stream};
 
 impl Queue {
@@ -96,9 +96,9 @@ impl Queue {
         flow: Flow,
         look: impl Fn(usize, &[T]) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
-        self.drain_chunks(src, flow, |crew, range, chunk| {
+        self.drain_chunks(src, flow, |host_plan, range, chunk| {
             let failure = Failure::default();
-            (crew.for_user_code()).show_rows(chunk.view()?, flow.row, |offset, share| {
+            (host_plan.for_user_code()).show_rows(chunk.view()?, flow.row, |offset, share| {
                 failure.unless_failed(|| look(range.start + offset, share));
             });
             failure.into_result()
@@ -111,12 +111,12 @@ impl Queue {
         &self,
         src: Slice<'_, T>,
         flow: Flow,
-        mut drain: impl FnMut(Crew, Range<usize>, Slice<'_, T>) -> Result<(), E>,
+        mut drain: impl FnMut(HostPlan, Range<usize>, Slice<'_, T>) -> Result<(), E>,
     ) -> Result<(), E> {
         let bytes = src.into_bytes().len();
         if src.space() == Space::Pinned && bytes > 0 {
             self.refuse_capture("a read")?;
-            return drain(self.crew(bytes), 0..src.len(), src);
+            return drain(self.host_plan(bytes), 0..src.len(), src);
         }
         let fetch =
             |stream: &Stream, chunk: SliceMut<'_, T>, range| stream.copy(chunk, src.slice(range)?);
@@ -146,11 +146,11 @@ impl Queue {
             return Ok(());
         }
 
-        self.drain_chunks(src, Flow::of(bytes), |crew, range, chunk| {
+        self.drain_chunks(src, Flow::of(bytes), |host_plan, range, chunk| {
             if std::mem::take(&mut untouched) {
-                pages::fault_in(dst, crew);
+                pages::fault_in(dst, host_plan);
             }
-            crew.copy(&mut dst[range], chunk.view()?);
+            host_plan.copy(&mut dst[range], chunk.view()?);
             Ok(())
         })
     }

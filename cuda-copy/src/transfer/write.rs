@@ -48,9 +48,9 @@ impl Queue {
             slot.slice_mut()?.view_mut()?.copy_from_slice(src);
             return self.cross(self.stream(), dst.into_bytes(), slot.slice()?);
         }
-        let crew = self.crew(src.len()).filling(src.len());
+        let host_plan = self.host_plan(src.len()).filling(src.len());
         self.write_chunks(dst.into_bytes(), Flow::of(src.len()), |offset, chunk| {
-            crew.copy(chunk, &src[offset..][..chunk.len()]);
+            host_plan.copy(chunk, &src[offset..][..chunk.len()]);
             Ok(())
         })
     }
@@ -124,13 +124,13 @@ impl Queue {
         flow: Flow,
         fill: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
     ) -> Result<Fence, E> {
-        let mut crew = self.crew(dst.len() * size_of::<T>()).for_user_code();
+        let mut host_plan = self.host_plan(dst.len() * size_of::<T>()).for_user_code();
         if flow.is_from_files {
-            crew = crew.with_longer_shares();
+            host_plan = host_plan.with_longer_shares();
         }
         self.write_chunks(dst, flow, |start, chunk| {
             let failure = Failure::default();
-            crew.share_out_rows(chunk, flow.row, |offset, share| {
+            host_plan.share_out_rows(chunk, flow.row, |offset, share| {
                 failure.unless_failed(|| fill(start + offset, share));
             });
             failure.into_result()

@@ -282,7 +282,7 @@ export! {
     ) -> BlasOutcome {
         let blas = blas(call, handle)?;
         check(groups >= 0)?;
-        // It has neither device scalars, nor sums in halves, nor a result of another type.
+        // It has neither device scalars, nor sums in 16 bits, nor a result of another type.
         let on_host = blas.pointer_mode == cublasPointerMode_t::CUBLAS_POINTER_MODE_HOST;
         let scalar = types([a_type, b_type, c_type], compute, blas.math)
             .map(|([.., scalar], _)| scalar.size() as usize)

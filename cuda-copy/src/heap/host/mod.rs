@@ -32,7 +32,7 @@ pub(super) struct Host {
     total: AtomicUsize,
     counts: Mutex<Counts>,
     /// Signalled when `arriving` falls.
-    arrived: Condvar,
+    driver_call_ended: Condvar,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Host {
             system,
             total: AtomicUsize::new(ANY_HOST),
             counts: Mutex::default(),
-            arrived: Condvar::new(),
+            driver_call_ended: Condvar::new(),
         };
         host.read_limits();
         host
@@ -81,7 +81,7 @@ impl Host {
                 return Err(counts.refusal(size, limit));
             }
             // The pages that have arrived so far were counted twice.
-            counts = (self.arrived.wait(counts)).unwrap_or_else(PoisonError::into_inner);
+            counts = (self.driver_call_ended.wait(counts)).unwrap_or_else(PoisonError::into_inner);
         }
         counts.pinned += size;
         counts.arriving += new;
@@ -129,6 +129,6 @@ impl Drop for Claim<'_> {
 impl Drop for Arrival<'_> {
     fn drop(&mut self) {
         lock(&self.0.counts).arriving -= self.1;
-        self.0.arrived.notify_all();
+        self.0.driver_call_ended.notify_all();
     }
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::block::{ALIGNMENT, Block, FOREIGN_LANE, Fenced, Kind, LaneKey};
-use super::books::Account;
+use super::block::{ALIGNMENT, Block, FOREIGN_STREAM, Fenced, Kind, ListKey};
+use super::state::Account;
 use super::{Heap, Need, Refusal, Source};
 use crate::fence::Points;
 use crate::support::page_size;
@@ -86,8 +86,12 @@ impl<S: Source> Heap<S> {
             Space::Managed => page_size(),
             _ => ALIGNMENT,
         });
-        let (lane, pooled) = (S::lane(stream), self.is_pooled(space));
-        let key = LaneKey { lane, space, kind };
+        let (stream_key, pooled) = (S::key_of(stream), self.is_pooled(space));
+        let key = ListKey {
+            stream_key,
+            space,
+            kind,
+        };
         let need = Need::block(request, size, &**stream);
         let find = || {
             self.reclaiming(&need, |short| {
@@ -112,9 +116,9 @@ impl<S: Source> Heap<S> {
                 .map_err(Refusal::Failed)?;
             find()?
         };
-        if block.lane != lane || block.home.is_none() {
-            block.lane = lane;
-            block.home = (pooled && lane & FOREIGN_LANE == 0).then(|| stream.clone());
+        if block.stream_key != stream_key || block.home.is_none() {
+            block.stream_key = stream_key;
+            block.home = (pooled && stream_key & FOREIGN_STREAM == 0).then(|| stream.clone());
         }
         Ok((block, marks))
     }
@@ -128,9 +132,13 @@ impl<S: Source> Heap<S> {
         size: usize,
         register: impl Fn() -> Result<()>,
     ) -> Result<Block<S>, Refusal> {
-        let (lane, request @ Request { space, kind, .. }) =
-            (S::lane(stream), Request::buffer(Space::Pinned));
-        let key = LaneKey { lane, space, kind };
+        let (stream_key, request @ Request { space, kind, .. }) =
+            (S::key_of(stream), Request::buffer(Space::Pinned));
+        let key = ListKey {
+            stream_key,
+            space,
+            kind,
+        };
         self.tend(stream, key, true).map_err(Refusal::Failed)?;
         self.free_slabs(space, kind, |it| {
             it.arena.remove_spent_beyond(it.retire_budget)
@@ -143,10 +151,10 @@ impl<S: Source> Heap<S> {
         Ok(Block::new(address, size, key))
     }
 
-    fn take_spare(&self, size: usize, key: LaneKey) -> Option<Fenced<S>> {
-        let mut books = self.books();
-        let spare = books.spares.take(size, key)?;
-        books.account(key.space, key.kind).hand_out(size);
+    fn take_spare(&self, size: usize, key: ListKey) -> Option<Fenced<S>> {
+        let mut state = self.state();
+        let spare = state.spares.take(size, key)?;
+        state.account(key.space, key.kind).hand_out(size);
         Some(spare)
     }
 
@@ -157,15 +165,15 @@ impl<S: Source> Heap<S> {
     fn find_workspace(
         &self,
         size: usize,
-        key: LaneKey,
+        key: ListKey,
         insists: bool,
         find: impl FnOnce() -> Result<Fenced<S>, Refusal>,
     ) -> Result<Fenced<S>, Refusal> {
-        let books = self.books();
-        let workspaces = (books.spares.iter()).filter(|spare| spare.block.kind == Kind::Workspace);
+        let state = self.state();
+        let workspaces = (state.spares.iter()).filter(|spare| spare.block.kind == Kind::Workspace);
         let mut marks = Vec::from_iter(workspaces.flat_map(Fenced::open_marks).cloned());
-        let (now, refused) = (books.counts(Space::Device), books.no_workspace);
-        drop(books);
+        let (now, refused) = (state.counts(Space::Device), state.no_workspace);
+        drop(state);
         if Self::poll_marks(&mut marks)
             && let Some(spare) = self.take_spare(size, key)
         {
@@ -175,9 +183,9 @@ impl<S: Source> Heap<S> {
             return Err(Refusal::Cap);
         }
         let outcome = find();
-        let mut books = self.books();
+        let mut state = self.state();
         let is_short = outcome.as_ref().is_err_and(Refusal::is_shortage);
-        books.no_workspace = is_short.then(|| books.counts(Space::Device));
+        state.no_workspace = is_short.then(|| state.counts(Space::Device));
         outcome
     }
 
@@ -185,7 +193,7 @@ impl<S: Source> Heap<S> {
         &self,
         stream: &S::Stream,
         size: usize,
-        key: LaneKey,
+        key: ListKey,
         short: bool,
     ) -> Result<Fenced<S>, Refusal> {
         let obtain = || self.source.allocate(stream, size, short);
@@ -196,17 +204,17 @@ impl<S: Source> Heap<S> {
         })
     }
 
-    fn take_from_slabs(&self, size: usize, key: LaneKey, may_wait: bool) -> Result<u64, Refusal> {
-        let LaneKey { space, kind, .. } = key;
+    fn take_from_slabs(&self, size: usize, key: ListKey, may_wait: bool) -> Result<u64, Refusal> {
+        let ListKey { space, kind, .. } = key;
         let total = self.source.total(space);
-        if let Some(address) = self.books().account(space, kind).take(size, total) {
+        if let Some(address) = self.state().account(space, kind).take(size, total) {
             return Ok(address);
         }
         self.sweep(None, |other| {
             other.space == space && other.kind != Kind::Foreign
         })?;
-        let mut books = self.books();
-        let account = books.account(space, kind);
+        let mut state = self.state();
+        let account = state.account(space, kind);
         if let Some(address) = account.take(size, total) {
             return Ok(address);
         }
@@ -220,7 +228,7 @@ impl<S: Source> Heap<S> {
             && (account.counts.held).saturating_add(size) > total / 2
             && size <= total
             && account.arena.outgrown(size) > 0;
-        drop(books);
+        drop(state);
         if crowds_the_host && may_wait {
             self.free_idle_slabs(space, kind);
         }
@@ -236,7 +244,7 @@ impl<S: Source> Heap<S> {
             grown => grown,
         };
         grown.or_else(|refusal| {
-            let anywhere = || self.books().account(space, kind).take_anywhere(size);
+            let anywhere = || self.state().account(space, kind).take_anywhere(size);
             (refusal.is_shortage().then(anywhere).flatten()).ok_or(refusal)
         })
     }
@@ -244,14 +252,14 @@ impl<S: Source> Heap<S> {
     /// Gets `held` more bytes from the source, within the cap, of which `live` go into a buffer.
     fn grow<T>(
         &self,
-        LaneKey { space, kind, .. }: LaneKey,
+        ListKey { space, kind, .. }: ListKey,
         held: usize,
         live: usize,
         obtain: impl FnOnce() -> Result<T>,
         enter: impl FnOnce(&mut Account, &T),
     ) -> Result<T, Refusal> {
-        let mut books = self.books();
-        let account = books.account(space, kind);
+        let mut state = self.state();
+        let account = state.account(space, kind);
         if held > account.allowance() {
             account.refusals_at_cap += 1;
             return Err(Refusal::Cap);
@@ -259,27 +267,27 @@ impl<S: Source> Heap<S> {
         account.counts.held += held;
         account.incoming += held;
         let refusals = account.refusals_at_cap;
-        let transit = books.begin_transit();
-        drop(books);
+        let driver_call = state.begin_driver_call();
+        drop(state);
 
         let outcome = obtain();
-        let mut books = self.books();
-        let account = books.account(space, kind);
+        let mut state = self.state();
+        let account = state.account(space, kind);
         account.incoming -= held;
         let mut peak = None;
         match &outcome {
             Ok(obtained) => {
                 enter(account, obtained);
                 account.hand_out(live);
-                peak = books.note_peak(space);
-                books.changes += u64::from(held > live);
+                peak = state.note_peak(space);
+                state.changes += u64::from(held > live);
             }
             Err(_) => {
                 account.counts.held -= held;
-                books.changes += u64::from(account.refusals_at_cap != refusals);
+                state.changes += u64::from(account.refusals_at_cap != refusals);
             }
         }
-        self.arrive(books, transit);
+        self.end_driver_call(state, driver_call);
         // The driver's pools keep what they are given back, so they grow only at a new peak.
         if outcome.is_ok() && (peak.is_some() || !self.is_pooled(space)) {
             crate::support::event!(DEBUG, %space, bytes = held, new_peak = peak, "a pool grows");

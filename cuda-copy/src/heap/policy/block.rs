@@ -11,8 +11,8 @@ use crate::fence::{Point, Points};
 /// Every block starts on such a boundary.
 pub(crate) const ALIGNMENT: usize = 256;
 
-/// Sets the lanes of foreign streams apart from our streams' ids.
-pub(crate) const FOREIGN_LANE: u64 = 1 << 63;
+/// Sets the keys of foreign streams apart from our streams' ids.
+pub(crate) const FOREIGN_STREAM: u64 = 1 << 63;
 
 /// Memory goes back to the driver in pieces of many megabytes, and one live block keeps a whole
 /// piece. So blocks lie only among those of about their size: up to each of these, or beyond all.
@@ -48,9 +48,9 @@ pub(crate) struct Block<S: Source> {
     pub(crate) size: usize,
     pub(crate) space: Space,
     pub(crate) kind: Kind,
-    /// The stream that it was allocated for. This chooses a budget and a stream to free on, and the
+    /// The key of the stream that it was allocated for. This chooses a budget and a stream to free on, and the
     /// marks decide when.
-    pub(super) lane: u64,
+    pub(super) stream_key: u64,
     /// That stream, if it is ours and the block is the pool's.
     pub(super) home: Option<Arc<S::Stream>>,
     pub(super) owner: Option<Owner>,
@@ -64,22 +64,31 @@ pub(super) struct Fenced<S: Source> {
     pub(super) marks: Points<S::Point>,
 }
 
-/// Names the part of the retire list that a block joins. Each has its own budget.
+/// Names the retire list that a block joins: there is one for each allocating stream, space and kind, with its
+/// own budget.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct LaneKey {
-    pub(super) lane: u64,
+pub(super) struct ListKey {
+    pub(super) stream_key: u64,
     pub(super) space: Space,
     pub(super) kind: Kind,
 }
 
 impl<S: Source> Block<S> {
-    pub(super) fn new(address: u64, size: usize, LaneKey { lane, space, kind }: LaneKey) -> Self {
+    pub(super) fn new(
+        address: u64,
+        size: usize,
+        ListKey {
+            stream_key,
+            space,
+            kind,
+        }: ListKey,
+    ) -> Self {
         Self {
             address,
             size,
             space,
             kind,
-            lane,
+            stream_key,
             home: None,
             owner: None,
             adoption: 0,
@@ -87,32 +96,56 @@ impl<S: Source> Block<S> {
     }
 
     pub(crate) fn empty(space: Space) -> Self {
-        let (lane, kind) = (0, Kind::Buffer);
-        Self::new(ALIGNMENT as u64, 0, LaneKey { lane, space, kind })
+        let (stream_key, kind) = (0, Kind::Buffer);
+        Self::new(
+            ALIGNMENT as u64,
+            0,
+            ListKey {
+                stream_key,
+                space,
+                kind,
+            },
+        )
     }
 
     pub(crate) fn foreign(address: u64, size: usize, space: Space, owner: Owner) -> Self {
-        let (lane, kind) = (0, Kind::Foreign);
+        let (stream_key, kind) = (0, Kind::Foreign);
         Self {
             owner: Some(owner),
             adoption: ADOPTIONS.fetch_add(1, Relaxed),
-            ..Self::new(address, size, LaneKey { lane, space, kind })
+            ..Self::new(
+                address,
+                size,
+                ListKey {
+                    stream_key,
+                    space,
+                    kind,
+                },
+            )
         }
     }
 
     /// Memory that its library keeps, so there is nothing to give back.
     pub(crate) fn borrowed(address: u64, space: Space) -> Self {
-        let (lane, kind) = (0, Kind::Foreign);
-        Self::new(address, 0, LaneKey { lane, space, kind })
+        let (stream_key, kind) = (0, Kind::Foreign);
+        Self::new(
+            address,
+            0,
+            ListKey {
+                stream_key,
+                space,
+                kind,
+            },
+        )
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
         self.kind == Kind::Foreign && self.owner.is_none()
     }
 
-    pub(super) fn key(&self) -> LaneKey {
-        LaneKey {
-            lane: self.lane,
+    pub(super) fn key(&self) -> ListKey {
+        ListKey {
+            stream_key: self.stream_key,
             space: self.space,
             kind: self.kind,
         }
@@ -132,6 +165,6 @@ impl<S: Source> Fenced<S> {
     /// Whether no stream uses it but the one of ours that allocated it.
     pub(super) fn is_at_home(&self) -> bool {
         self.open_marks()
-            .all(|mark| mark.stream() == self.block.lane)
+            .all(|mark| mark.stream() == self.block.stream_key)
     }
 }

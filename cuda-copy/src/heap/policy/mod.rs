@@ -1,13 +1,12 @@
 //! The heap's policy: which block a request gets, where a dropped one goes, and what happens when
 //! memory runs out.
 //!
-//! Whatever needs the driver goes through a [`Source`], so that loom can check the rest. The books
-//! are never locked during a call to the source, or while a foreign owner is dropped.
+//! Whatever needs the driver goes through a [`Source`], so that loom can check the rest. The state
+//! is never locked during a call to the source, or while a foreign owner is dropped.
 
 mod allocate;
 mod arena;
 mod block;
-mod books;
 mod owner;
 mod reclaim;
 mod release;
@@ -15,6 +14,7 @@ mod retired;
 mod scope;
 mod source;
 mod spares;
+mod state;
 mod sweep;
 #[cfg(test)]
 mod tests;
@@ -22,12 +22,12 @@ mod tests;
 use std::sync::{Arc, Weak};
 
 pub(crate) use self::allocate::Request;
-pub(crate) use self::block::{ALIGNMENT, Block, CLASSES, FOREIGN_LANE, Kind, class_of};
-use self::books::Books;
-pub(crate) use self::books::Counts;
+pub(crate) use self::block::{ALIGNMENT, Block, CLASSES, FOREIGN_STREAM, Kind, class_of};
 pub(crate) use self::owner::Owner;
 pub(crate) use self::reclaim::{Need, Refusal};
 pub(crate) use self::source::Source;
+pub(crate) use self::state::Counts;
+use self::state::State;
 use crate::Space;
 use crate::support::checked::{Condvar, Mutex, MutexGuard, lock};
 
@@ -42,9 +42,9 @@ pub(crate) type Family<S> = Arc<Mutex<Vec<Weak<Heap<S>>>>>;
 
 /// One device's memory.
 pub(crate) struct Heap<S: Source> {
-    books: Mutex<Books<S>>,
-    /// Signalled when a transit ends, if a thread is waiting for that.
-    arrived: Condvar,
+    state: Mutex<State<S>>,
+    /// Signalled when a driver call ends, if a thread is waiting for that.
+    driver_call_ended: Condvar,
     caches: Mutex<Vec<Weak<dyn Cache>>>,
     family: Family<S>,
     pub(crate) source: S,
@@ -53,8 +53,8 @@ pub(crate) struct Heap<S: Source> {
 impl<S: Source> Heap<S> {
     pub(crate) fn new(source: S, family: &Family<S>) -> Arc<Self> {
         let heap = Arc::new(Self {
-            books: Mutex::new(Books::new()),
-            arrived: Condvar::new(),
+            state: Mutex::new(State::new()),
+            driver_call_ended: Condvar::new(),
             caches: Mutex::default(),
             family: family.clone(),
             source,
@@ -68,22 +68,22 @@ impl<S: Source> Heap<S> {
     }
 
     pub(crate) fn set_cap(&self, space: Space, bytes: Option<usize>) {
-        let mut books = self.books();
-        books.account(space, Kind::Buffer).cap = bytes;
-        books.changes += 1;
+        let mut state = self.state();
+        state.account(space, Kind::Buffer).cap = bytes;
+        state.changes += 1;
     }
 
     pub(crate) fn cap(&self, space: Space) -> Option<usize> {
-        self.books().account(space, Kind::Buffer).cap
+        self.state().account(space, Kind::Buffer).cap
     }
 
     pub(crate) fn set_retire_budget(&self, space: Space, bytes: usize) {
-        self.books().account(space, Kind::Buffer).retire_budget = bytes;
+        self.state().account(space, Kind::Buffer).retire_budget = bytes;
     }
 
     /// Workspaces count as held device memory, and as nothing else.
     pub(crate) fn counts(&self, space: Space) -> Counts {
-        self.books().counts(space)
+        self.state().counts(space)
     }
 
     /// Whether blocks in `space` come from the driver's pool, and not from slabs.
@@ -91,8 +91,8 @@ impl<S: Source> Heap<S> {
         space == Space::Device && self.source.has_pool()
     }
 
-    fn books(&self) -> MutexGuard<'_, Books<S>> {
-        lock(&self.books)
+    fn state(&self) -> MutexGuard<'_, State<S>> {
+        lock(&self.state)
     }
 
     fn release_caches(&self) {

@@ -142,14 +142,14 @@ impl<S: Source> Round<'_, S> {
             self.wait_out(self.scope.backlog())?;
         }
         let (before_frees, _) = self.scope.dropped();
-        self.scope.await_transits();
+        self.scope.await_driver_calls();
         self.wait_out(self.scope.pending_frees())?;
         let (after_frees, ever) = self.scope.dropped();
         self.scope.free_idle_slabs();
-        self.scope.await_transits();
+        self.scope.await_driver_calls();
         self.try_again()?;
 
-        self.scope.await_transits();
+        self.scope.await_driver_calls();
         let (_, at_end) = self.scope.dropped();
         let coming = before_frees.max(after_frees.saturating_add(at_end.wrapping_sub(ever)));
         let is_first_upset = at_end != at_start && !has_precedence;
@@ -197,14 +197,14 @@ struct Precedence<'a, S: Source>(&'a Heap<S>, Space);
 
 impl<'a, S: Source> Precedence<'a, S> {
     fn over_others(heap: &'a Heap<S>, need: &Need<'_, S>) -> Self {
-        heap.books().account(need.space, Kind::Buffer).overtaken += 1;
+        heap.state().account(need.space, Kind::Buffer).overtaken += 1;
         Self(heap, need.space)
     }
 }
 
 impl<S: Source> Drop for Precedence<'_, S> {
     fn drop(&mut self) {
-        self.0.books().account(self.1, Kind::Buffer).overtaken -= 1;
+        self.0.state().account(self.1, Kind::Buffer).overtaken -= 1;
     }
 }
 

@@ -3,15 +3,15 @@
 use std::sync::PoisonError;
 
 use super::block::{Block, Fenced, Kind};
-use super::books::{Account, Books, Transit};
 use super::retired::Released;
+use super::state::{Account, DriverCall, State};
 use super::{Heap, Source};
 use crate::fence::Points;
 use crate::support::checked::MutexGuard;
 use crate::support::quietly;
 use crate::{Result, Space};
 
-type Locked<'a, S> = MutexGuard<'a, Books<S>>;
+type Locked<'a, S> = MutexGuard<'a, State<S>>;
 
 impl<S: Source> Heap<S> {
     /// Takes back a dropped block whose open work `marks` cover. Never waits.
@@ -25,18 +25,18 @@ impl<S: Source> Heap<S> {
         }
         if kind == Kind::Foreign {
             if !(dropped.marks.iter()).all(|mark| S::poll(mark).unwrap_or(false)) {
-                self.books().retire(dropped);
+                self.state().retire(dropped);
             }
             return;
         }
-        let mut books = self.books();
-        let account = books.account(space, kind);
+        let mut state = self.state();
+        let account = state.account(space, kind);
         account.counts.live -= size;
         account.note_dropped(size);
-        books.changes += 1;
+        state.changes += 1;
         let pooled = self.is_pooled(space);
         if kind == Kind::Workspace || pooled && dropped.is_at_home() {
-            match books.spares.offer(dropped) {
+            match state.spares.offer(dropped) {
                 Some(left_over) => dropped = left_over,
                 None => return,
             }
@@ -48,17 +48,17 @@ impl<S: Source> Heap<S> {
             ..
         } = dropped.block;
         if pooled && dropped.is_at_home() {
-            let (transit, home) = (books.begin_transit(), dropped.block.home.clone());
-            drop(books);
+            let (driver_call, home) = (state.begin_driver_call(), dropped.block.home.clone());
+            drop(state);
             let unused = dropped.is_unused();
             // After a failure the block is on the retire list, for another try.
             _ = self.free(home.as_deref(), dropped, unused);
-            self.arrive(self.books(), transit);
+            self.end_driver_call(self.state(), driver_call);
         } else if !pooled && dropped.is_unused() {
-            books.account(space, kind).arena.give_back(address, size);
-            drop(books);
+            state.account(space, kind).arena.give_back(address, size);
+            drop(state);
         } else {
-            books.retire(dropped);
+            state.retire(dropped);
         }
     }
 
@@ -67,13 +67,13 @@ impl<S: Source> Heap<S> {
         if block.kind == Kind::Foreign {
             return std::mem::forget(block.owner);
         }
-        let mut books = self.books();
-        let account = books.account(block.space, block.kind);
+        let mut state = self.state();
+        let account = state.account(block.space, block.kind);
         account.counts.live -= block.size;
         if self.is_pooled(block.space) || account.arena.remove_guest(block.address) {
             account.counts.held -= block.size;
         }
-        books.changes += 1;
+        state.changes += 1;
     }
 
     /// Leaks a block on which there is work whose end nothing marks.
@@ -82,7 +82,7 @@ impl<S: Source> Heap<S> {
         self.give_away(block);
     }
 
-    /// Frees a pool block, within a transit. If that fails, the block is retired for another try.
+    /// Frees a pool block, as part of a [`DriverCall`]. If that fails, the block is retired for another try.
     pub(super) fn free(
         &self,
         stream: Option<&S::Stream>,
@@ -98,39 +98,39 @@ impl<S: Source> Heap<S> {
         // SAFETY: the block is the pool's, and nothing but its marks refers to it any more. The
         // stream is one of ours that is kept alive, or the one that the caller allocates on.
         let outcome = unsafe { self.source.free(stream, address, &dropped.marks, unused) };
-        let mut books = self.books();
+        let mut state = self.state();
         if outcome.is_ok() {
-            books.account(Space::Device, kind).counts.held -= size;
-            books.changes += 1;
+            state.account(Space::Device, kind).counts.held -= size;
+            state.changes += 1;
         } else {
-            books.retire(dropped);
+            state.retire(dropped);
         }
         outcome
     }
 
-    /// Disposes of unused blocks that have left the retire list, and unlocks the books. Pool blocks
-    /// go on `stream` if they are of its lane: another busy stream could hold this thread up. One
+    /// Disposes of unused blocks that have left the retire list, and unlocks the state. Pool blocks
+    /// go on `stream` if they were allocated on it: another busy stream could hold this thread up. One
     /// whose free fails is retired again, so the error matters only to a caller that needs the room.
     pub(super) fn settle(
         &self,
-        mut books: Locked<'_, S>,
+        mut state: Locked<'_, S>,
         stream: Option<&S::Stream>,
         mut released: Released<S>,
     ) -> Result<()> {
         let is_pooled =
             |block: &Block<S>| block.kind != Kind::Foreign && self.is_pooled(block.space);
-        books.changes += u64::from(!released.is_empty());
+        state.changes += u64::from(!released.is_empty());
         for Fenced { block, .. } in released.iter().filter(|it| it.block.kind != Kind::Foreign) {
-            let account = books.account(block.space, block.kind);
+            let account = state.account(block.space, block.kind);
             account.counts.retired -= block.size;
             if !is_pooled(block) {
                 account.arena.give_back(block.address, block.size);
             }
         }
         let any_pooled = released.iter().any(|unused| is_pooled(&unused.block));
-        let transit = any_pooled.then(|| books.begin_transit());
-        drop(books);
-        let Some(transit) = transit else {
+        let driver_call = any_pooled.then(|| state.begin_driver_call());
+        drop(state);
+        let Some(driver_call) = driver_call else {
             return Ok(());
         };
         let mut outcome = Ok(());
@@ -138,53 +138,53 @@ impl<S: Source> Heap<S> {
         for index in (0..released.len()).rev() {
             if is_pooled(&released[index].block) {
                 let unused = released.swap_remove(index);
-                let own = stream.filter(|stream| unused.block.lane == S::lane(stream));
+                let own = stream.filter(|stream| unused.block.stream_key == S::key_of(stream));
                 outcome = outcome.and(self.free(own, unused, false));
             }
         }
-        self.arrive(self.books(), transit);
+        self.end_driver_call(self.state(), driver_call);
         outcome
     }
 
-    pub(super) fn arrive(&self, mut books: Locked<'_, S>, transit: Transit) {
-        books.end_transit(transit);
-        if books.waiters > 0 {
-            self.arrived.notify_all();
+    pub(super) fn end_driver_call(&self, mut state: Locked<'_, S>, driver_call: DriverCall) {
+        state.end_driver_call(driver_call);
+        if state.waiters > 0 {
+            self.driver_call_ended.notify_all();
         }
     }
 
-    /// Waits for the transits that have begun so far.
-    pub(super) fn await_transits(&self) {
-        let mut books = self.books();
-        let horizon = books.next_transit;
-        books.waiters += 1;
-        while books.has_transit_before(horizon) {
-            books = (self.arrived.wait(books)).unwrap_or_else(PoisonError::into_inner);
+    /// Waits for the driver calls that have begun so far.
+    pub(super) fn await_driver_calls(&self) {
+        let mut state = self.state();
+        let horizon = state.next_driver_call;
+        state.waiters += 1;
+        while state.has_driver_call_before(horizon) {
+            state = (self.driver_call_ended.wait(state)).unwrap_or_else(PoisonError::into_inner);
         }
-        books.waiters -= 1;
+        state.waiters -= 1;
     }
 
     /// Moves the spare blocks to the retire list. Those of `stream` are freed in its order instead,
     /// so that it can have their memory at once.
     pub(super) fn flush_spares(&self, stream: Option<&S::Stream>) {
-        let mut books = self.books();
+        let mut state = self.state();
         let mut own = Vec::new();
-        for spare in books.spares.drain() {
-            if self.source.has_pool() && Some(spare.block.lane) == stream.map(S::lane) {
+        for spare in state.spares.drain() {
+            if self.source.has_pool() && Some(spare.block.stream_key) == stream.map(S::key_of) {
                 own.push(spare);
             } else {
-                books.retire(spare);
+                state.retire(spare);
             }
         }
         if own.is_empty() {
             return;
         }
-        let transit = books.begin_transit();
-        drop(books);
+        let driver_call = state.begin_driver_call();
+        drop(state);
         for spare in own {
             _ = self.free(stream, spare, false);
         }
-        self.arrive(self.books(), transit);
+        self.end_driver_call(self.state(), driver_call);
     }
 
     pub(super) fn free_idle_slabs(&self, space: Space, kind: Kind) {
@@ -198,33 +198,33 @@ impl<S: Source> Heap<S> {
         kind: Kind,
         remove: impl FnOnce(&mut Account) -> Vec<(u64, usize)>,
     ) {
-        let mut books = self.books();
-        let idle = remove(books.account(space, kind));
+        let mut state = self.state();
+        let idle = remove(state.account(space, kind));
         if idle.is_empty() {
             return;
         }
-        let transit = books.begin_transit();
-        drop(books);
+        let driver_call = state.begin_driver_call();
+        drop(state);
         for &(address, _) in &idle {
             // SAFETY: the slab came from the source, and the arena holds no block in it.
             unsafe { self.source.free_slab(space, address) };
         }
-        let mut books = self.books();
+        let mut state = self.state();
         let (account, bytes) = (
-            books.account(space, kind),
+            state.account(space, kind),
             idle.iter().map(|slab| slab.1).sum(),
         );
         account.counts.held -= bytes;
         account.note_dropped(bytes);
-        books.changes += 1;
-        self.arrive(books, transit);
+        state.changes += 1;
+        self.end_driver_call(state, driver_call);
     }
 
     /// Gives all that is unused in `space` back to the source.
     pub(crate) fn trim(&self, space: Space) -> Result<()> {
         if space == Space::Device {
             self.flush_spares(None);
-            self.books().no_workspace = None;
+            self.state().no_workspace = None;
         }
         let outcome = self.sweep(None, |_| true);
         self.free_idle_slabs(space, Kind::Buffer);
@@ -237,7 +237,7 @@ impl<S: Source> Heap<S> {
     /// Waits for every dropped block, and releases it. No buffer may be left.
     pub(crate) fn close(&self) {
         self.flush_spares(None);
-        let retired = self.books().retired.drain();
+        let retired = self.state().retired.drain();
         let mut released = Released::new();
         for retired in retired {
             if quietly(|| retired.marks.iter().try_for_each(S::wait)) {
@@ -247,7 +247,7 @@ impl<S: Source> Heap<S> {
                 std::mem::forget(retired.block.owner);
             }
         }
-        _ = self.settle(self.books(), None, released);
+        _ = self.settle(self.state(), None, released);
         // Blocks whose first free failed are back on the list.
         self.sweep_all();
     }

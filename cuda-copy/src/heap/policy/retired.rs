@@ -8,14 +8,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Source;
-use super::block::{Fenced, Kind, LaneKey};
+use super::block::{Fenced, Kind, ListKey};
 use crate::fence::Points;
 
-/// The number of newest steps that a lane keeps whatever their size.
+/// The number of newest steps that a list keeps whatever their size.
 const STEPS_KEPT: u64 = 2;
-/// A lane that has seen none of this many allocations is swept by the others.
+/// A list that has seen none of this many allocations is swept by the others.
 const IDLE_AFTER: u64 = 64;
-/// How many other lanes one allocation looks at.
+/// How many other lists one allocation looks at.
 const NEIGHBOURS: usize = 4;
 /// Up to this many foreign blocks are all looked at. They have no order, being of any stream.
 const FEW_FOREIGN: usize = 64;
@@ -23,8 +23,8 @@ const FEW_FOREIGN: usize = 64;
 pub(super) type Released<S> = SmallVec<[Fenced<S>; 2]>;
 
 /// The blocks of one allocating stream, space and kind, oldest first.
-struct Lane<S: Source> {
-    key: LaneKey,
+struct List<S: Source> {
+    key: ListKey,
     /// Each with its step: what was dropped between two allocations is one step of a pipeline.
     blocks: VecDeque<(Fenced<S>, u64)>,
     bytes: usize,
@@ -33,12 +33,12 @@ struct Lane<S: Source> {
 }
 
 pub(super) struct RetireList<S: Source> {
-    lanes: Vec<Lane<S>>,
+    lists: Vec<List<S>>,
     allocations: u64,
     cursor: usize,
 }
 
-impl<S: Source> Lane<S> {
+impl<S: Source> List<S> {
     fn pop_front_if(&mut self, wanted: impl Fn(&Fenced<S>) -> bool) -> Option<Fenced<S>> {
         let (oldest, _) = self.blocks.pop_front_if(|(oldest, _)| wanted(oldest))?;
         self.bytes -= oldest.block.size;
@@ -70,7 +70,7 @@ impl<S: Source> Lane<S> {
         }
     }
 
-    /// Whether only the lane's own blocks still hold its stream, which then never allocates again.
+    /// Whether only the list's own blocks still hold its stream, which then never allocates again.
     fn is_deserted(&self) -> bool {
         let home = (self.blocks.front()).and_then(|(old, _)| old.block.home.as_ref());
         home.is_some_and(|home| Arc::strong_count(home) <= self.blocks.len())
@@ -87,109 +87,109 @@ impl<S: Source> Lane<S> {
 impl<S: Source> RetireList<S> {
     pub(super) fn new() -> Self {
         Self {
-            lanes: Vec::new(),
+            lists: Vec::new(),
             allocations: 0,
             cursor: 0,
         }
     }
 
-    fn lane(&mut self, key: LaneKey) -> Option<&mut Lane<S>> {
-        self.lanes.iter_mut().find(|lane| lane.key == key)
+    fn list(&mut self, key: ListKey) -> Option<&mut List<S>> {
+        self.lists.iter_mut().find(|list| list.key == key)
     }
 
     pub(super) fn push(&mut self, retired: Fenced<S>) {
         let key = retired.block.key();
-        let index = self.lanes.iter().position(|lane| lane.key == key);
+        let index = self.lists.iter().position(|list| list.key == key);
         let index = index.unwrap_or_else(|| {
-            self.lanes.push(Lane {
+            self.lists.push(List {
                 key,
                 blocks: VecDeque::new(),
                 bytes: 0,
                 step: 0,
                 last_allocation: self.allocations,
             });
-            self.lanes.len() - 1
+            self.lists.len() - 1
         });
-        let lane = &mut self.lanes[index];
-        lane.bytes += retired.block.size;
-        lane.blocks.push_back((retired, lane.step));
+        let list = &mut self.lists[index];
+        list.bytes += retired.block.size;
+        list.blocks.push_back((retired, list.step));
     }
 
-    /// Notes an allocation for lane `key`, and picks the few other lanes that it is to sweep.
-    pub(super) fn note_allocation(&mut self, key: LaneKey) -> SmallVec<[LaneKey; NEIGHBOURS + 1]> {
+    /// Notes an allocation for list `key`, and picks the few other lists that it is to sweep.
+    pub(super) fn note_allocation(&mut self, key: ListKey) -> SmallVec<[ListKey; NEIGHBOURS + 1]> {
         self.allocations += 1;
         let (now, mut picked) = (self.allocations, SmallVec::new());
-        if let Some(lane) = self.lane(key) {
-            lane.last_allocation = now;
-            if let Some(&(_, step)) = lane.blocks.back() {
-                lane.step = lane.step.max(step + 1);
+        if let Some(list) = self.list(key) {
+            list.last_allocation = now;
+            if let Some(&(_, step)) = list.blocks.back() {
+                list.step = list.step.max(step + 1);
                 picked.push(key);
             }
         }
-        for _ in 0..NEIGHBOURS.min(self.lanes.len()) {
-            self.cursor = (self.cursor + 1) % self.lanes.len();
-            let lane = &self.lanes[self.cursor];
+        for _ in 0..NEIGHBOURS.min(self.lists.len()) {
+            self.cursor = (self.cursor + 1) % self.lists.len();
+            let list = &self.lists[self.cursor];
             // A busy stream frees its own pool blocks: the driver reuses those best. Slab blocks
             // are swept before any slab is added.
-            let idle = now - lane.last_allocation > IDLE_AFTER || lane.is_deserted();
-            if lane.blocks.is_empty() {
+            let idle = now - list.last_allocation > IDLE_AFTER || list.is_deserted();
+            if list.blocks.is_empty() {
                 if idle {
-                    self.lanes.swap_remove(self.cursor);
+                    self.lists.swap_remove(self.cursor);
                 }
-            } else if lane.key != key && (idle || lane.key.kind == Kind::Foreign) {
-                picked.push(lane.key);
+            } else if list.key != key && (idle || list.key.kind == Kind::Foreign) {
+                picked.push(list.key);
             }
         }
         picked
     }
 
-    /// Releases the oldest blocks of some lanes. Also returns the marks that hold up the next.
-    pub(super) fn sweep_fronts(&mut self, keys: &[LaneKey]) -> (Released<S>, Points<S::Point>) {
+    /// Releases the oldest blocks of some lists. Also returns the marks that hold up the next.
+    pub(super) fn sweep_fronts(&mut self, keys: &[ListKey]) -> (Released<S>, Points<S::Point>) {
         let (mut released, mut probes) = (Released::new(), Points::new());
         for &key in keys {
-            if let Some(index) = self.lanes.iter().position(|lane| lane.key == key) {
-                let lane = &mut self.lanes[index];
-                let is_deserted = lane.is_deserted();
-                lane.sweep_front(&mut released, &mut probes);
-                if is_deserted && lane.blocks.is_empty() {
-                    self.lanes.swap_remove(index);
+            if let Some(index) = self.lists.iter().position(|list| list.key == key) {
+                let list = &mut self.lists[index];
+                let is_deserted = list.is_deserted();
+                list.sweep_front(&mut released, &mut probes);
+                if is_deserted && list.blocks.is_empty() {
+                    self.lists.swap_remove(index);
                 }
             }
         }
         (released, probes)
     }
 
-    /// Releases every unused block of the lanes that `wanted` picks.
-    pub(super) fn sweep_all(&mut self, wanted: impl Fn(LaneKey) -> bool) -> Released<S> {
+    /// Releases every unused block of the lists that `wanted` picks.
+    pub(super) fn sweep_all(&mut self, wanted: impl Fn(ListKey) -> bool) -> Released<S> {
         let mut released = Released::new();
-        for lane in self.lanes.iter_mut().filter(|lane| wanted(lane.key)) {
-            lane.sweep_all(&mut released);
+        for list in self.lists.iter_mut().filter(|list| wanted(list.key)) {
+            list.sweep_all(&mut released);
         }
         released
     }
 
     pub(super) fn blocks(
         &self,
-        wanted: impl Fn(LaneKey) -> bool,
+        wanted: impl Fn(ListKey) -> bool,
     ) -> impl Iterator<Item = &Fenced<S>> {
-        let lanes = self.lanes.iter().filter(move |lane| wanted(lane.key));
-        lanes.flat_map(|lane| &lane.blocks).map(|(block, _)| block)
+        let lists = self.lists.iter().filter(move |list| wanted(list.key));
+        lists.flat_map(|list| &list.blocks).map(|(block, _)| block)
     }
 
-    /// The oldest block of lane `key`, if the lane is over budget.
-    pub(super) fn excess(&mut self, key: LaneKey, budget: usize) -> Option<&Fenced<S>> {
-        let lane = self.lane(key).filter(|lane| lane.is_over(budget))?;
-        lane.blocks.front().map(|(oldest, _)| oldest)
+    /// The oldest block of list `key`, if the list is over budget.
+    pub(super) fn excess(&mut self, key: ListKey, budget: usize) -> Option<&Fenced<S>> {
+        let list = self.list(key).filter(|list| list.is_over(budget))?;
+        list.blocks.front().map(|(oldest, _)| oldest)
     }
 
     /// As [`excess`](Self::excess), and removes it.
-    pub(super) fn pop_excess(&mut self, key: LaneKey, budget: usize) -> Option<Fenced<S>> {
-        let lane = self.lane(key).filter(|lane| lane.is_over(budget))?;
-        lane.pop_front_if(|_| true)
+    pub(super) fn pop_excess(&mut self, key: ListKey, budget: usize) -> Option<Fenced<S>> {
+        let list = self.list(key).filter(|list| list.is_over(budget))?;
+        list.pop_front_if(|_| true)
     }
 
     pub(super) fn drain(&mut self) -> Released<S> {
-        let blocks = self.lanes.drain(..).flat_map(|lane| lane.blocks);
+        let blocks = self.lists.drain(..).flat_map(|list| list.blocks);
         blocks.map(|(retired, _)| retired).collect()
     }
 }

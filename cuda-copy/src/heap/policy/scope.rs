@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::block::{Kind, LaneKey, adoptions};
+use super::block::{Kind, ListKey, adoptions};
 use super::sweep::earliest;
 use super::{Heap, Need, Refusal, Source, living};
 use crate::fence::{Point, Points, merge_all};
@@ -28,7 +28,7 @@ pub(super) struct View<P> {
     changes: u64,
     /// Whether memory may come back with none of those marks passing.
     in_motion: bool,
-    /// Whether some of the marks are of frees, which pass without a change in the books.
+    /// Whether some of the marks are of frees, which pass without a change in the state.
     has_frees: bool,
 }
 
@@ -69,7 +69,7 @@ impl<'a, S: Source> Scope<'a, S> {
             && (kind != Kind::Foreign || self.need.drops_owners)
     }
 
-    fn covers_lane(&self) -> impl Fn(LaneKey) -> bool {
+    fn covers_list(&self) -> impl Fn(ListKey) -> bool {
         |key| self.covers(key.space, key.kind)
     }
 
@@ -112,15 +112,16 @@ impl<'a, S: Source> Scope<'a, S> {
     /// Releases what has passed, and notes what has not.
     pub(super) fn collect(&self) -> Result<View<S::Point>> {
         for heap in self.heaps() {
-            heap.sweep(self.stream_of(heap), self.covers_lane())?;
+            heap.sweep(self.stream_of(heap), self.covers_list())?;
         }
         let (mut marks, mut changes, mut in_motion) = (Vec::new(), 0, false);
         for heap in self.heaps() {
-            let books = heap.books();
-            let blocks = || books.retired.blocks(self.covers_lane());
+            let state = heap.state();
+            let blocks = || state.retired.blocks(self.covers_list());
             marks.extend(earliest(blocks().flat_map(|it| it.open_marks())));
-            changes += books.changes;
-            in_motion |= books.has_transit_before(u64::MAX) || blocks().any(|it| it.is_unused());
+            changes += state.changes;
+            in_motion |=
+                state.has_driver_call_before(u64::MAX) || blocks().any(|it| it.is_unused());
         }
         let mut frees = self.pending_frees();
         // Asking is what tells the driver that finished frees are done.
@@ -141,8 +142,8 @@ impl<'a, S: Source> Scope<'a, S> {
     pub(super) fn backlog(&self) -> Points<S::Point> {
         let mut ends = self.pending_frees();
         for heap in self.heaps() {
-            let books = heap.books();
-            let blocks = books.retired.blocks(self.covers_lane());
+            let state = heap.state();
+            let blocks = state.retired.blocks(self.covers_list());
             merge_all(&mut ends, blocks.flat_map(|it| it.open_marks()));
         }
         ends
@@ -150,16 +151,16 @@ impl<'a, S: Source> Scope<'a, S> {
 
     /// Whether an owner is still to be dropped, which may hold a buffer of ours in the space that is short.
     pub(super) fn awaits_an_owner(&self) -> bool {
-        let wanted = |key: LaneKey| {
+        let wanted = |key: ListKey| {
             (key.space, key.kind) == (self.need.space, Kind::Foreign)
                 && self.covers(key.space, key.kind)
         };
         self.heaps().any(|heap| {
-            (heap.books().retired.blocks(wanted)).any(|it| it.block.adoption < self.adoptions)
+            (heap.state().retired.blocks(wanted)).any(|it| it.block.adoption < self.adoptions)
         })
     }
 
-    /// Waits until a mark has passed or the books have changed. `backlog` has not all passed.
+    /// Waits until a mark has passed or the state has changed. `backlog` has not all passed.
     pub(super) fn wait(
         &self,
         view: &View<S::Point>,
@@ -168,7 +169,7 @@ impl<'a, S: Source> Scope<'a, S> {
     ) -> Result<()> {
         let next = earliest(view.next.iter().chain(backlog));
         let is_unchanged = || {
-            let changes = self.heaps().map(|heap| heap.books().changes);
+            let changes = self.heaps().map(|heap| heap.state().changes);
             changes.sum::<u64>() == view.changes
         };
         if let [only] = &next[..]
@@ -191,8 +192,8 @@ impl<'a, S: Source> Scope<'a, S> {
         }
     }
 
-    pub(super) fn await_transits(&self) {
-        self.heaps().for_each(Heap::await_transits);
+    pub(super) fn await_driver_calls(&self) {
+        self.heaps().for_each(Heap::await_driver_calls);
     }
 
     pub(super) fn free_idle_slabs(&self) {
@@ -205,9 +206,9 @@ impl<'a, S: Source> Scope<'a, S> {
     pub(super) fn dropped(&self) -> (usize, usize) {
         let (mut now, mut ever) = (0_usize, 0_usize);
         for heap in self.heaps() {
-            let mut books = heap.books();
+            let mut state = heap.state();
             for (space, kind) in self.accounts() {
-                let account = books.account(space, kind);
+                let account = state.account(space, kind);
                 ever = ever.wrapping_add(account.ever_dropped);
                 now += match heap.is_pooled(space) {
                     true => account.counts.held - account.incoming - account.counts.live,
@@ -224,8 +225,8 @@ impl<'a, S: Source> Scope<'a, S> {
             space, kind, size, ..
         } = *self.need;
         let (counts, cap) = {
-            let mut books = self.heap.books();
-            (books.counts(space), books.account(space, kind).cap)
+            let mut state = self.heap.state();
+            (state.counts(space), state.account(space, kind).cap)
         };
         let limit = match cap {
             _ if size == 0 => return false,
@@ -248,7 +249,7 @@ impl<'a, S: Source> Scope<'a, S> {
             } else {
                 page_size()
             };
-            let allowance = self.heap.books().account(space, kind).allowance();
+            let allowance = self.heap.state().account(space, kind).allowance();
             return Ok(size.next_multiple_of(unit).saturating_sub(allowance));
         }
         let free = self.heap.source.free_bytes(space)?;

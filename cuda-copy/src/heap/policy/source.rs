@@ -11,8 +11,8 @@ pub(crate) trait Source {
     type Stream;
 
     /// The id of the stream's timeline, or for a foreign stream a number with
-    /// [`FOREIGN_LANE`](super::FOREIGN_LANE) set.
-    fn lane(stream: &Self::Stream) -> u64;
+    /// [`FOREIGN_STREAM`](super::FOREIGN_STREAM) set.
+    fn key_of(stream: &Self::Stream) -> u64;
 
     /// Whether `point` has passed.
     fn poll(point: &Self::Point) -> Result<bool>;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Source;
-use super::block::{Fenced, Kind, LaneKey};
+use super::block::{Fenced, Kind, ListKey};
 
 /// Above this size the driver's own cost no longer matters beside the work on a buffer.
 const LARGEST: usize = 256 << 10;
@@ -29,12 +29,12 @@ impl<S: Source> Spares<S> {
         }
     }
 
-    /// A block of exactly `size` bytes that the lane could use at once. Its marks go with it, for
+    /// A block of exactly `size` bytes that the stream of `key` could use at once. Its marks go with it, for
     /// the other streams that will have to wait.
-    pub(super) fn take(&mut self, size: usize, key: LaneKey) -> Option<Fenced<S>> {
+    pub(super) fn take(&mut self, size: usize, key: ListKey) -> Option<Fenced<S>> {
         let index = self.0.iter().rposition(|spare| {
             (spare.block.size, spare.block.kind) == (size, key.kind)
-                && (spare.block.lane == key.lane || spare.is_unused())
+                && (spare.block.stream_key == key.stream_key || spare.is_unused())
         })?;
         self.0.remove(index)
     }

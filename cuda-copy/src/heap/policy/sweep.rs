@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::block::{Kind, LaneKey};
+use super::block::{Kind, ListKey};
 use super::{Heap, Source};
 use crate::fence::{Point, Points};
 use crate::{Result, Space};
@@ -42,32 +42,32 @@ impl<S: Source> Heap<S> {
         any
     }
 
-    /// Releases every block whose work has finished, in the lanes that `wanted` picks.
+    /// Releases every block whose work has finished, in the lists that `wanted` picks.
     pub(super) fn sweep(
         &self,
         stream: Option<&S::Stream>,
-        wanted: impl Fn(LaneKey) -> bool,
+        wanted: impl Fn(ListKey) -> bool,
     ) -> Result<()> {
-        let mut books = self.books();
-        let mut firsts = earliest((books.retired.blocks(&wanted)).flat_map(|it| it.open_marks()));
+        let mut state = self.state();
+        let mut firsts = earliest((state.retired.blocks(&wanted)).flat_map(|it| it.open_marks()));
         if !firsts.is_empty() {
-            drop(books);
+            drop(state);
             // Behind a stalled stream there may be very many marks, so they are listed only now.
             if Self::poll_marks(&mut firsts) {
-                let books = self.books();
-                let open = (books.retired.blocks(&wanted)).flat_map(|it| it.open_marks());
+                let state = self.state();
+                let open = (state.retired.blocks(&wanted)).flat_map(|it| it.open_marks());
                 let is_stalled = |mark: &S::Point| {
                     let found = firsts.binary_search_by_key(&mark.stream(), Point::stream);
                     found.is_ok_and(|index| !firsts[index].has_passed())
                 };
                 let mut later = Vec::from_iter(open.filter(|mark| !is_stalled(mark)).cloned());
-                drop(books);
+                drop(state);
                 Self::poll_marks(&mut later);
             }
-            books = self.books();
+            state = self.state();
         }
-        let released = books.retired.sweep_all(&wanted);
-        self.settle(books, stream, released)
+        let released = state.retired.sweep_all(&wanted);
+        self.settle(state, stream, released)
     }
 
     /// Releases every retired block whose work has finished. It enqueues nothing on a user's
@@ -81,23 +81,23 @@ impl<S: Source> Heap<S> {
         _ = self.sweep(None, |key| key.kind == Kind::Foreign);
     }
 
-    /// What starts an allocation: a look at the oldest blocks of its lane and of a few others, and
+    /// What starts an allocation: a look at the oldest blocks of its stream's retire list and of a few others, and
     /// then back-pressure.
-    pub(super) fn tend(&self, stream: &S::Stream, key: LaneKey, may_wait: bool) -> Result<()> {
-        let mut books = self.books();
-        let lanes = books.retired.note_allocation(key);
-        if lanes.is_empty() {
+    pub(super) fn tend(&self, stream: &S::Stream, key: ListKey, may_wait: bool) -> Result<()> {
+        let mut state = self.state();
+        let lists = state.retired.note_allocation(key);
+        if lists.is_empty() {
             return Ok(());
         }
-        let account = books.account(key.space, key.kind);
+        let account = state.account(key.space, key.kind);
         let (budget, must_yield) = (account.retire_budget, account.overtaken > 0 && may_wait);
         loop {
-            let (released, mut probes) = books.retired.sweep_fronts(&lanes);
-            let is_over = books.retired.excess(key, budget).is_some();
-            _ = self.settle(books, Some(stream), released);
+            let (released, mut probes) = state.retired.sweep_fronts(&lists);
+            let is_over = state.retired.excess(key, budget).is_some();
+            _ = self.settle(state, Some(stream), released);
             if Self::poll_marks(&mut probes) {
                 drop(probes);
-                books = self.books();
+                state = self.state();
             } else if must_yield {
                 return self.give_way(stream, key);
             } else if is_over {
@@ -108,18 +108,18 @@ impl<S: Source> Heap<S> {
         }
     }
 
-    /// While another request is being overtaken, a lane waits for its own dropped blocks before it
+    /// While another request is being overtaken, a stream waits for its own dropped blocks before it
     /// takes more. A pipeline would otherwise keep that request waiting for as long as it runs.
     #[cold]
-    fn give_way(&self, stream: &S::Stream, key: LaneKey) -> Result<()> {
+    fn give_way(&self, stream: &S::Stream, key: ListKey) -> Result<()> {
         let start = Instant::now();
         loop {
             self.sweep(Some(stream), |other| other == key)?;
-            let mut books = self.books();
-            let is_needed = books.account(key.space, key.kind).overtaken > 0;
-            let own = books.retired.blocks(|other| other == key);
+            let mut state = self.state();
+            let is_needed = state.account(key.space, key.kind).overtaken > 0;
+            let own = state.retired.blocks(|other| other == key);
             let next = own.flat_map(|it| it.open_marks()).next().cloned();
-            drop(books);
+            drop(state);
             let Some(mark) = next.filter(|_| is_needed) else {
                 return Ok(());
             };
@@ -129,32 +129,32 @@ impl<S: Source> Heap<S> {
     }
 
     #[cold]
-    fn push_back(&self, stream: &S::Stream, key: LaneKey, budget: usize) -> Result<()> {
+    fn push_back(&self, stream: &S::Stream, key: ListKey, budget: usize) -> Result<()> {
         crate::support::event!(DEBUG, space = %key.space, budget, "back-pressure at the retire budget");
         self.sweep(Some(stream), |other| other == key)?;
         loop {
-            let mut books = self.books();
+            let mut state = self.state();
             if self.is_pooled(key.space) {
-                let Some(oldest) = books.retired.pop_excess(key, budget) else {
+                let Some(oldest) = state.retired.pop_excess(key, budget) else {
                     return Ok(());
                 };
-                books.account(Space::Device, key.kind).counts.retired -= oldest.block.size;
-                let transit = books.begin_transit();
-                drop(books);
+                state.account(Space::Device, key.kind).counts.retired -= oldest.block.size;
+                let driver_call = state.begin_driver_call();
+                drop(state);
                 // The stream waits for the oldest block, and the host does not.
                 let outcome = self.free(Some(stream), oldest, false);
-                self.arrive(self.books(), transit);
+                self.end_driver_call(self.state(), driver_call);
                 outcome?;
             } else {
-                let Some(oldest) = books.retired.excess(key, budget) else {
+                let Some(oldest) = state.retired.excess(key, budget) else {
                     return Ok(());
                 };
                 let marks = oldest.marks.clone();
-                drop(books);
+                drop(state);
                 marks.iter().try_for_each(S::wait)?;
-                let mut books = self.books();
-                let (released, _probes) = books.retired.sweep_fronts(&[key]);
-                self.settle(books, None, released)?;
+                let mut state = self.state();
+                let (released, _probes) = state.retired.sweep_fronts(&[key]);
+                self.settle(state, None, released)?;
             }
         }
     }

@@ -51,7 +51,7 @@ impl Source for Model {
     type Point = At;
     type Stream = Arc<Timeline>;
 
-    fn lane(stream: &Self::Stream) -> u64 {
+    fn key_of(stream: &Self::Stream) -> u64 {
         stream.id
     }
 
@@ -248,7 +248,7 @@ mod loom_models {
     const BLOCK: usize = 2 * MIB;
 
     /// Runs `body` on each sort of heap with room for so many blocks, in every interleaving with up
-    /// to three preemptions. Afterwards the books must balance.
+    /// to three preemptions. Afterwards the byte counts must balance.
     fn on_each_heap(blocks: usize, body: fn(&Arc<Heap<Model>>)) {
         for (has_pool, capped) in [(true, true), (true, false), (false, true), (false, false)] {
             let mut model = loom::model::Builder::new();

@@ -8,7 +8,7 @@ use super::plan::Copies;
 use crate::buffer::{address_of, check_recordable};
 use crate::queue::Direction;
 use crate::support::{BUFFER_ALIGNMENT, MOST_EXPECTED, bytes_of, invalid, total};
-use crate::transfer::host::Crew;
+use crate::transfer::host::HostPlan;
 use crate::transfer::{Flow, SMALLEST_CHUNK};
 use crate::{Buffer, Fence, Queue, Result, SliceMut, Stream};
 
@@ -20,13 +20,13 @@ type Piece<'a> = (usize, &'a [u8]);
 
 /// Copies into `chunk`, which starts at offset `start`, whatever falls in it of `pieces`. Those are
 /// disjoint and in order of offset.
-fn pack(crew: Crew, pieces: &[Piece<'_>], start: usize, chunk: &mut [u8]) {
-    crew.share_out(chunk, |offset, share| {
+fn pack(host_plan: HostPlan, pieces: &[Piece<'_>], start: usize, chunk: &mut [u8]) {
+    host_plan.share_out(chunk, |offset, share| {
         let (start, end) = (start + offset, start + offset + share.len());
         let first = pieces.partition_point(|(at, bytes)| at + bytes.len() <= start);
         for &(at, bytes) in pieces[first..].iter().take_while(|(at, _)| *at < end) {
             let (from, to) = (at.max(start), (at + bytes.len()).min(end));
-            crew.copy_here(
+            host_plan.copy_here(
                 &mut share[from - start..to - start],
                 &bytes[from - at..to - at],
             );
@@ -66,9 +66,9 @@ impl Queue {
         };
         let pieces: Vec<Piece<'_>> = sources.iter().scan(0, place).collect();
 
-        let (mut rest, crew) = (self.alloc_for_upload::<u8>(bytes)?, self.crew(bytes));
+        let (mut rest, host_plan) = (self.alloc_for_upload::<u8>(bytes)?, self.host_plan(bytes));
         self.write_chunks(rest.as_slice_mut(), Flow::of(bytes), |start, chunk| {
-            pack(crew, &pieces, start, chunk);
+            pack(host_plan, &pieces, start, chunk);
             Result::<()>::Ok(())
         })?;
         let cut = |src| {
@@ -132,9 +132,9 @@ impl Queue {
 
         check_recordable(self.stream(), dst.as_slice())?;
         let bytes = total(pieces.iter().map(|(_, bytes)| bytes.len()))?;
-        let (stream, crew) = (
+        let (stream, host_plan) = (
             self.stream_for(Some(Direction::Up), bytes)?,
-            self.crew(bytes),
+            self.host_plan(bytes),
         );
         // Each chunk costs a launch, so they are larger than those of a plain transfer.
         let mut chunk = self
@@ -143,7 +143,7 @@ impl Queue {
             .max(WIDEST_ACCESS);
         let (mut dst, mut rest, mut fence) = (dst.into_bytes(), &mut pieces[..], Fence::default());
         while !rest.is_empty() {
-            match self.scatter_chunk(stream, crew, chunk, dst.reborrow(), rest) {
+            match self.scatter_chunk(stream, host_plan, chunk, dst.reborrow(), rest) {
                 Ok((done, sent)) => (rest, fence) = (&mut rest[done..], sent),
                 Err(error) if self.is_short_of_staging(&error) && chunk > SMALLEST_CHUNK => {
                     chunk /= 2
@@ -160,7 +160,7 @@ impl Queue {
     fn scatter_chunk(
         &self,
         stream: &Stream,
-        crew: Crew,
+        host_plan: HostPlan,
         chunk: usize,
         dst: SliceMut<'_, u8>,
         pieces: &mut [Piece<'_>],
@@ -185,7 +185,7 @@ impl Queue {
             }
         }
 
-        let source = self.source(stream, used, |bytes| pack(crew, &packed, 0, bytes))?;
+        let source = self.source(stream, used, |bytes| pack(host_plan, &packed, 0, bytes))?;
         let (mut operation, mut copies) = (stream.operation(), Copies::default());
         let (route, base) = operation.transfer(dst, source.slice()?)?;
         copies.reserve(packed.len());

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use cuda_copy_kernels::convert::Format;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Crew, wide};
+use super::{HostPlan, wide};
 use crate::element::format_of;
 use crate::support::{bytes_of, check_lengths};
 use crate::{Element, Result, f16};
@@ -23,9 +23,9 @@ const BLOCK: usize = 8192;
 /// ```
 /// use cuda_copy::bf16;
 ///
-/// let mut halves = [bf16::ZERO; 2];
-/// cuda_copy::convert(&mut halves, &[1.0_f64, 1.004])?;
-/// assert_eq!(halves.map(f64::from), [1.0, 1.0078125]);
+/// let mut narrow = [bf16::ZERO; 2];
+/// cuda_copy::convert(&mut narrow, &[1.0_f64, 1.004])?;
+/// assert_eq!(narrow.map(f64::from), [1.0, 1.0078125]);
 /// # Ok::<(), cuda_copy::Error>(())
 /// ```
 pub fn convert<D: Element, S: Element>(dst: &mut [D], src: &[S]) -> Result<()> {
@@ -52,7 +52,7 @@ fn convert_all<D: Element, S: Element>(dst: &mut [D], src: &[S]) {
     }
 }
 
-impl Crew {
+impl HostPlan {
     /// Converts `src` into `dst`, which is as long, and stores as a copy of this transfer would.
     pub(crate) fn convert<D: Element, S: Element>(self, dst: &mut [D], src: &[S]) {
         self.share_out(dst, |offset, share| {
@@ -96,7 +96,7 @@ fn is_nan(bits: u32) -> bool {
     bits & 0x7fff_ffff > 0x7f80_0000
 }
 
-/// Rounds towards zero, and sets the last bit if that lost anything. A second rounding, to a half, then
+/// Rounds towards zero, and sets the last bit if that lost anything. A second rounding, to 16 bits, then
 /// comes out as one from `value` would.
 #[inline(always)]
 fn round_to_odd(value: f64) -> f32 {

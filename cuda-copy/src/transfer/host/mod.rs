@@ -4,14 +4,14 @@ mod board;
 pub(crate) mod convert;
 mod cpus;
 pub(crate) mod pages;
-mod tempo;
+mod waking;
 pub(crate) mod wide;
 pub(crate) mod workers;
 
 use std::sync::Mutex;
 
 use self::board::Work;
-use self::tempo::Tempo;
+use self::waking::Waking;
 use crate::Queue;
 use crate::operation::is_tied_to_this_thread;
 use crate::support::lock;
@@ -43,35 +43,35 @@ enum Method {
     WideEvicting,
 }
 
-/// How the host's part of one transfer is done.
+/// How the host's part of one transfer is done: by how many workers, and with which instructions.
 #[derive(Clone, Copy)]
-pub(crate) struct Crew {
+pub(crate) struct HostPlan {
     pub(crate) workers: usize,
     /// How many of them a plain copy takes.
     copiers: usize,
     method: Method,
-    tempo: Tempo,
+    waking: Waking,
     /// The fewest bytes in a share.
     share: usize,
 }
 
-impl Crew {
+impl HostPlan {
     pub(crate) fn new(options: &crate::QueueOptions, bytes: usize) -> Self {
         let share = SMALLEST_SHARE.min(options.large_from / 4).max(1);
         let workers = workers::count_for(options, bytes);
-        let tempo = if workers > 0 {
-            Tempo::of(bytes)
+        let waking = if workers > 0 {
+            Waking::of(bytes)
         } else {
-            Tempo::Brief
+            Waking::Brief
         };
         Self {
             workers,
-            copiers: match tempo {
-                Tempo::Alone => 0,
-                Tempo::Brief => workers.min(bytes / WORTH_A_WORKER),
-                Tempo::Steady => workers,
+            copiers: match waking {
+                Waking::Alone => 0,
+                Waking::Brief => workers.min(bytes / WORTH_A_WORKER),
+                Waking::Steady => workers,
             },
-            tempo,
+            waking,
             method: if bytes >= options.large_from.min(WIDE_FROM) {
                 Method::Wide
             } else {
@@ -182,8 +182,8 @@ impl Crew {
 
     /// Calls `work` once with each of `0..shares`, on the workers and this thread.
     pub(crate) fn for_each(self, shares: usize, work: &Work<'_>) {
-        workers::for_each(self.workers, shares, self.tempo.spin(), work);
-        Tempo::note_work();
+        workers::for_each(self.workers, shares, self.waking.spin(), work);
+        Waking::note_work();
     }
 
     /// Copies on this thread alone.
@@ -201,14 +201,14 @@ impl Crew {
         Self { workers, ..self }.share_out(dst, |offset, part| {
             self.copy_here(part, &src[offset..][..part.len()])
         });
-        if self.tempo == Tempo::Alone {
-            Tempo::note_work();
+        if self.waking == Waking::Alone {
+            Waking::note_work();
         }
     }
 }
 
 impl Queue {
-    pub(crate) fn crew(&self, bytes: usize) -> Crew {
-        Crew::new(self.options(), bytes)
+    pub(crate) fn host_plan(&self, bytes: usize) -> HostPlan {
+        HostPlan::new(self.options(), bytes)
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::Crew;
+use super::HostPlan;
 use crate::support::page_size;
 use crate::{Error, ErrorKind, Result};
 
@@ -28,9 +28,9 @@ pub(crate) fn zeroed_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
 
 /// Faults zeroed memory in, a huge page to a thread. Left to the copy, whose shares are smaller, the
 /// threads would all clear the same page and keep one result.
-pub(crate) fn fault_in(zeroed: &mut [u8], crew: Crew) {
-    if crew.workers > 0 {
-        crew.share_out(whole_pages(zeroed), |_, pages| {
+pub(crate) fn fault_in(zeroed: &mut [u8], host_plan: HostPlan) {
+    if host_plan.workers > 0 {
+        host_plan.share_out(whole_pages(zeroed), |_, pages| {
             for byte in pages.as_flattened_mut().iter_mut().step_by(page_size()) {
                 // SAFETY: the pointer comes from a reference. It is volatile so as not to be elided.
                 unsafe { std::ptr::write_volatile(byte, 0) };

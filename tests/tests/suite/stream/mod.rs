@@ -1,4 +1,4 @@
-//! `cuda-rt` through its public API.
+//! Bare streams, buffers and devices of `cuda-copy`.
 
 mod buffers;
 mod callbacks;

@@ -1,4 +1,4 @@
-//! What the tests of `cuda-rt` share.
+//! What the tests of bare streams share.
 
 use std::fmt::Debug;
 use std::ptr::null_mut;

@@ -190,7 +190,7 @@ pub(super) const PUBLISHED: &[Published] = &[
     },
     Published {
         id: "5124406",
-        what: "a product of halves or 8-bit floats can, rarely, fail to launch",
+        what: "a product of 16-bit or 8-bit floats can, rarely, fail to launch",
         fault: None,
         since: [12, 8, 0],
         fixes: &[[12, 8, 4]],
@@ -198,7 +198,7 @@ pub(super) const PUBLISHED: &[Published] = &[
     },
     Published {
         id: "5846563",
-        what: "a product of halves or 8-bit floats can reach an illegal address",
+        what: "a product of 16-bit or 8-bit floats can reach an illegal address",
         fault: None,
         since: ALWAYS,
         fixes: &[[13, 3, 0]],

@@ -18,15 +18,16 @@ static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 static RUN_ENDS: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Tempo {
+pub(crate) enum Waking {
     /// A plain copy leaves the workers asleep, and other work is as `Brief`.
     Alone,
     /// They go back to sleep soon.
     Brief,
+    /// They spin long enough to see the next chunk or transfer.
     Steady,
 }
 
-impl Tempo {
+impl Waking {
     /// For a large transfer that starts now.
     pub(super) fn of(bytes: usize) -> Self {
         Self::choose(
@@ -62,9 +63,12 @@ mod tests {
     fn only_runs_and_long_transfers_keep_the_workers_up() {
         let sizes = [1 << 20, 4 << 20, 64 << 20];
         assert_eq!(
-            sizes.map(|it| Tempo::choose(it, false)),
-            [Tempo::Alone, Tempo::Brief, Tempo::Steady]
+            sizes.map(|it| Waking::choose(it, false)),
+            [Waking::Alone, Waking::Brief, Waking::Steady]
         );
-        assert_eq!(sizes.map(|it| Tempo::choose(it, true)), [Tempo::Steady; 3]);
+        assert_eq!(
+            sizes.map(|it| Waking::choose(it, true)),
+            [Waking::Steady; 3]
+        );
     }
 }

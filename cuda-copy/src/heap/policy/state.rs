@@ -54,19 +54,20 @@ impl Account {
     }
 }
 
-/// Memory on its way to or from the driver. It is in no list, so the books say nothing final about
-/// running out until it has arrived.
+/// An allocation or a free that a thread is making in the driver, outside the lock. Its memory is in no list,
+/// so nothing final can be said about
+/// running out until the call has returned.
 #[must_use]
-pub(super) struct Transit(u64);
+pub(super) struct DriverCall(u64);
 
-pub(super) struct Books<S: Source> {
+pub(super) struct State<S: Source> {
     accounts: [Account; 4],
     pub(super) retired: RetireList<S>,
     pub(super) spares: Spares<S>,
-    /// The numbers of the open transits, in order, and of the next.
-    transits: Vec<u64>,
-    pub(super) next_transit: u64,
-    /// The threads that wait for a transit.
+    /// The numbers of the open driver calls, in order, and of the next.
+    driver_calls: Vec<u64>,
+    pub(super) next_driver_call: u64,
+    /// The threads that wait for a driver call.
     pub(super) waiters: usize,
     /// Counts what may have made room.
     pub(super) changes: u64,
@@ -74,7 +75,7 @@ pub(super) struct Books<S: Source> {
     pub(super) no_workspace: Option<Counts>,
 }
 
-impl<S: Source> Books<S> {
+impl<S: Source> State<S> {
     pub(super) fn new() -> Self {
         Self {
             accounts: std::array::from_fn(|_| Account {
@@ -89,8 +90,8 @@ impl<S: Source> Books<S> {
             }),
             retired: RetireList::new(),
             spares: Spares::new(),
-            transits: Vec::new(),
-            next_transit: 0,
+            driver_calls: Vec::new(),
+            next_driver_call: 0,
             waiters: 0,
             changes: 0,
             no_workspace: None,
@@ -131,18 +132,18 @@ impl<S: Source> Books<S> {
         self.retired.push(retired);
     }
 
-    pub(super) fn begin_transit(&mut self) -> Transit {
-        self.transits.push(self.next_transit);
-        self.next_transit += 1;
-        Transit(self.next_transit - 1)
+    pub(super) fn begin_driver_call(&mut self) -> DriverCall {
+        self.driver_calls.push(self.next_driver_call);
+        self.next_driver_call += 1;
+        DriverCall(self.next_driver_call - 1)
     }
 
-    pub(super) fn end_transit(&mut self, Transit(number): Transit) {
-        self.transits.retain(|&open| open != number);
+    pub(super) fn end_driver_call(&mut self, DriverCall(number): DriverCall) {
+        self.driver_calls.retain(|&open| open != number);
     }
 
-    /// Whether a transit numbered below `number` is open.
-    pub(super) fn has_transit_before(&self, number: u64) -> bool {
-        self.transits.first().is_some_and(|&open| open < number)
+    /// Whether a driver call numbered below `number` is open.
+    pub(super) fn has_driver_call_before(&self, number: u64) -> bool {
+        self.driver_calls.first().is_some_and(|&open| open < number)
     }
 }
