@@ -80,9 +80,10 @@ impl CuEvent {
     pub fn elapsed_since(&self, earlier: &Self) -> Result<Duration> {
         (self.context.device()).check_same_driver(earlier.context.device())?;
         let (start, end, mut millis) = (earlier.as_raw(), self.as_raw(), 0.0_f32);
-        // SAFETY: both events are alive, and the pointer is to a live local.
-        (self.context)
-            .run(|driver| unsafe { call!(driver, cuEventElapsedTime(&mut millis, start, end)) })?;
+        self.context.run(|driver| {
+            // SAFETY: both events are alive, and the pointer is to a live local.
+            unsafe { call!(driver, cuEventElapsedTime(&mut millis, start, end)) }
+        })?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
     }
 }

@@ -114,7 +114,7 @@ impl Queue {
     /// their layout allows. Those that it cannot take as they are get copied to scratch memory, with
     /// every repeated row and column written out.
     ///
-    /// If each operand is a [`Matrices`] or one matrix, the host's time does not
+    /// If each operand is a [`Matrices`](crate::Matrices) or one matrix, the host's time does not
     /// grow with the batch. Any other iterator is walked.
     ///
     /// 16-bit floats are summed in `f32`. With a beta of zero C is not read, with an alpha of zero A and B do not

@@ -186,9 +186,9 @@ impl Stream {
             ));
         }
         fenced(self, &graph.named, Author::UsForUser, |submission| {
-            // SAFETY: the graph keeps all that its work uses, and this operation fences it. The guard of
-            // its own ledger keeps other threads from the driver's object, which is not thread-safe.
             let launch = |on: &StreamCore| {
+                // SAFETY: the graph keeps all that its work uses, and this operation fences it. The guard of its own
+                // ledger keeps other threads from the driver's object, and the call is made alone.
                 on.enqueue_alone(|it| unsafe { it.launch_graph(&graph.executable) })
             };
             submission.apart(|on| self.with_room(|| launch(on)))

@@ -9,7 +9,7 @@ impl Queue {
     /// Every call on device memory that does not wait for the GPU can be captured. Host data, such as
     /// that of a [`write`](Self::write) or the tables of a batch, is copied to the device once, now,
     /// and each replay uses those same bytes. A read, a download or an edit fails with
-    /// [`ErrorKind::Capturing`], and the capture goes on.
+    /// [`Capturing`](crate::ErrorKind::Capturing), and the capture goes on.
     ///
     /// [`Stream::capture`](crate::Stream::capture) says what becomes of buffers, and how this blocks
     /// and fails.

@@ -168,7 +168,7 @@ impl DriverPool {
 
     /// # Safety
     ///
-    /// As for [`Source::free`](crate::heap::Source::free).
+    /// As for [`Source::free`](super::policy::Source::free).
     pub(crate) unsafe fn free(
         &self,
         stream: Option<&StreamCore>,

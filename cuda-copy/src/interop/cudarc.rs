@@ -17,9 +17,9 @@ use std::sync::Arc;
 use ::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
+use cuda_rt::check;
 
 use crate::device::wait_through;
-use crate::raw::check;
 use crate::support::invalid;
 use crate::sys::driver::{CU_STREAM_PER_THREAD, CUresult, CUstream};
 use crate::{Device, Error, Operation, Pod, Result, Slice, SliceMut, Space, Stream};

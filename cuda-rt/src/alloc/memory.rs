@@ -1,10 +1,13 @@
 //! An allocation that owns its memory, and the blocking copies that are safe on it.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytemuck::Pod;
 
 use super::MemoryKind;
 use crate::error::{call, invalid, quietly};
-use crate::{CuContext, CuStream, Result};
+use crate::{CuContext, CuStream, Error, ErrorKind, Result};
 
 /// Bytes from [`CuContext::malloc`] or [`CuStream::malloc_async`], which are freed when this is dropped.
 ///
@@ -20,6 +23,8 @@ pub struct CuMemory {
     context: CuContext,
     /// The stream that it was allocated on, if any.
     stream: Option<CuStream>,
+    /// Whether one of its own copies may still be running, since the wait for that has failed.
+    is_lost: AtomicBool,
 }
 
 impl CuMemory {
@@ -30,6 +35,7 @@ impl CuMemory {
             kind,
             context: context.clone(),
             stream: None,
+            is_lost: AtomicBool::new(false),
         }
     }
 
@@ -65,12 +71,13 @@ impl CuMemory {
     ///
     /// Blocks for the stream that allocated the memory, then for the legacy default stream, on which it
     /// copies, and returns when the copy is complete. Fails, and changes nothing, if `src` does not fit or
-    /// either stream is capturing.
+    /// either stream is capturing. If the copy cannot be waited for, the memory is lost: it refuses further
+    /// copies, and is never freed.
     #[doc(alias = "cuMemcpyHtoD", alias = "cudaMemcpyHostToDevice")]
     pub fn write<T: Pod>(&mut self, offset: usize, src: &[T]) -> Result<()> {
         let (len, src) = (size_of_val(src), src.as_ptr().expose_provenance() as u64);
         // SAFETY: both ranges are borrowed, and the one that is written exclusively.
-        unsafe { self.memcpy(self.ready_range(offset, len)?, src, len) }
+        unsafe { self.memcpy(self.ready_range(offset, len)?, src, len, None) }
     }
 
     /// Fills `dst` with the bytes from `offset` on. Blocks and fails as [`write`](Self::write) does.
@@ -81,7 +88,7 @@ impl CuMemory {
             dst.as_mut_ptr().expose_provenance() as u64,
         );
         // SAFETY: as in `write`, and any bytes are a `T`.
-        unsafe { self.memcpy(dst, self.ready_range(offset, len)?, len) }
+        unsafe { self.memcpy(dst, self.ready_range(offset, len)?, len, None) }
     }
 
     /// Copies all of `src`, which may be of any kind, to the bytes from `offset` on. Blocks and fails as
@@ -98,7 +105,7 @@ impl CuMemory {
         }
         let (dst, len) = (self.ready_range(offset, src.len)?, src.len);
         // SAFETY: as in `write`.
-        unsafe { self.memcpy(dst, src.ready_range(0, len)?, len) }
+        unsafe { self.memcpy(dst, src.ready_range(0, len)?, len, Some(src)) }
     }
 
     /// The address of `len` bytes at `offset`, once they exist and their stream has finished with them.
@@ -108,6 +115,10 @@ impl CuMemory {
                 "{len} bytes at offset {offset} do not fit in an allocation of {}",
                 self.len
             ));
+        }
+        if self.is_lost.load(Relaxed) {
+            let message = "the memory is lost, since the wait for an earlier copy has failed";
+            return Err(Error::new(ErrorKind::Driver, message));
         }
         if let Some(stream) = self.stream.as_ref().filter(|_| len > 0) {
             stream.refuse_capture()?;
@@ -121,8 +132,9 @@ impl CuMemory {
     ///
     /// # Safety
     ///
-    /// Both ranges must be valid and disjoint. Nothing else may write either, or read `dst`.
-    unsafe fn memcpy(&self, dst: u64, src: u64, len: usize) -> Result<()> {
+    /// Both ranges must be valid and disjoint. Nothing else may write either, or read `dst`. Each must be
+    /// in `self`, in `other`, or on the host.
+    unsafe fn memcpy(&self, dst: u64, src: u64, len: usize, other: Option<&Self>) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
@@ -130,13 +142,22 @@ impl CuMemory {
         legacy.refuse_capture()?;
         // SAFETY: the caller's terms.
         unsafe { call!(scope.driver(), cuMemcpy(dst, src, len)) }?;
-        legacy.synchronize()
+        let waited = legacy.synchronize();
+        if waited.is_err() && legacy.synchronize().is_err() {
+            [self]
+                .into_iter()
+                .chain(other)
+                .for_each(|it| it.is_lost.store(true, Relaxed));
+        }
+        waited
     }
 }
 
 impl Drop for CuMemory {
     fn drop(&mut self) {
-        if self.address != 0 {
+        if *self.is_lost.get_mut() {
+            self.context.never_release();
+        } else if self.address != 0 {
             // SAFETY: the memory is ours. Whoever has enqueued work on it has ordered that before this drop.
             quietly(|| unsafe {
                 match &self.stream {

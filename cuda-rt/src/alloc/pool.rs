@@ -28,9 +28,10 @@ impl CuMemPool {
             ..Default::default()
         };
         let mut raw = null_mut();
-        // SAFETY: the pointers are to live locals.
-        context
-            .create(|driver| unsafe { call!(driver, cuMemPoolCreate(&mut raw, &properties)) })?;
+        context.create(|driver| {
+            // SAFETY: the pointers are to live locals.
+            unsafe { call!(driver, cuMemPoolCreate(&mut raw, &properties)) }
+        })?;
         Ok(Self {
             raw: Handle(raw),
             context: context.clone(),

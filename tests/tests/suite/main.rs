@@ -14,6 +14,7 @@ mod process;
 mod queue;
 mod raw_hazards;
 mod raw_kernels;
+mod rt;
 mod sharing;
 mod simulator;
 mod soak;

@@ -1,18 +1,14 @@
 //! `cargo xtask gpu-bundle`: the suite, examples and benchmarks, ready for a machine without Rust.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
-};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::{
-    TESTS_PACKAGE,
-    tool::{cargo, run_tool, workspace_root},
-};
+use crate::TESTS_PACKAGE;
+use crate::tool::{cargo, run_tool, workspace_root};
 
 const MIB: u64 = 1 << 20;
 const MAX_BYTES: u64 = 56 * MIB;
@@ -79,7 +75,7 @@ fn build(part: &str) -> Result<Vec<(String, PathBuf)>> {
     match part {
         // The suite is large and nobody times it. The libraries under it stay fully optimized.
         "tests" => command.args(["--test", "suite", "--", "-Copt-level=1"]),
-        "examples" => command.args(["--package", "cuda-copy", "--examples"]),
+        "examples" => command.args(["--package=cuda-copy", "--package=cuda-rt", "--examples"]),
         _ => command.arg(format!("--{part}")),
     };
 

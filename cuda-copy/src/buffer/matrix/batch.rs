@@ -10,8 +10,8 @@ use crate::buffer::{Start, resolve};
 use crate::support::invalid;
 use crate::{Buffer, Result, Slice, SliceMut};
 
-/// Evenly spaced matrices of one shape, borrowed for reading: an iterator, and also an operand of
-/// [`Blas::gemm_strided_batched`](crate::Blas::gemm_strided_batched). No method blocks.
+/// Evenly spaced matrices of one shape, borrowed for reading: an iterator, which a product takes whole
+/// in [`gemm_batched`](crate::Queue::gemm_batched). No method blocks.
 #[derive(Clone, Debug)]
 pub struct Matrices<'a, T> {
     /// Matrix `i` lies within what this borrows, at `offset + i * stride`. In a `MatricesMut` it shares no element

@@ -83,7 +83,6 @@ impl StreamCore {
     }
 
     /// A captured operation runs later, or many times, or never, so no fence could stand for it.
-
     pub(crate) fn refuse_capture(&self) -> Result<()> {
         if self.records {
             return Err(capturing!(

@@ -1,6 +1,6 @@
 //! Relays: streams of ours that make, in an adopted stream's place, the calls that are not safe on it.
 //!
-//! Driver 580 [loses waits for events](crate::stream_lock) on a stream that threads share, and no lock of
+//! Driver 580 [loses waits for events](super::lock) on a stream that threads share, and no lock of
 //! ours reaches another library. So a relay, which one thread has at a time, takes our waits for events
 //! and the calls that would undo theirs. It then raises its counter, and a [sentry](super::sentry) on their
 //! stream waits for that.

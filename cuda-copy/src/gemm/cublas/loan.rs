@@ -52,7 +52,7 @@ impl<'a> Loan<'a> {
         operation: Operation<'_>,
         enqueue: impl FnOnce(&Submission<'_>, cublasHandle_t) -> Result<(), E>,
     ) -> Result<Fence, E> {
-        let _inside = ExitGuard::new().map_err(Error::from)?;
+        let _inside = ExitGuard::new()?;
         let mut loan =
             Self::in_turn(stream).map_err(|error| name_the_card(stream.device(), error))?;
         loan.turn = None;

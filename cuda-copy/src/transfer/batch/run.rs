@@ -23,7 +23,7 @@ impl Queue {
     ///
     /// # Safety
     ///
-    /// As for [`cuda_copy::Submission::copy`].
+    /// As for [`crate::Submission::copy`].
     pub(super) unsafe fn run(
         &self,
         stream: &Stream,

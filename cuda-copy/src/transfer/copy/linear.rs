@@ -129,8 +129,8 @@ impl Stream {
         if bytes == 0 || !self.device().abilities().concurrent_managed_access {
             return Ok(Fence::default());
         }
-        // SAFETY: the range is managed memory that the operation keeps alive, and the call is made alone.
         let prefetch = |on: &StreamCore| {
+            // SAFETY: the range is managed memory that the operation keeps alive, and the call is made alone.
             on.enqueue_alone(|it| unsafe { it.prefetch_async(address, bytes, to == Space::Device) })
         };
         operation.submit_ours(|submission| submission.apart(prefetch))

@@ -12,10 +12,12 @@ mod process;
 mod replay;
 mod sharing;
 mod tensors;
+mod thin;
 mod transfers;
 
 use anyhow::Result;
-
+use cuda_copy::Space::{Device, Pinned};
+use cuda_copy::{bf16, f16};
 pub use decode::simulated as decode_kernels;
 pub use gemm::first_product;
 pub use process::first_upload;
@@ -24,8 +26,6 @@ use crate::args::size_name;
 use crate::bench::Bench;
 use crate::row::Goal::{self, Record, Speed};
 use crate::{KIB, MIB};
-use cuda_copy::Space::{Device, Pinned};
-use cuda_copy::{bf16, f16};
 
 /// Where a case runs. Neighbours in the list that agree on it share a process.
 #[derive(Clone, Copy, PartialEq)]
@@ -217,6 +217,7 @@ fn extras(list: &mut List) {
     list.add("scale-1M-writes", batches::scale_writes);
     list.add("scale-1M-blocks", batches::scale_blocks);
     list.add("gemm-repacked-256", gemm::repacked);
+    list.add("cuda-rt-copy", thin::copy);
     list.add("await-4B", latency::awaited);
     list.add("first-upload", process::start);
     for cores in [2, 4] {

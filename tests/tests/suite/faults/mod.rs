@@ -5,6 +5,7 @@
 mod hand_overs;
 mod jobs;
 mod sweep;
+mod thin;
 
 use std::pin::pin;
 use std::task::{Context as TaskContext, Waker};

@@ -34,7 +34,7 @@ pub fn boxes_arrive(copier: &Stream, to: (&Stream, Space), from: (&Stream, Space
         let src = upload(from.0, from.1, &values)?;
         let mut dst = Buffer::zeros(to.0, to.1, expected.len())?;
         let pitch = |[row, layer]: [usize; 2]| Pitch::new(row).layer(layer);
-        Queue::from_stream(&copier).copy_pitched(
+        Queue::from_stream(copier).copy_pitched(
             &mut dst,
             pitch(dst_pitch),
             &src,

@@ -23,7 +23,7 @@ fn use_a_buffer_of_no_bytes<T: Pod + Send + Sync>(
     assert!(stream.copy(&mut dst, &src)?.is_ready()?);
     stream.copy_blocking(&mut dst, &src)?;
     stream.copy_within(&mut dst, 0, ..)?;
-    Queue::from_stream(&stream).copy_pitched(
+    Queue::from_stream(stream).copy_pitched(
         &mut dst,
         Pitch::new(len),
         &src,
