@@ -77,7 +77,7 @@ impl CuContext {
             )
         }?;
         process::watch_forks();
-        process::precede_teardown();
+
         Ok(Self(Arc::new(Retained {
             raw: Handle(raw),
             device: device.clone(),

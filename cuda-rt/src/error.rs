@@ -8,8 +8,6 @@ use cuda_sys::driver::CUresult;
 use cuda_sys::runtime::cudaError_t;
 use cuda_sys::{LoadError, MissingSymbol};
 
-use crate::process;
-
 /// A result whose error is, by default, this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -295,7 +293,6 @@ pub(crate) fn forked() -> Error {
 
 #[cold]
 fn failure(what: &dyn fmt::Display, call: Option<&'static str>, status: impl Status) -> Error {
-    process::stand_aside_for_an_exit();
     let code = status.number();
     let (name, kind, advice) = status.explain();
     let name = name.unwrap_or("an unknown status");

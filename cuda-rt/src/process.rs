@@ -1,4 +1,4 @@
-//! The process around us: its forks, and its exit while other threads are still making calls.
+//! The process around us: its forks, and its exit while other threads are inside cuBLAS.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -32,7 +32,7 @@ unsafe extern "C" {
 
 /// Puts our exit handler ahead of all that are registered so far, which tear the libraries down. If that
 /// fails, there is only the old order.
-pub(crate) fn precede_teardown() {
+fn precede_teardown() {
     atexit(on_exit);
 }
 
@@ -45,14 +45,10 @@ extern "C" fn on_exit() {
     }
 }
 
-fn another_thread_exits() -> bool {
-    IS_EXITING.load(SeqCst) && !RUNS_THE_EXIT.get()
-}
-
-/// While another thread ends the process, keeps this one from reporting the failures that causes.
+/// Gives an exit the time to end the process, so that this thread need not report it.
 #[cold]
-pub(crate) fn stand_aside_for_an_exit() {
-    if let Some(began) = EXIT_BEGAN.get().filter(|_| another_thread_exits()) {
+fn stand_aside() {
+    if let Some(began) = EXIT_BEGAN.get() {
         thread::sleep(GRACE.saturating_sub(began.elapsed()));
     }
 }
@@ -61,11 +57,14 @@ pub(crate) fn stand_aside_for_an_exit() {
 #[inline]
 pub(crate) fn enter_cublas() -> bool {
     if DEPTH.get() == 0 {
+        if VISITS.load(Relaxed) == 0 {
+            precede_teardown();
+        }
         // Either this sees the exit, or the exit sees this.
         INSIDE.fetch_add(1, SeqCst);
-        if another_thread_exits() {
+        if IS_EXITING.load(SeqCst) && !RUNS_THE_EXIT.get() {
             INSIDE.fetch_sub(1, SeqCst);
-            stand_aside_for_an_exit();
+            stand_aside();
             return false;
         }
     }

@@ -143,13 +143,3 @@ impl QueueOptions {
             .max(1)
     }
 }
-
-/// The length of the chunk that lies `distance` bytes from the end of a transfer where the CPU and
-/// the link cannot overlap: an upload's start, or a read's finish. Large chunks shrink there.
-pub(crate) fn tapered(chunk: usize, distance: usize) -> usize {
-    if chunk >= 4 << 20 && distance < chunk {
-        chunk / 4
-    } else {
-        chunk
-    }
-}

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use crate::queue::{Direction, Slot, tapered};
+use crate::queue::{Direction, Slot};
 use crate::support::{BUFFER_ALIGNMENT, invalid};
 use crate::transfer::host::HostPlan;
 use crate::{Error, Fence, Queue, Result, Slice, SliceMut, Stream};
@@ -55,7 +55,7 @@ impl Flow {
         })
     }
 
-    /// For an upload from files. It goes on from `earlier` bytes, so it need not start with small chunks.
+    /// For an upload from files. It goes on from `earlier` bytes, so its chunks are those of a long one.
     #[cfg(feature = "safetensors")]
     pub(crate) fn of_files_after(self, earlier: usize) -> Self {
         Self {
@@ -117,8 +117,7 @@ impl Queue {
         let chunk = self.options().chunk_for(flow.earlier + bytes);
         let (mut offset, mut fence) = (0, Fence::default());
         while offset < flow.len {
-            let sent = flow.earlier + offset * size_of::<T>();
-            let len = flow.chunk::<T>(offset, tapered(chunk, sent));
+            let len = flow.chunk::<T>(offset, chunk);
             let mut slot = self.stage_up_to::<T>(stream, len, flow.row)?;
             if flow.is_for_user {
                 slot.lend_to_user_code();
@@ -154,8 +153,7 @@ impl Queue {
         let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
         while received < flow.len {
             while asked < flow.len && slots.len() < ahead {
-                let len =
-                    flow.chunk::<T>(asked, tapered(chunk, bytes - asked * size_of::<T>() - 1));
+                let len = flow.chunk::<T>(asked, chunk);
                 let staged = match slots.is_empty() {
                     true => Some(self.stage_up_to(stream, len, flow.row)?),
                     false => self.stage_ahead(stream, len, flow)?,
