@@ -1,4 +1,12 @@
 //! Buffers, the slices and matrices that borrow them, and the memory of a capture.
+//!
+//! A *storage* owns a block of the heap, and an *allocation* is a ledger over all or part of one.
+//! `split_off` shares the allocation, and `into_parts` makes one for each part, which starts from the open
+//! entries of the whole. A dropped allocation leaves its open marks in the storage, and the storage's last
+//! holder releases the block.
+//!
+//! Every constructor here proves extent, alignment and disjointness with checked arithmetic, because the
+//! calls below trust them.
 
 mod allocation;
 mod matrix;

@@ -1,4 +1,14 @@
 //! Ordering: events on streams, the fences made of them, and the ledgers that memory keeps them in.
+//!
+//! A *mark* is one recorded event, numbered on its stream's *timeline*. It has *passed* once a query or a
+//! wait for it has succeeded, and that vouches for every earlier mark of the stream. A failure never
+//! passes.
+//!
+//! | Rule | Because |
+//! |---|---|
+//! | An event is numbered and recorded under one lock. | Numbers then follow the stream's order. |
+//! | Streams are compared by ids of our own, or two adoptions of one stream by the driver's id. A mark owns its event. | The driver reuses handles. |
+//! | Stamps merge, and never simply replace each other. | Threads that share a buffer, or slices of one, stamp in any order. |
 
 mod context;
 mod future;

@@ -1,4 +1,29 @@
 //! Products of matrices from anywhere: describe the batch, plan its routes, and run them.
+//!
+//! 1. Describe. `Matrices` is recognised by its type, and two products give its spacing. Any other iterator
+//!    is walked.
+//! 2. Plan. That makes no driver call, and its thresholds come from sweeps on an H200.
+//! 3. Run, as one operation whatever the routes. A route changes the driver call and never the memory
+//!    named, so a strided call may span several allocations.
+//!
+//! | Products | Route |
+//! |---|---|
+//! | small, of one shape | the uniform kernel. So are thin 16-bit products against a long operand, in slabs, where its length would slow cuBLAS down |
+//! | small, of many shapes | the mixed kernel, with a block for each |
+//! | larger, sharing an operand, with the others end to end | folded into one, and then as below |
+//! | larger, of one shape | a strided cuBLAS call if they are evenly spaced, and otherwise one over pointer tables |
+//! | larger, of many shapes | cuBLAS's grouped call. A shape with much work gets a call of its own, as each does before CUDA 12.5, or for an `f32` result of 16-bit inputs |
+//! | larger, with strides or an alignment that cuBLAS cannot take | copied to scratch memory by the repacking kernel, and C back again |
+//!
+//! The uniform kernel copies a block's matrices into shared memory as they are, up to 16 bytes at a time,
+//! and sums there in tiles: on the tensor cores, for 16-bit inputs from compute capability 8.0. Sizes and
+//! strides are run-time values, so one kernel serves a type, and the host picks the tile, the copies' width
+//! and the padding. A table travels in the launch's parameters up to 1.5 KB, since every launch pays for
+//! their size. Beyond that it is read from pinned staging, and from 64 KiB it is uploaded.
+//!
+//! Each kernel is a module of its own, loaded on first need. Where one does not load, cuBLAS does its work.
+//! Without the repacking kernel or its scratch memory, misaligned products take a call each, and strides
+//! that cuBLAS cannot take are an error.
 
 mod blas;
 mod cublas;

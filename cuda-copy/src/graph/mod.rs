@@ -1,4 +1,21 @@
 //! Capturing calls into a graph, and replaying it as one operation.
+//!
+//! A capture records on a private stream, in relaxed mode. There an operation neither waits nor stamps, but
+//! has the thread's recorder hold the allocations that it names.
+//!
+//! - New buffers lie in blocks that are allocated on the original stream, so the graph has no allocation
+//!   nodes. A dropped one makes room for later ones, by best fit. Their ledgers refuse every access until
+//!   the capture ends. Those that outlive it count as written by each replay, since a temporary may have
+//!   had their memory.
+//! - Host data is uploaded at once, on a stream of its own, to a buffer that only the graph then has.
+//! - A replay is one operation over all that the graph holds. Whatever nothing else can name shares one
+//!   ledger, so temporaries and constants cost it nothing.
+//! - A capture that joins another library's allocates on a stream of its own, and waits on the host for all
+//!   that it holds, since that library's replays wait for nothing of ours.
+//!
+//! Synchronizing a context invalidates every capture in it, so only closing a device does that. If another
+//! library captures one of our streams, dropping a buffer of that stream on another thread just as the
+//! capture begins can still invalidate it.
 
 mod joined;
 mod queue;

@@ -1,4 +1,9 @@
 //! Ordering work by the ledgers of its memory: wait, enqueue, stamp.
+//!
+//! The borrow checker makes conflicting calls come one after another, so each must have stamped before it
+//! returns, even by a failure or a panic. If no event can be recorded, nothing would say when the work has
+//! ended. The buffers named are then lost: they refuse further use, and leak, with their storage and its
+//! context.
 
 use std::marker::PhantomData;
 

@@ -1,6 +1,16 @@
 //! The one staging pipeline, up and down: the CPU works on one chunk while the link moves another.
 //!
 //! Its users say what goes into a chunk and where it goes. Only the calling thread talks to the driver.
+//!
+//! The driver never sees pageable memory, since it may read that after the call has returned, or hold the
+//! host until the stream is idle.
+//!
+//! | Transfer | A chunk is |
+//! |---|---|
+//! | a window or an array | packed or unpacked on the workers. On the device, a window's chunk is at most five boxes |
+//! | a conversion, where the host has the wider type | converted on the workers, with vector instructions that are chosen at run time |
+//! | a conversion, where the device has it | read or written in place by the conversion kernel, over PCIe. If that cannot load, the host converts |
+//! | a checkpoint | read from the files on the workers, near neighbours in one system call. Up to 32 MiB of tensors are one upload, which `into_parts` then cuts |
 
 use std::collections::VecDeque;
 use std::ops::Range;

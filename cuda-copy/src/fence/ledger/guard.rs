@@ -2,6 +2,14 @@
 //!
 //! A ledger orders calls that are made one after another, and `&mut` proves that they are. A replay
 //! borrows nothing, so for memory that a graph holds this proves it at run time.
+//!
+//! | Rule | Because |
+//! |---|---|
+//! | A capture marks an allocation as held while it has the borrow, and only marked ones are guarded. | Every conflicting call starts later and sees the mark. Other calls pay one load. |
+//! | An operation keeps its guards from before it reads the ledgers until it has stamped. | The next operation then finds it there. |
+//! | Calls never exclude each other. They wait only for a replay, which runs no user code. | A `submit` closure may make calls of its own. |
+//! | A replay takes all its guards or none, and fails inside a `submit` closure. | It would otherwise wait for its own thread, or hold up the call that it waits for. |
+//! | A graph never holds pinned or managed memory. | A host view takes no guard. |
 
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -4,6 +4,13 @@
 //! ours reaches another library. So a relay, which one thread has at a time, takes our waits for events
 //! and the calls that would undo theirs. It then raises its counter, and a [sentry](super::sentry) on their
 //! stream waits for that.
+//!
+//! | Rule | Because |
+//! |---|---|
+//! | The wait that counts is the sentry's, but their stream first waits for the value by `cuStreamWaitValue32`. | The sentry then nearly always ends at once. While it spins it holds a warp, which could starve earlier work that needs every multiprocessor whole. |
+//! | A relay with unfinished work serves only the stream that it served last. | That stream waits for the work anyway, and any other would be held up. |
+//! | If their stream cannot be made to wait for a relay, the host does, before the operation is stamped. | The stamp is on their stream, and must cover the relay's work. |
+//! | An event is queried first, and one of the same driver stream is skipped. | A hand-over costs far more than a query, and a stream may be adopted anew for each call. |
 
 use std::sync::{Arc, Mutex, OnceLock};
 

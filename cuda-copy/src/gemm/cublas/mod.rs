@@ -1,4 +1,9 @@
 //! Products through cuBLAS and cuBLASLt, with the ways round their faults.
+//!
+//! A call checks a handle out, binds it to its stream, and gives it a workspace from the device's pool. So
+//! there are as many handles as threads that multiply at once, and as many workspaces as streams with
+//! products in flight. On a full device, the handle's own workspace is used. cuBLASLt gets the same handle
+//! and workspace.
 
 mod batch;
 mod caller;

@@ -11,6 +11,10 @@
 //! What is left then is live, or was dropped during the round. If the latter is as much as the request
 //! lacks, others have overtaken it: it starts again, and they give way. The first time, any amount
 //! counts, since a small block can keep a whole slab, or piece of the driver's pool. Otherwise it fails.
+//!
+//! Buffers, staging, streams, events, modules, cuBLAS handles, launches, and products that do not read C
+//! all come here. For pinned memory, every step covers all devices. At our own cap, only that pool's blocks
+//! are looked at.
 
 use std::convert::Infallible;
 use std::time::Instant;

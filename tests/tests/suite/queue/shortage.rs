@@ -202,6 +202,44 @@ fn a_pipeline_does_not_keep_a_request_from_its_answer(_: &Env) -> Result<()> {
     Ok(())
 }
 
+/// A pipeline that always has dropped buffers in flight would otherwise keep the request waiting while it runs.
+fn a_pipeline_gives_way_to_a_request_that_it_has_overtaken(env: &Env) -> Result<()> {
+    let [home, user, asker] = [(); 3].map(|()| Stream::new(&env.device()).unwrap());
+    let (sim, pool) = (env.expect_sim(), env.device().pool(Space::Device));
+    pool.set_cap(Some(100 * MIB))?;
+    let step = || {
+        let (mut buffer, hold) = (
+            Buffer::<u8>::new(&home, Space::Device, 30 * MIB)?,
+            env.hold(&user),
+        );
+        anyhow::Ok((user.fill(buffer.slice_mut(..1)?, 1)?, hold))
+    };
+    let is_waiting = || sim.usage().blocked_threads() > 0;
+    let (_, first_hold) = step()?;
+    std::thread::scope(|scope| {
+        let request = scope.spawn(|| Buffer::<u8>::new(&asker, Space::Device, 80 * MIB));
+        until(is_waiting);
+        let (second, second_hold) = step()?;
+        drop(first_hold);
+        until(|| pool.usage().is_ok_and(|it| it.retired == 30 * MIB) && is_waiting());
+
+        let third = scope.spawn({
+            let home = &home;
+            move || Buffer::<u8>::new(home, Space::Device, MIB).and_then(|_| second.is_ready())
+        });
+        // The request makes only queries, so these are the third step's polls.
+        let entries = || sim.calls_to("cuThreadExchangeStreamCaptureMode");
+        let before = entries();
+        until(|| entries() > before + 500 || third.is_finished());
+        drop(second_hold);
+        assert!(
+            third.join().unwrap()?,
+            "it did not wait for the step before"
+        );
+        Ok(request.join().unwrap().map(drop)?)
+    })
+}
+
 fn a_small_block_that_is_dropped_late_counts_for_its_whole_slab(_: &Env) -> Result<()> {
     let sim = Sim::builder().profile(Profile::NoMemoryPools);
     simulate(sim.device_memory(128 * MIB).build(), |env| {
@@ -421,6 +459,7 @@ register! {
         the_staging_of_a_queue_that_is_being_dropped_is_not_missed, nobody_waits_for_staging_that_a_closure_has],
     sim: [
         a_pipeline_does_not_keep_a_request_from_its_answer,
+        a_pipeline_gives_way_to_a_request_that_it_has_overtaken,
         a_small_block_that_is_dropped_late_counts_for_its_whole_slab,
         the_drivers_objects_find_room_on_the_simulator,
         a_product_works_with_no_room_for_a_workspace,

@@ -1,4 +1,20 @@
 //! Which of cuBLAS's published faults a device has, and which products they would strike.
+//!
+//! Each product is tested against the triggers of the faults that its device has. One that meets none goes
+//! to cuBLAS as it is.
+//!
+//! | Fault | Way round |
+//! |---|---|
+//! | Algorithm 66 loses the last terms of a split sum | cuBLAS hides its algorithm, so the product goes to cuBLASLt, and the split is changed if it would lose terms. Before cuBLAS 12.9, which has no pointer tables there, a table's call gets no workspace, and so cannot split |
+//! | Algorithm 66 spoils Tensor Memory, or has large clusters under MPS | another algorithm, or smaller clusters |
+//! | An index overflows where lines are many megabytes apart | short lines are copied together. Long ones get an algorithm other than 11, 35 and, from 2 GiB apart, 66 |
+//! | Algorithm 11 skips the bias and the activation if a matrix spans 2³⁰ elements or more | another algorithm |
+//! | A stride overflows where a batch's matrices are 2 GiB or more apart | a call for each product |
+//! | Kernels for vectors go wrong past 2³¹ elements, or with a bias | the vector becomes a matrix of two lines |
+//! | k = 0, GELU in place, a shared input, a refusal | terms that are zero, a separate result, pointer tables, or smaller calls |
+//!
+//! Copies to and from scratch memory are part of the product's own operation. They need the matrices'
+//! addresses, which a table hides, so the plan gives each such product a call of its own.
 
 mod table;
 
