@@ -53,9 +53,9 @@
 //! Reading takes `&`, writing takes `&mut`, and a copy's destination comes first. A method blocks only if its
 //! documentation says so. [`Operation`] is the way out to raw calls and other libraries.
 //!
-//! This is the only dependency that a program needs. The
-//! feature `safetensors` adds a module that loads and saves checkpoints, `cudarc` one that shares memory
-//! with that crate, `ndarray` methods for its arrays, and `tracing` events for routes, growth and waits.
+//! This is the only dependency that a program needs. The feature `safetensors` adds a module that loads
+//! and saves checkpoints, `cudarc` one that shares memory with that crate,
+//! `ndarray` methods for its arrays, and `tracing` events for routes, growth and waits.
 
 // The modules are layers: each uses only those above it in this list.
 mod support;

@@ -35,8 +35,18 @@ enum Entered {
     Current(u64),
 }
 
+/// That, and the number of the scope.
+type Note = (Entered, u64);
+const NO_SCOPE: Note = (Entered::Nothing, 0);
+
 thread_local! {
-    static ENTERED: Cell<Entered> = const { Cell::new(Entered::Nothing) };
+    static ENTERED: Cell<Note> = const { Cell::new(NO_SCOPE) };
+    static SCOPES: Cell<u64> = const { Cell::new(0) };
+}
+
+/// For a call that changes the thread's current context.
+pub(crate) fn forget_what_is_current() {
+    ENTERED.set(NO_SCOPE);
 }
 
 /// A reference to a device's primary context, which libcudart, PyTorch and cudarc use too. Clones share it.
@@ -118,8 +128,8 @@ impl CuContext {
     /// Makes the context current, and [relaxes](Self::relax) the thread, until the scope is dropped.
     ///
     /// Raw calls need that. This crate's calls do it for themselves, at a cost of two to five driver calls,
-    /// unless they are made inside the scope. So other code that runs there must leave the current context
-    /// and the capture mode as they were. Does not block. Fails in the child of a fork.
+    /// unless they are made inside the scope. If other code changes the current context there, calls on
+    /// this context's handles may fail, but none acts on another context. Does not block. Fails in the child of a fork.
     #[doc(alias = "cuCtxPushCurrent")]
     pub fn enter(&self) -> Result<Scope<'_>> {
         let (mut scope, mut current) = (self.relax()?, null_mut());
@@ -131,8 +141,7 @@ impl CuContext {
                 scope.has_pushed = true;
             }
         }
-        scope.entered = Entered::Current(self.0.id);
-        ENTERED.set(scope.entered);
+        ENTERED.set((Entered::Current(self.0.id), scope.number));
         Ok(scope)
     }
 
@@ -143,14 +152,15 @@ impl CuContext {
     #[doc(alias = "cuThreadExchangeStreamCaptureMode")]
     pub fn relax(&self) -> Result<Scope<'_>> {
         self.check_process()?;
-        let (driver, entered) = (self.device().driver(), Entered::Relaxed(self.0.id));
+        let (driver, number) = (self.device().driver(), SCOPES.get() + 1);
+        SCOPES.set(number);
         let mode = exchange_mode(driver, RELAXED)?;
         Ok(Scope {
             driver,
             has_pushed: false,
             mode: (mode != RELAXED).then_some(mode),
-            entered,
-            outer: ENTERED.replace(entered),
+            number,
+            outer: ENTERED.replace((Entered::Relaxed(self.0.id), number)),
             _this_thread: PhantomData,
         })
     }
@@ -160,7 +170,9 @@ impl CuContext {
     pub fn memory_info(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to live integers.
-        self.run(|driver| unsafe { call!(driver, cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        self.run_checked(|driver| unsafe {
+            call!(driver, cuMemGetInfo_v2(&mut free, &mut total))
+        })?;
         Ok((free, total))
     }
 
@@ -168,7 +180,7 @@ impl CuContext {
     #[doc(alias = "cuCtxSynchronize", alias = "cudaDeviceSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the call takes no arguments.
-        self.run(|driver| unsafe { call!(driver, cuCtxSynchronize()) })
+        self.run_checked(|driver| unsafe { call!(driver, cuCtxSynchronize()) })
     }
 
     /// Lets this context's kernels address `peer`'s memory, unless they already may. Memory from a pool
@@ -176,17 +188,20 @@ impl CuContext {
     #[doc(alias = "cuCtxEnablePeerAccess")]
     pub fn enable_peer_access(&self, peer: &Self) -> Result<()> {
         self.device().check_same_driver(peer.device())?;
-        // SAFETY: `peer` keeps its context alive, and zero is the only valid flag.
-        match self.run(|driver| unsafe { call!(driver, cuCtxEnablePeerAccess(peer.as_raw(), 0)) }) {
+        let outcome = self.run_checked(|driver| {
+            // SAFETY: `peer` keeps its context alive, and zero is the only valid flag.
+            unsafe { call!(driver, cuCtxEnablePeerAccess(peer.as_raw(), 0)) }
+        });
+        match outcome {
             Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Makes a call with the context current.
+    /// Makes a call on a handle that knows its context, with that current. Inside a scope it costs nothing.
     #[inline]
     pub(crate) fn run<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
-        let is_current = ENTERED.get() == Entered::Current(self.0.id);
+        let is_current = ENTERED.get().0 == Entered::Current(self.0.id);
         let _scope = (!is_current).then(|| self.enter()).transpose()?;
         call(self.device().driver())
     }
@@ -194,21 +209,20 @@ impl CuContext {
     /// Makes a call that needs no current context.
     #[inline]
     pub(crate) fn run_relaxed<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
-        let is_relaxed =
-            matches!(ENTERED.get(), Entered::Relaxed(id) | Entered::Current(id) if id == self.0.id);
+        let is_relaxed = matches!(ENTERED.get().0, Entered::Relaxed(id) | Entered::Current(id) if id == self.0.id);
         let _scope = (!is_relaxed).then(|| self.relax()).transpose()?;
         call(self.device().driver())
     }
 
-    /// Makes a call that creates an object. It asks the driver what is current, whatever the thread has
-    /// noted: an object in another context could outlive that one.
-    pub(crate) fn create<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+    /// Makes a call that acts on whichever context is current. It asks the driver which that is, since code
+    /// inside a scope may have changed it.
+    pub(crate) fn run_checked<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         call(self.enter()?.driver)
     }
 
     /// Makes a call of a drop, [`quietly`].
     pub(crate) fn clean_up(&self, mut call: impl FnMut(&Driver) -> Result<()>) {
-        quietly(|| self.create(&mut call));
+        quietly(|| self.run_checked(&mut call));
     }
 }
 
@@ -243,8 +257,8 @@ pub struct Scope<'a> {
     has_pushed: bool,
     /// The mode to go back to, if it has changed.
     mode: Option<CUstreamCaptureMode>,
-    entered: Entered,
-    outer: Entered,
+    number: u64,
+    outer: Note,
     _this_thread: PhantomData<*const ()>,
 }
 
@@ -258,12 +272,8 @@ impl<'a> Scope<'a> {
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
         // After a drop out of order, nothing is known about the thread.
-        let is_innermost = ENTERED.get() == self.entered;
-        ENTERED.set(if is_innermost {
-            self.outer
-        } else {
-            Entered::Nothing
-        });
+        let is_innermost = ENTERED.get().1 == self.number;
+        ENTERED.set(if is_innermost { self.outer } else { NO_SCOPE });
         if let Some(mode) = self.mode {
             quietly(|| exchange_mode(self.driver, mode).map(drop));
         }

@@ -45,6 +45,7 @@ impl CudaRuntime {
     #[doc(alias = "cudaSetDevice")]
     pub fn set_device(&self, ordinal: usize) -> Result<()> {
         let index = i32::try_from(ordinal).map_err(|_| invalid!("there is no device {ordinal}"))?;
+        crate::context::forget_what_is_current();
         // SAFETY: the runtime checks the ordinal.
         unsafe { call!(self.0.runtime()?, cudaSetDevice(index)) }
     }
@@ -69,11 +70,12 @@ impl CudaRuntime {
         Ok(pointer)
     }
 
-    /// Frees device memory. Blocks until the device is idle.
+    /// Frees device memory. For memory from [`malloc`](Self::malloc), it blocks until the device is idle.
     ///
     /// # Safety
     ///
     /// `pointer` must be null or a live allocation of the caller's, which nothing uses afterwards.
+    /// Work on memory from a stream-ordered allocation must be complete, since the driver does not wait for it.
     #[doc(alias = "cudaFree")]
     pub unsafe fn free(&self, pointer: *mut c_void) -> Result<()> {
         // SAFETY: the caller's terms.
@@ -84,7 +86,8 @@ impl CudaRuntime {
     ///
     /// # Safety
     ///
-    /// As for [`free`](Self::free), and all work on the memory must be ordered before this point.
+    /// `pointer` must be null or a live allocation of the caller's, and all work on it must be ordered before
+    /// this point.
     #[doc(alias = "cudaFreeAsync")]
     pub unsafe fn free_async(&self, pointer: *mut c_void, stream: &CuStream) -> Result<()> {
         // SAFETY: the caller's terms.

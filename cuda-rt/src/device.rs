@@ -102,7 +102,7 @@ impl CuDevice {
 
     /// One of the device's numbers or flags.
     #[doc(alias = "cuDeviceGetAttribute")]
-    pub fn attribute(&self, which: CUdevice_attribute) -> Result<u32> {
+    pub fn attribute(&self, which: CUdevice_attribute) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the pointer is to a live integer.
         unsafe {
@@ -111,7 +111,7 @@ impl CuDevice {
                 cuDeviceGetAttribute(&mut value, which, self.raw)
             )
         }?;
-        Ok(value.unsigned_abs())
+        Ok(value)
     }
 
     /// Whether this device's kernels could address the memory of `peer`, which is another device.
@@ -141,6 +141,18 @@ impl CuDevice {
             true => Ok(()),
             false => Err(invalid!(
                 "the two handles were made with different `Libraries`"
+            )),
+        }
+    }
+
+    /// Fails unless the device of the `what` is this one.
+    pub(crate) fn check_same_device(&self, other: &Self, what: &str) -> Result<()> {
+        self.check_same_driver(other)?;
+        let (here, there) = (self.ordinal, other.ordinal);
+        match here == there {
+            true => Ok(()),
+            false => Err(invalid!(
+                "the {what} is of device {there}, but must be of device {here}"
             )),
         }
     }

@@ -33,7 +33,7 @@ impl CuEvent {
     fn create(context: &CuContext, flags: CUevent_flags) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live local.
-        context.create(|driver| unsafe { call!(driver, cuEventCreate(&mut raw, flags.0)) })?;
+        context.run_checked(|driver| unsafe { call!(driver, cuEventCreate(&mut raw, flags.0)) })?;
         Ok(Self {
             raw: Handle(raw),
             context: context.clone(),

@@ -48,7 +48,7 @@ impl CuStream {
     pub fn end_capture(&self) -> Result<CuGraph> {
         let (context, mut raw) = (self.context(), null_mut());
         // SAFETY: the stream is alive, and the pointer is to a live local.
-        context.create(|driver| unsafe {
+        context.run_checked(|driver| unsafe {
             call!(driver, cuStreamEndCapture(self.as_raw(), &mut raw))
         })?;
         Ok(CuGraph {
@@ -80,7 +80,7 @@ impl CuGraph {
     pub fn instantiate(&mut self) -> Result<CuGraphExec> {
         let mut raw = null_mut();
         // SAFETY: the graph is ours alone, and the pointer is to a live local.
-        self.context.create(|driver| unsafe {
+        self.context.run_checked(|driver| unsafe {
             call!(driver, cuGraphInstantiateWithFlags(&mut raw, self.raw.0, 0))
         })?;
         Ok(CuGraphExec {

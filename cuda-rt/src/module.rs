@@ -52,7 +52,7 @@ impl CuModule {
             values.as_mut_ptr(),
         );
         // SAFETY: the caller vouches for the image, and the two options match their values.
-        let outcome = context.create(|driver| unsafe {
+        let outcome = context.run_checked(|driver| unsafe {
             call!(
                 driver,
                 cuModuleLoadDataEx(&mut raw, start, 2, options, values)
@@ -79,7 +79,7 @@ impl CuModule {
             .map_err(|_| invalid!("the kernel name {name:?} holds a NUL byte"))?;
         let mut raw = null_mut();
         // SAFETY: the module is loaded, and the name is terminated.
-        let outcome = self.0.context.create(|driver| unsafe {
+        let outcome = self.0.context.run_checked(|driver| unsafe {
             call!(
                 driver,
                 cuModuleGetFunction(&mut raw, self.0.raw.0, symbol.as_ptr())
@@ -126,13 +126,13 @@ impl CuFunction {
 
     /// One of the kernel's numbers or flags.
     #[doc(alias = "cuFuncGetAttribute")]
-    pub fn attribute(&self, which: CUfunction_attribute) -> Result<u32> {
+    pub fn attribute(&self, which: CUfunction_attribute) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the function is loaded, and the pointer is to a live integer.
         self.run(|driver, raw| unsafe {
             call!(driver, cuFuncGetAttribute(&mut value, which, raw))
         })?;
-        Ok(value.unsigned_abs())
+        Ok(value)
     }
 
     /// Changes a setting, such as the limit on dynamic shared memory, for every handle to the kernel.

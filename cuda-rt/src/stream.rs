@@ -46,7 +46,7 @@ impl CuStream {
     pub fn with_priority(context: &CuContext, priority: i32) -> Result<Self> {
         let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING.0);
         // SAFETY: the pointer is to a live local.
-        context.create(|driver| unsafe {
+        context.run_checked(|driver| unsafe {
             call!(
                 driver,
                 cuStreamCreateWithPriority(&mut raw, flags, priority)
@@ -72,6 +72,8 @@ impl CuStream {
     /// `raw` must be a stream of `context`'s driver, and outlive the last use of the result, of its clones
     /// and of memory allocated on it. It must not be the per-thread default stream, which differs from one
     /// thread to the next. Unless it [is in the context](Self::is_in_its_context), that must be the only use.
+    /// A capture that its owner begins must meet the terms of [`begin_capture`](Self::begin_capture), as far as
+    /// memory on this stream is allocated, copied or dropped.
     #[inline]
     pub unsafe fn from_raw(context: &CuContext, raw: CUstream) -> Self {
         Self {
@@ -177,9 +179,12 @@ impl CuStream {
     #[doc(alias = "cuEventRecord")]
     #[inline]
     pub fn record(&self, event: &CuEvent) -> Result<()> {
-        (self.context.device()).check_same_driver(event.context().device())?;
-        // SAFETY: the stream and the event are alive.
-        self.run(|driver, raw| unsafe { call!(driver, cuEventRecord(event.as_raw(), raw)) })
+        (self.context.device()).check_same_device(event.context().device(), "event")?;
+        // Not `self.run`: the driver refuses the event if the handle stands for another context's stream.
+        self.context.run(|driver| {
+            // SAFETY: the stream and the event are alive.
+            unsafe { call!(driver, cuEventRecord(event.as_raw(), self.as_raw())) }
+        })
     }
 
     /// Makes later work wait for what `event`, which may be of another device, stands for now. Does not block.
@@ -195,7 +200,8 @@ impl CuStream {
     ///
     /// # Safety
     ///
-    /// `address` must be of an aligned word that the device can address, until the store has run.
+    /// `address` must be of an aligned word that the device can address, and that meets the terms of a
+    /// destination of [`memcpy_async`](Self::memcpy_async). Waits for its value may overlap the store.
     #[doc(alias = "cuStreamWriteValue32")]
     pub unsafe fn write_value(&self, address: u64, value: u32) -> Result<()> {
         // SAFETY: the caller's terms.
@@ -254,6 +260,11 @@ impl CuStream {
     /// Makes a call on the stream, with its context current.
     #[inline]
     pub(crate) fn run<T>(&self, call: impl FnOnce(&Driver, CUstream) -> Result<T>) -> Result<T> {
-        self.context.run(|driver| call(driver, self.as_raw()))
+        let call = |driver: &Driver| call(driver, self.as_raw());
+        // That handle stands for a stream of whichever context is current.
+        match self.is_legacy() {
+            true => self.context.run_checked(call),
+            false => self.context.run(call),
+        }
     }
 }

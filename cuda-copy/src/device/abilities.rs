@@ -39,7 +39,7 @@ pub(crate) struct LaunchLimits {
 
 impl LaunchLimits {
     fn query(context: &Context) -> Result<Self> {
-        let ask = |attribute| context.device().attribute(attribute);
+        let ask = |attribute| context.attribute(attribute);
         Ok(Self {
             grid: [
                 ask(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
@@ -63,22 +63,21 @@ impl LaunchLimits {
 
 impl Abilities {
     pub(crate) fn query(context: &Context) -> Result<Self> {
-        let device = context.device();
         Ok(Self {
             compute_capability: (
-                device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-                device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             ),
-            multiprocessors: device
+            multiprocessors: context
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            memory_pools: device
+            memory_pools: context
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?
                 != 0,
-            concurrent_managed_access: device
+            concurrent_managed_access: context
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?
                 != 0,
             batch_copy: context.has_memcpy_batch(),
-            max_pitch: device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH)? as usize,
+            max_pitch: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH)? as usize,
             launches: LaunchLimits::query(context)?,
         })
     }

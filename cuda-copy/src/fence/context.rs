@@ -7,6 +7,7 @@ use cuda_rt::{CuContext, CuDevice, CuEvent, CuModule};
 
 use crate::Result;
 use crate::support::lock;
+use crate::sys::driver::CUdevice_attribute;
 
 /// Idle events beyond this many are destroyed.
 const IDLE_EVENTS: usize = 4096;
@@ -41,6 +42,11 @@ impl Context {
 
             inner: CuContext::retain(device)?,
         })
+    }
+
+    /// One of the device's counts or flags.
+    pub(crate) fn attribute(&self, which: CUdevice_attribute) -> Result<u32> {
+        self.device().attribute(which).map(i32::unsigned_abs)
     }
 
     pub(crate) fn same_platform(&self, other: &Self) -> bool {

@@ -53,11 +53,12 @@ impl Cudart {
         (stream.core().enqueue(|it| self.0.malloc_async(bytes, it))).map_err(allocating(bytes))
     }
 
-    /// Frees device memory. Blocks until the device is idle.
+    /// Frees device memory. For memory from [`malloc`](Self::malloc), it blocks until the device is idle.
     ///
     /// # Safety
     ///
     /// `pointer` must be null or a live allocation of the caller's, which nothing uses afterwards.
+    /// Work on memory from a stream-ordered allocation must be complete, since the driver does not wait for it.
     #[doc(alias = "cudaFree")]
     pub unsafe fn free(&self, pointer: *mut c_void) -> Result<()> {
         // SAFETY: the caller's terms.
@@ -68,7 +69,8 @@ impl Cudart {
     ///
     /// # Safety
     ///
-    /// As for [`free`](Self::free), and all work on the memory must be ordered before this point.
+    /// `pointer` must be null or a live allocation of the caller's, and all work on it must be ordered before
+    /// this point.
     #[doc(alias = "cudaFreeAsync")]
     pub unsafe fn free_async(&self, pointer: *mut c_void, stream: &Stream) -> Result<()> {
         // SAFETY: the caller's terms.

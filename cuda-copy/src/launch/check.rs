@@ -22,9 +22,12 @@ impl Signature {
     pub(super) fn query(function: &CuFunction) -> Result<Self> {
         Ok(Self {
             parameters: function.parameter_sizes()?,
-            threads: function.attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            threads: function
+                .attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?
+                .unsigned_abs(),
             static_shared_memory: function
-                .attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
+                .attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?
+                .unsigned_abs(),
         })
     }
 

@@ -143,7 +143,7 @@ impl Kernel {
         let _scope = self.context().enter()?;
         let _raising = lock(&self.0.module.0.raising);
         let which = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        let allowed = self.inner().attribute(which)?;
+        let allowed = self.inner().attribute(which)?.unsigned_abs();
         if allowed < bytes {
             self.inner().set_attribute(which, bytes.cast_signed())?;
         }

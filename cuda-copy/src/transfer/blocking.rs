@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::{Queue, Result, Slice, SliceMut, Stream};
+use crate::{Queue, Result, Slice, SliceMut, Space, Stream};
 
 impl Stream {
     /// [`Queue::write`] on this stream, with staging of its own.
@@ -17,12 +17,19 @@ impl Stream {
         Queue::for_one_call(self).write(dst, src)?.wait()
     }
 
-    /// [`Queue::read`] on this stream, with staging of its own. Blocks and fails as that does.
+    /// [`Queue::read`] on this stream, with staging of its own.
+    ///
+    /// Blocks until the copy, and all that is ahead of it on the stream, is complete. Fails as that does.
     pub fn read_blocking<'a, T: Pod>(
         &self,
         dst: &mut [T],
         src: impl Into<Slice<'a, T>>,
     ) -> Result<()> {
+        let src = src.into();
+        // A queue reads pinned memory where it is, with nothing on the stream.
+        if src.space() == Space::Pinned && size_of_val(dst) > 0 && dst.len() == src.len() {
+            self.fence()?.wait()?;
+        }
         Queue::for_one_call(self).read(dst, src)
     }
 }

@@ -95,14 +95,7 @@ impl CuMemory {
     /// [`write`](Self::write) does, for the streams of both, and fails if `src` is of another device.
     #[doc(alias = "cuMemcpyDtoD", alias = "cudaMemcpyDeviceToDevice")]
     pub fn copy_from(&mut self, offset: usize, src: &Self) -> Result<()> {
-        let (here, there) = (self.context.device(), src.context.device());
-        here.check_same_driver(there)?;
-        if here.ordinal() != there.ordinal() {
-            let (here, there) = (here.ordinal(), there.ordinal());
-            return Err(invalid!(
-                "the source is of device {there}, but the destination of device {here}: use `memcpy_peer_async`"
-            ));
-        }
+        (self.context.device()).check_same_device(src.context.device(), "source")?;
         let (dst, len) = (self.ready_range(offset, src.len)?, src.len);
         // SAFETY: as in `write`.
         unsafe { self.memcpy(dst, src.ready_range(0, len)?, len, Some(src)) }

@@ -54,21 +54,22 @@ impl CuContext {
             }
         };
         if len > 0 {
-            self.create(allocate)?;
+            self.run_checked(allocate)?;
         }
         Ok(CuMemory::plain(self, kind, address, len))
     }
 
-    /// Frees memory that [`CuMemory::into_raw`] has given up. Blocks until the device is idle, and holds other
-    /// threads' calls meanwhile.
+    /// Frees memory that [`CuMemory::into_raw`] has given up. For memory from [`malloc`](Self::malloc), it blocks
+    /// until the device is idle, and holds other threads' calls meanwhile.
     ///
     /// # Safety
     ///
     /// `address` must be of a live allocation of this context and kind, which nothing uses afterwards.
+    /// Work on memory from a stream-ordered allocation must be complete, since the driver does not wait for it.
     #[doc(alias = "cuMemFree", alias = "cuMemFreeHost", alias = "cudaFree")]
     pub unsafe fn free(&self, kind: MemoryKind, address: u64) -> Result<()> {
         // SAFETY: the caller's terms.
-        self.create(|driver| unsafe {
+        self.run_checked(|driver| unsafe {
             match kind {
                 MemoryKind::Pinned => call!(
                     driver,
@@ -90,7 +91,7 @@ impl CuContext {
         let start = with_exposed_provenance_mut(address as usize);
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller's terms.
-        self.create(|driver| unsafe {
+        self.run_checked(|driver| unsafe {
             call!(driver, cuMemHostRegister_v2(start, len, flags)).map_err(pinning_failure)
         })
     }
@@ -104,7 +105,7 @@ impl CuContext {
     pub unsafe fn host_unregister(&self, address: u64) -> Result<()> {
         let start = with_exposed_provenance_mut(address as usize);
         // SAFETY: the caller's terms.
-        self.create(|driver| unsafe { call!(driver, cuMemHostUnregister(start)) })
+        self.run_checked(|driver| unsafe { call!(driver, cuMemHostUnregister(start)) })
     }
 }
 
@@ -123,10 +124,10 @@ impl CuStream {
         })
     }
 
-    /// As [`malloc_async`](Self::malloc_async), from `pool`.
+    /// As [`malloc_async`](Self::malloc_async), from `pool`. It also fails for a pool of another device.
     #[doc(alias = "cuMemAllocFromPoolAsync", alias = "cudaMallocFromPoolAsync")]
     pub fn malloc_from_pool_async(&self, pool: &CuMemPool, len: usize) -> Result<CuMemory> {
-        (self.context().device()).check_same_driver(pool.context().device())?;
+        (self.context().device()).check_same_device(pool.context().device(), "pool")?;
         // SAFETY: the pool and the stream are alive, and the pointer is to a live local.
         self.allocate(len, |driver, address| unsafe {
             call!(

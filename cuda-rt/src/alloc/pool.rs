@@ -28,7 +28,7 @@ impl CuMemPool {
             ..Default::default()
         };
         let mut raw = null_mut();
-        context.create(|driver| {
+        context.run_checked(|driver| {
             // SAFETY: the pointers are to live locals.
             unsafe { call!(driver, cuMemPoolCreate(&mut raw, &properties)) }
         })?;

@@ -8,7 +8,7 @@ use cuda_sys::cublas::{Cublas, cublasHandle_t, cublasMath_t, cublasPointerMode_t
 
 use super::ExitGuard;
 use crate::context::Handle;
-use crate::error::{call, quietly};
+use crate::error::call;
 use crate::{CuContext, CuStream, Result};
 
 /// A handle of cuBLAS, which serves cuBLASLt too. One thread may use it at a time.
@@ -104,6 +104,7 @@ impl CublasHandle {
 impl Drop for CublasHandle {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and cuBLAS waits for its work.
-        quietly(|| self.run(|cublas, raw| unsafe { call!(cublas, cublasDestroy_v2(raw)) }));
+        let destroy = |cublas: &Cublas, raw| unsafe { call!(cublas, cublasDestroy_v2(raw)) };
+        self.context.clean_up(|_| self.run(destroy));
     }
 }

@@ -269,7 +269,7 @@ impl<'a> Matmul<'a> {
         Ok(needs.workspaceSize)
     }
 
-    /// One of an algorithm's settings. Fails unless `T` has the setting's size.
+    /// One of an algorithm's settings. `T` must have the setting's size, or cuBLASLt refuses it.
     #[doc(alias = "cublasLtMatmulAlgoConfigGetAttribute")]
     pub fn setting<T: Pod>(&self, algorithm: &Algorithm, which: Setting) -> Result<T> {
         let (mut value, mut written) = (T::zeroed(), 0);
@@ -284,7 +284,7 @@ impl<'a> Matmul<'a> {
         Ok(value)
     }
 
-    /// Changes one of an algorithm's settings. Fails unless `T` has the setting's size.
+    /// Changes one of an algorithm's settings. `T` must have the setting's size, or cuBLASLt refuses it.
     #[doc(alias = "cublasLtMatmulAlgoConfigSetAttribute")]
     pub fn change<T: Pod>(
         &self,

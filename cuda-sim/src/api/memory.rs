@@ -40,7 +40,10 @@ fn free(call: &mut Call, address: u64, pinned: bool, registered: bool) -> Outcom
             block.backing.is_borrowed(),
         ) == (pinned, registered),
     )?;
-    call.stall((origin.kind == MemoryKind::Device).then_some(origin.device))?;
+    // By the manual, freeing stream-ordered memory this way waits for nothing.
+    if origin.pool.is_none() {
+        call.stall((origin.kind == MemoryKind::Device).then_some(origin.device))?;
+    }
     // Another thread may have freed it during the wait.
     require(call.block_to_free(address)?.id == id)?;
     let actor = call.actor();

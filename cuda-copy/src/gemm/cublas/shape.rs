@@ -12,11 +12,10 @@ use crate::{Element, Error, MatMut, MatRef, Matrices, MatricesMut, Output, Resul
 /// The checked shapes and strides of one product C = A × B. Products with equal shapes can share a
 /// batched call. Arrays are in the order A, B, C.
 #[derive(Debug)]
-#[repr(C)]
+// In a `Result`, the error then shares its word with one whole pair. Across two, it keeps the shape out of
+// registers, which doubles the time to walk a list.
+#[repr(C, align(8))]
 pub(in crate::gemm) struct GemmShape<I, O> {
-    /// In a `Result`, the error then shares its word with one whole pair. Across two, it keeps the shape
-    /// out of registers, which doubles the time to walk a list.
-    _on_a_word: [u64; 0],
     strides: [[u32; 2]; 3],
     /// All zero if C is empty.
     mnk: [u32; 3],
@@ -82,7 +81,6 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
     #[inline(always)]
     fn narrow(index: usize, a: Layout, b: Layout, c: Layout) -> Result<Self> {
         let mut shape = Self {
-            _on_a_word: [],
             mnk: [0; 3],
             strides: [[0; 2]; 3],
             _elements: PhantomData,

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use anyhow::Result;
-use cuda_copy_tests::expect::invalid;
+use cuda_copy_tests::expect::{invalid, pending};
 use cuda_copy_tests::raw::check;
 use cuda_copy_tests::threads::on_another_thread;
 use cuda_copy_tests::{Env, register, simulate};
@@ -91,6 +91,38 @@ fn scopes_that_are_dropped_out_of_order_leave_calls_working(_: &Env) -> Result<(
     })
 }
 
+fn no_call_acts_on_another_device_that_was_made_current_inside_a_scope(_: &Env) -> Result<()> {
+    simulate(Sim::builder().profile(Profile::TwoGpus).build(), |env| {
+        let (near, far, libraries) = (context(env, 0)?, context(env, 1)?, env.libraries());
+        let _taken = far.malloc(cuda_rt::MemoryKind::Device, 1 << 30)?;
+        let (free, legacy, scope) = (near.memory_info()?, CuStream::legacy(&near), near.enter()?);
+        let _hold = env.hold_raw(legacy.as_raw());
+        // SAFETY: `far` outlives its time as the current context, which the pop below ends.
+        check(unsafe { libraries.driver()?.cuCtxPushCurrent_v2(far.as_raw()) })?;
+        assert_eq!(near.memory_info()?, free);
+        pending(env, || legacy.query());
+        // SAFETY: the pointer is to a live temporary.
+        check(unsafe { libraries.driver()?.cuCtxPopCurrent_v2(&mut null_mut()) })?;
+        drop(scope);
+        Ok(())
+    })
+}
+
+fn a_scope_is_not_taken_for_a_later_one_like_it(_: &Env) -> Result<()> {
+    simulate(Sim::builder().profile(Profile::TwoGpus).build(), |env| {
+        let (near, far) = (context(env, 0)?, context(env, 1)?);
+        let (stream, sim) = (CuStream::new(&near)?, env.expect_sim());
+        let (first, second, third, fourth) =
+            (near.enter()?, near.relax()?, far.enter()?, near.relax()?);
+        drop(second);
+        let pushes = sim.calls_to("cuCtxPushCurrent_v2");
+        stream.query()?;
+        assert_eq!(sim.calls_to("cuCtxPushCurrent_v2"), pushes + 1);
+        drop((fourth, third, first));
+        Ok(())
+    })
+}
+
 /// The simulator reports a leak, and a use of a context that was released.
 fn objects_keep_their_context_whatever_the_order_of_drops(_: &Env) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(1);
@@ -156,6 +188,8 @@ register! {
         calls_use_their_own_context_inside_anothers_scope,
         inside_a_scope_a_call_is_one_driver_call,
         scopes_that_are_dropped_out_of_order_leave_calls_working,
+        no_call_acts_on_another_device_that_was_made_current_inside_a_scope,
+        a_scope_is_not_taken_for_a_later_one_like_it,
         objects_keep_their_context_whatever_the_order_of_drops,
     ],
 }

@@ -69,7 +69,12 @@ fn copies_between_devices_need_no_peer_access(_: &Env) -> Result<()> {
             // SAFETY: as above.
             unsafe { here.memcpy_peer_async(dst.address(), src.address(), 42, contexts) }?;
             same(&download(&dst)?[..42], &bytes);
-            invalid(dst.copy_from(0, &src), &["device 1", "memcpy_peer_async"]);
+            let pool = cuda_rt::CuMemPool::new(there.context())?;
+            invalid(
+                here.malloc_from_pool_async(&pool, 4),
+                &["pool is of device 1"],
+            );
+            invalid(dst.copy_from(0, &src), &["source is of device 1"]);
             Ok(())
         },
     )

@@ -130,6 +130,17 @@ fn a_free_must_follow_every_use_even_one_that_has_run(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn a_plain_free_does_not_wait_for_work_on_pool_memory(env: &Env) -> Result<()> {
+    let rig = Rig::new(env)?;
+    let stream = rig.stream();
+    let block = get!(rig, cuMemAllocAsync(64, stream));
+    ok!(rig, cuStreamSynchronize(stream));
+    ok!(rig, cuMemsetD8Async(block, 0, 64, stream));
+    ok!(rig, cuMemFree_v2(block));
+    rig.expect_reports(&[ReportKind::UseAfterFree]);
+    Ok(())
+}
+
 fn pool_memory_exists_only_from_its_place_in_the_stream(env: &Env) -> Result<()> {
     let rig = Rig::new(env)?;
     let block = rig.freed_on_drop(get!(rig, cuMemAllocAsync(64, rig.stream())));
@@ -312,6 +323,7 @@ register! {
         two_streams_must_not_share_a_workspace,
         a_free_must_follow_every_use_even_one_that_has_run,
         pool_memory_exists_only_from_its_place_in_the_stream,
+        a_plain_free_does_not_wait_for_work_on_pool_memory,
         freed_memory_and_destroyed_handles_are_refused,
         a_kernel_that_overruns_by_one_element_faults,
         a_kernel_that_panics_or_calls_its_own_simulator_fails_the_launch,

@@ -87,6 +87,18 @@ fn unequal_lengths_are_named(env: &Env) -> Result<()> {
     holds_only(&stream, &dst, 1)
 }
 
+fn a_blocking_read_waits_for_its_stream_whatever_the_source(env: &Env) -> Result<()> {
+    let [stream] = streams(env);
+    let mut other = filled(&stream, Space::Device, 0)?;
+    for space in SPACES {
+        let src = upload(&stream, space, &[1_u32])?;
+        let earlier = stream.fill(&mut other, 1)?;
+        stream.read_blocking(&mut [0], &src)?;
+        assert!(earlier.is_ready()?, "{space}");
+    }
+    Ok(())
+}
+
 fn copy_within_matches_the_hosts(env: &Env) -> Result<()> {
     let ([stream], len) = (streams(env), WORDS);
     for space in SPACES {
@@ -231,6 +243,7 @@ register! {
         a_blocking_copy_is_complete_when_it_returns,
         ordinary_memory_goes_both_ways_in_pieces,
         unequal_lengths_are_named,
+        a_blocking_read_waits_for_its_stream_whatever_the_source,
         copy_within_matches_the_hosts,
     ],
     held: [

@@ -195,5 +195,5 @@ fn is_under_mps(device: &Device) -> Result<bool> {
         return Ok(std::env::var_os("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some());
     }
     let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
-    Ok(device.context().device().attribute(attribute)? != 0)
+    Ok(device.context().attribute(attribute)? != 0)
 }
