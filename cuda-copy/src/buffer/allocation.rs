@@ -1,27 +1,38 @@
 //! A ledger over all or part of a storage.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::{fmt, ptr};
 
-use super::scratch::Lease;
+use super::scratch::{Lease, join};
 use super::storage::Storage;
 use crate::fence::{Guard, Ledger, Mark, Marks, Mode};
 use crate::heap::{Block, Kind};
+use crate::support::{capturing, invalid};
 use crate::{Device, Fence, Result, Space};
 
 /// The unit of fencing. No two allocations of a storage have buffers that overlap.
 pub(crate) struct Allocation {
     pub(crate) ledger: Ledger<Mark>,
     pub(crate) guard: Guard,
+    /// With a lease, it has no bytes, and only says which device and space this is of.
     storage: Arc<Storage>,
-    /// Its place among a capture's temporaries, if it was made in one.
+    /// Its place among a capture's temporaries, and where it has gone since, if it was made in one.
     pub(super) lease: Option<Box<Lease>>,
+    is_blank: AtomicBool,
 }
 
 impl Allocation {
     pub(crate) fn new(device: &Device, block: Block, marks: Marks) -> Self {
         Self::over(Arc::new(Storage::new(device, block)), Ledger::after(marks))
+    }
+
+    /// A ledger over no memory, to order work on memory that no buffer names.
+    pub(crate) fn empty(device: &Device, marks: Marks) -> Self {
+        Self::new(device, Block::empty(Space::Device), marks)
     }
 
     fn over(storage: Arc<Storage>, ledger: Ledger<Mark>) -> Self {
@@ -30,24 +41,94 @@ impl Allocation {
             guard: Guard::default(),
             storage,
             lease: None,
+            is_blank: AtomicBool::new(false),
         }
     }
 
-    /// An allocation for the part of this one's memory that `lease` stands for.
+    /// A blank allocation for the memory that `lease` stands for. `self` must be [empty](Self::empty).
     pub(super) fn leased(&self, lease: Lease) -> Self {
         let mut part = Self::over(self.storage.clone(), Ledger::after([]));
-        part.lease = Some(Box::new(lease));
+        (part.lease, part.is_blank) = (Some(Box::new(lease)), AtomicBool::new(true));
         part
     }
 
-    /// An allocation for a part of this one's memory, behind the work that is open on all of it.
+    /// An allocation for a part of this one's memory, behind the work that is open on all of it. Its base is
+    /// that of the storage.
     pub(super) fn fork(&self) -> Result<Self> {
-        Ok(Self::over(self.storage.clone(), self.ledger.fork()?))
+        let mut part = Self::over(self.shared_storage().clone(), self.ledger.fork()?);
+        part.is_blank = AtomicBool::new(self.is_blank());
+        Ok(part)
+    }
+
+    #[inline]
+    pub(super) fn shared_storage(&self) -> &Arc<Storage> {
+        let home = self.lease.as_ref().and_then(|lease| lease.home.get());
+        home.map_or(&self.storage, |(storage, _)| storage)
     }
 
     #[inline]
     pub(crate) fn storage(&self) -> &Storage {
-        &self.storage
+        self.shared_storage()
+    }
+
+    /// The address that its buffers and slices count from. That changes once for a buffer which outlives the
+    /// capture that made it, and never for another.
+    #[inline]
+    pub(crate) fn base(&self) -> u64 {
+        match &self.lease {
+            None => self.storage.block.address,
+            Some(lease) => (lease.home.get()).map_or(lease.address, |(_, address)| *address),
+        }
+    }
+
+    /// Whether the [base](Self::base) may still change. Only a [blank](Self::is_blank) allocation's can.
+    pub(crate) fn is_moving(&self) -> bool {
+        (self.lease.as_ref()).is_some_and(|lease| lease.may_move && lease.home.get().is_none())
+    }
+
+    pub(super) fn is_of_open_capture(&self) -> bool {
+        (self.lease.as_ref()).is_some_and(|lease| lease.is_of_open_capture())
+    }
+
+    /// Whether a capture made it, and no work that really runs has written any of it.
+    #[inline]
+    pub(crate) fn is_blank(&self) -> bool {
+        self.is_blank.load(Acquire)
+    }
+
+    /// The writer must still have its guard.
+    #[inline]
+    pub(crate) fn note_written(&self) {
+        if self.is_blank() {
+            self.is_blank.store(false, Release);
+        }
+    }
+
+    /// Fails if it is blank, for work that would really read it.
+    pub(crate) fn refuse_blank(&self) -> Result<()> {
+        if !self.is_blank() {
+            return Ok(());
+        }
+        self.ledger.check()?;
+        if self.lease.as_ref().is_some_and(|it| !it.is_written()) {
+            return Err(invalid!(
+                "the buffer was made in a capture, and neither a recorded call nor a later one has written it: write it first"
+            ));
+        }
+        Err(invalid!(
+            "the buffer was made in a capture, whose calls have not run, and nothing has written it since: replay the graph first"
+        ))
+    }
+
+    /// Fails if a graph holds it. `harm` says what would go wrong.
+    pub(crate) fn refuse_held(&self, harm: &str) -> Result<()> {
+        if !self.guard.is_held() {
+            return Ok(());
+        }
+        self.ledger.check()?;
+        Err(invalid!(
+            "a graph holds the buffer, and {harm}: drop the graph first, or do this before the capture"
+        ))
     }
 
     #[inline]
@@ -108,7 +189,8 @@ impl Allocation {
     /// block.
     pub(crate) fn give_away<R>(&mut self, detach: impl FnOnce() -> Result<R>) -> Result<Option<R>> {
         let work = self.fence(Mode::Write)?;
-        let Some(storage) = Arc::get_mut(&mut self.storage) else {
+        let home = self.lease.as_mut().and_then(|lease| lease.home.get_mut());
+        let Some(storage) = Arc::get_mut(home.map_or(&mut self.storage, |it| &mut it.0)) else {
             return Ok(None);
         };
         work.wait()?;
@@ -119,7 +201,40 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let work = self.ledger.close().map(Fence);
-        self.storage.inherit(work);
+        self.storage().inherit(work);
+    }
+}
+
+/// An operation's use of an allocation that was [blank](Allocation::is_blank) when it was named.
+#[derive(Clone)]
+pub(crate) struct BlankUse<'a> {
+    pub(crate) allocation: &'a Arc<Allocation>,
+    /// Whether the operation got an address that only the allocation's own capture can use.
+    pub(crate) is_early: bool,
+    pub(crate) reads: bool,
+    /// The bytes that it writes, from the allocation's base.
+    pub(crate) writes: Option<Range<usize>>,
+}
+
+impl BlankUse<'_> {
+    /// Takes `other` in, if one entry can stand for both.
+    pub(crate) fn absorb(&mut self, other: &Self) -> bool {
+        let fits = Arc::ptr_eq(self.allocation, other.allocation)
+            && (other.writes.as_ref())
+                .is_none_or(|more| join(self.writes.get_or_insert(more.clone()), more));
+        self.reads |= fits && other.reads;
+        fits
+    }
+
+    /// Fails if the address is early. Only the allocation's own capture may skip this check.
+    pub(crate) fn refuse_early(&self) -> Result<()> {
+        if !self.is_early {
+            return Ok(());
+        }
+        self.allocation.ledger.check()?;
+        Err(capturing!(
+            "the buffer's address was taken inside the capture that made it, and it has moved since: make the operation or the pointer array again"
+        ))
     }
 }
 

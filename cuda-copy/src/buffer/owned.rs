@@ -23,8 +23,9 @@ use crate::{Device, Fence, Rejected, Result, Slice, SliceMut, Space, Stream};
 /// Dropping a buffer never waits. Its memory is reused once the GPU has finished with it.
 pub struct Buffer<T> {
     pub(crate) allocation: Arc<Allocation>,
-    pub(crate) address: u64,
-    /// The `len` elements from `address` are within the allocation, aligned, and no other buffer's.
+    /// From the allocation's [base](Allocation::base).
+    pub(crate) offset: u64,
+    /// The `len` elements from `offset` are within the allocation, aligned, and no other buffer's.
     len: usize,
     _elements: PhantomData<T>,
 }
@@ -91,23 +92,15 @@ impl<T: Pod> Buffer<T> {
                 ));
             }
             (bytes, None) => allocate(stream, request, bytes)?,
-            (bytes, Some(recorder)) => {
-                let (allocation, address) = recorder.allocate(bytes)?;
-                return Ok(Self {
-                    allocation,
-                    address,
-                    len,
-                    _elements: PhantomData,
-                });
-            }
+            (bytes, Some(recorder)) => return Ok(Self::whole(recorder.allocate(bytes)?, len)),
         };
         Ok(Self::whole(allocation, len))
     }
 
-    pub(crate) fn whole(allocation: Allocation, len: usize) -> Self {
+    pub(crate) fn whole(allocation: impl Into<Arc<Allocation>>, len: usize) -> Self {
         Self {
-            address: allocation.storage().block.address,
-            allocation: Arc::new(allocation),
+            allocation: allocation.into(),
+            offset: 0,
             len,
             _elements: PhantomData,
         }
@@ -116,7 +109,7 @@ impl<T: Pod> Buffer<T> {
     fn region(&self) -> Region<'_> {
         Region {
             allocation: &self.allocation,
-            address: self.address,
+            offset: self.offset,
             bytes: self.len * size_of::<T>(),
         }
     }
@@ -224,7 +217,7 @@ impl<T: Pod> Buffer<T> {
         match self.region().count_of::<U>() {
             Ok(len) => Ok(Buffer {
                 allocation: self.allocation,
-                address: self.address,
+                offset: self.offset,
                 len,
                 _elements: PhantomData,
             }),
@@ -246,11 +239,11 @@ impl<T: Pod> Buffer<T> {
     /// ```
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
         let rest = self.slice(at..)?;
-        let (address, len) = (rest.region().address, rest.len());
+        let (offset, len) = (rest.region().offset, rest.len());
         self.len = at;
         Ok(Self {
             allocation: self.allocation.clone(),
-            address,
+            offset,
             len,
             _elements: PhantomData,
         })
@@ -287,24 +280,23 @@ impl<T: Pod> Buffer<T> {
                 self.len
             ));
         }
-        let lease = self.allocation.lease.as_ref();
-        let shares_fences = lease.is_some_and(|lease| lease.is_of_open_capture());
-        if !shares_fences && self.allocation.guard.is_held() {
-            self.allocation.ledger.check()?;
-            return Err(invalid!(
-                "a graph holds the buffer, and its replays could not order the parts: drop the graph first, or cut the buffer before the capture"
-            ));
+        let shares_fences = self.allocation.is_of_open_capture();
+        if !shares_fences {
+            (self.allocation).refuse_held("its replays could not order the parts")?;
         }
-        let mut next = self.address;
+        let mut next = match shares_fences {
+            true => self.offset,
+            false => self.region().address() - self.allocation.storage().block.address,
+        };
         let part = |&len: &usize| {
-            let address = next;
+            let offset = next;
             next += (len * size_of::<T>()) as u64;
             Ok(Self {
                 allocation: match shares_fences {
                     true => self.allocation.clone(),
                     false => Arc::new(self.allocation.fork()?),
                 },
-                address,
+                offset,
                 len,
                 _elements: PhantomData,
             })

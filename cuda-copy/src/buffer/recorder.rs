@@ -4,20 +4,19 @@
 //! strays from either takes no work.
 
 use std::any::Any;
-use std::cell::{OnceCell, Ref, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, Weak};
 
-use bytemuck::Pod;
-
-use super::scratch::{Lease, Scratch, Span};
-use super::{Allocation, Held, Reach, Region};
+use super::scratch::{LARGE, Lease, Scratch, Span};
+use super::slabs::{Slab, Slabs};
+use super::{Allocation, BlankUse, Held, Reach, Region};
 use crate::fence::Mode;
 use crate::heap::{ALIGNMENT, Request};
 use crate::support::{capturing, invalid, lock};
-use crate::{Error, ErrorKind, Result, Slice, Space, Stream};
+use crate::{Error, ErrorKind, Result, Space, Stream};
 
 thread_local! {
     // With no destructor, this stays usable while the thread's other locals are dropped.
@@ -30,18 +29,28 @@ thread_local! {
 pub(crate) struct Contents {
     /// The allocations that buffers may refer to, by their addresses.
     pub(crate) named: BTreeMap<usize, (Held, Mode)>,
-    /// The blocks that the capture's own buffers lie in.
-    pub(crate) slabs: Vec<Allocation>,
+    /// Those of them that were [blank](Allocation::is_blank), and that the graph reads before it writes them.
+    pub(crate) blank_inputs: BTreeMap<usize, Arc<Allocation>>,
+    /// The blocks that the capture's own buffers lie in, by their numbers in its scratch.
+    pub(crate) slabs: BTreeMap<usize, Arc<Slab>>,
     /// Kernels and the workspace, by their addresses.
     pub(crate) kept: BTreeMap<usize, Arc<dyn Any + Send + Sync>>,
 }
 
 impl Contents {
-    fn name(&mut self, allocation: &Arc<Allocation>, mode: Mode) {
-        let entry = self.named.entry(Arc::as_ptr(allocation).addr());
+    pub(super) fn name(&mut self, allocation: &Arc<Allocation>, mode: Mode) {
+        let entry = self.named.entry(key(allocation));
         let (_, known) = entry.or_insert_with(|| (Held::new(allocation.clone()), mode));
         *known = mode.max(*known);
     }
+
+    fn mode_of(&self, allocation: &Arc<Allocation>) -> Option<Mode> {
+        self.named.get(&key(allocation)).map(|(_, mode)| *mode)
+    }
+}
+
+pub(super) fn key(allocation: &Arc<Allocation>) -> usize {
+    Arc::as_ptr(allocation).addr()
 }
 
 pub(crate) struct Recorder {
@@ -52,8 +61,11 @@ pub(crate) struct Recorder {
     pub(crate) origin: Stream,
     beside: OnceCell<Stream>,
     /// No cell is borrowed across an allocation, which may run an owner's drop.
-    contents: RefCell<Contents>,
-    made: RefCell<Vec<Weak<Allocation>>>,
+    pub(super) contents: RefCell<Contents>,
+    pub(super) made: RefCell<Vec<Weak<Allocation>>>,
+    pub(super) family: Arc<Slabs>,
+    /// Every slab that the scratch has, used or not.
+    slabs: RefCell<Vec<Arc<Slab>>>,
     scratch: Arc<Mutex<Scratch>>,
     withheld: Error,
 }
@@ -63,15 +75,6 @@ pub(crate) struct Recorder {
 #[inline]
 pub(crate) fn stream_beside(stream: &Stream) -> Result<Option<Stream>> {
     Recorder::of(stream)?.map(|it| it.beside()).transpose()
-}
-
-/// Fails if `stream` is a capture's, and an operation there could not name `slice`.
-#[inline]
-pub(crate) fn check_recordable<T: Pod>(stream: &Stream, slice: Slice<'_, T>) -> Result<()> {
-    match Recorder::of(stream)? {
-        Some(recorder) if slice.region().bytes > 0 => recorder.check(slice.region().allocation),
-        _ => Ok(()),
-    }
 }
 
 pub(crate) fn check_space(space: Space) -> Result<()> {
@@ -84,6 +87,40 @@ pub(crate) fn check_space(space: Space) -> Result<()> {
 }
 
 impl Recorder {
+    /// Opens a recorder for `stream` on this thread, which must have none.
+    pub(super) fn open(origin: &Stream, stream: &Stream) -> Rc<Self> {
+        let is_foreign = !stream.core().owned;
+        let family = match is_foreign {
+            true => Slabs::new(origin.device()),
+            false => Slabs::of(origin),
+        };
+        let (slabs, mut scratch) = (family.existing(), Scratch::default());
+        for slab in &slabs {
+            scratch.add(slab.allocation.storage().block.size, slab.is_for_large);
+        }
+        let recorder = Rc::new(Self {
+            stream: stream.core().id(),
+            is_foreign,
+            origin: origin.clone(),
+            beside: OnceCell::new(),
+            contents: RefCell::default(),
+            made: RefCell::default(),
+            family,
+            slabs: RefCell::new(slabs),
+            scratch: Arc::new(Mutex::new(scratch)),
+            withheld: capturing!(
+                "the buffer was made inside a capture that is still open: until that ends, only its calls can use it"
+            ),
+        });
+        OPEN.with(|open| open.replace(Some(recorder.clone())));
+        recorder
+    }
+
+    /// Makes the capture take no more calls.
+    pub(super) fn close(self: &Rc<Self>) {
+        OPEN.with(|open| open.borrow_mut().take_if(|open| Rc::ptr_eq(open, self)));
+    }
+
     /// The recorder behind `stream`, if that is a capture's.
     #[inline]
     pub(crate) fn of(stream: &Stream) -> Result<Option<Rc<Self>>> {
@@ -114,12 +151,13 @@ impl Recorder {
         Ok(self.beside.get_or_init(|| stream).clone())
     }
 
-    fn is_maker_of(&self, allocation: &Allocation) -> bool {
-        (allocation.lease.as_ref()).is_some_and(|lease| lease.is_from(&self.scratch))
+    /// The allocation's lease, if this capture made it.
+    fn lease_of<'a>(&self, allocation: &'a Allocation) -> Option<&'a Lease> {
+        (allocation.lease.as_deref()).filter(|lease| lease.is_from(&self.scratch))
     }
 
-    fn check(&self, allocation: &Arc<Allocation>) -> Result<()> {
-        if self.is_maker_of(allocation) {
+    fn check_one(&self, allocation: &Arc<Allocation>) -> Result<()> {
+        if self.lease_of(allocation).is_some() {
             return Ok(());
         }
         check_space(allocation.space())?;
@@ -131,10 +169,10 @@ impl Recorder {
                 capturing!("a graph cannot use borrowed memory, since a replay could come after the borrow: copy it to a buffer outside the capture, or adopt it")
             });
         }
-        let (address, bytes, device) = (0, 0, self.origin.device());
+        let (offset, bytes, device) = (0, 0, self.origin.device());
         let region = Region {
             allocation,
-            address,
+            offset,
             bytes,
         };
         if region.reach(device)? == Reach::CopyOnly {
@@ -146,15 +184,69 @@ impl Recorder {
         allocation.ledger.check()
     }
 
-    /// Holds all that an operation has borrowed, or fails and holds none of it.
-    pub(crate) fn hold(&self, touched: &[(&Arc<Allocation>, Mode)]) -> Result<()> {
-        touched.iter().try_for_each(|(it, _)| self.check(it))?;
+    /// Fails if the capture cannot record a call that uses these. `blanks` are some of `touched`.
+    pub(crate) fn check(
+        &self,
+        touched: &[(&Arc<Allocation>, Mode)],
+        blanks: &[BlankUse<'_>],
+    ) -> Result<()> {
+        touched.iter().try_for_each(|(it, _)| self.check_one(it))?;
+        (blanks.iter()).try_for_each(|it| match self.lease_of(it.allocation) {
+            Some(lease) if it.reads && !lease.is_written() => Err(invalid!(
+                "the call reads a buffer that this capture allocated, and no recorded call has written: make inputs outside the capture, or start the buffer with `zeros`"
+            )),
+            Some(_) => Ok(()),
+            None => it.refuse_early(),
+        })
+    }
+
+    /// Holds all that an operation has borrowed, and has `enqueue` record its work. If the
+    /// [check](Self::check) fails, it does neither.
+    pub(crate) fn record<E: From<Error>>(
+        &self,
+        touched: &[(&Arc<Allocation>, Mode)],
+        blanks: &[BlankUse<'_>],
+        enqueue: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.check(touched, blanks)?;
+        let is_held =
+            |it: &Allocation| self.lease_of(it).is_none() && !it.storage().block.is_borrowed();
         let mut contents = self.contents.borrow_mut();
-        let is_held = |it: &Allocation| !self.is_maker_of(it) && !it.storage().block.is_borrowed();
+        for &BlankUse { allocation: it, .. } in blanks.iter().filter(|it| it.reads) {
+            if is_held(it) && contents.mode_of(it) != Some(Mode::Write) {
+                contents.blank_inputs.insert(key(it), it.clone());
+            }
+        }
         for (allocation, mode) in touched.iter().filter(|(it, _)| is_held(it)) {
             contents.name(allocation, *mode);
         }
+        drop(contents);
+        enqueue()?;
+        for blank in blanks {
+            if let Some((lease, bytes)) = self.lease_of(blank.allocation).zip(blank.writes.clone())
+            {
+                lease.note_written(bytes);
+            }
+        }
         Ok(())
+    }
+
+    /// Fails if work that runs now would overtake a conflicting call, which this thread has made before it
+    /// in a capture that is still open.
+    pub(crate) fn refuse_overtaking(touched: &[(&Arc<Allocation>, Mode)]) -> Result<()> {
+        let Some(recorder) = OPEN.with(|open| open.borrow().clone()) else {
+            return Ok(());
+        };
+        let contents = recorder.contents.borrow();
+        let conflicts = |(it, mode): &(&Arc<Allocation>, Mode)| {
+            (contents.mode_of(it)).is_some_and(|recorded| recorded.max(*mode) == Mode::Write)
+        };
+        match touched.iter().any(conflicts) {
+            false => Ok(()),
+            true => Err(capturing!(
+                "the call would run at once, ahead of a recorded call that uses the same buffer: make it on the queue that the capture's closure gets, or after the capture"
+            )),
+        }
     }
 
     /// Keeps `value` for as long as the graph lives.
@@ -163,100 +255,38 @@ impl Recorder {
         (contents.kept.entry(Arc::as_ptr(&value).addr())).or_insert(value);
     }
 
-    /// Device memory for `bytes`, between 1 and `isize::MAX`, and its address.
-    pub(super) fn allocate(&self, bytes: usize) -> Result<(Arc<Allocation>, u64)> {
+    /// Device memory for `bytes`, between 1 and `isize::MAX`.
+    pub(super) fn allocate(&self, bytes: usize) -> Result<Arc<Allocation>> {
         let size = bytes.next_multiple_of(ALIGNMENT);
-        let reused = lock(&self.scratch).take(size);
+        let mut scratch = lock(&self.scratch);
+        let reused = scratch.find(size).map(|free| scratch.cut(free, size));
+        drop(scratch);
         let span = reused.map_or_else(|| self.grow(size), Ok)?;
-        let slab = Ref::map(self.contents.borrow(), |it| &it.slabs[span.slab]);
-        let allocation = Arc::new(slab.leased(Lease::new(&self.scratch, span)));
+        let slab = &self.slabs.borrow()[span.slab];
+        (self.contents.borrow_mut().slabs.entry(span.slab)).or_insert_with(|| slab.clone());
+        let address = slab.allocation.base() + span.offset as u64;
+        let lease = Lease::new(&self.scratch, span, address, !self.is_foreign);
+        let allocation = Arc::new(self.family.order.leased(lease));
         allocation.ledger.withhold(&self.withheld);
-        // Until the graph takes over, if the buffer lasts that long.
-        allocation.guard.hold();
         self.made.borrow_mut().push(Arc::downgrade(&allocation));
-        Ok((
-            allocation,
-            slab.storage().block.address + span.offset as u64,
-        ))
+        Ok(allocation)
     }
 
+    /// The start of a new slab.
     fn grow(&self, size: usize) -> Result<Span> {
         let roomy = lock(&self.scratch).next_slab(size);
         let request = Request::buffer(Space::Device);
         let take = |request, size| super::owned::allocate(&self.origin, request, size);
         let spare = (roomy > size).then(|| take(request.without_waiting(), roomy));
-        let slab = match spare {
+        let block = match spare {
             Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
-            Some(Ok(slab)) => slab,
+            Some(Ok(block)) => block,
             Some(Err(_)) | None => take(request, size)?,
         };
-        let slabs = &mut self.contents.borrow_mut().slabs;
-        let whole = Span {
-            size: slab.storage().block.size,
-            slab: slabs.len(),
-            offset: 0,
-        };
-        slabs.push(slab);
-        Ok(lock(&self.scratch).cut(whole, size))
-    }
-
-    /// The buffers that were made here and have not been dropped.
-    fn survivors(&self) -> impl Iterator<Item = Arc<Allocation>> + use<> {
-        self.made.take().into_iter().filter_map(|it| it.upgrade())
-    }
-}
-
-/// Keeps a recorder open on this thread. Dropping it unfinished loses the buffers made in it.
-pub(crate) struct Recording(Rc<Recorder>);
-
-impl Recording {
-    /// No other may be open on this thread.
-    pub(crate) fn open(origin: &Stream, stream: &Stream) -> Self {
-        let recorder = Rc::new(Recorder {
-            stream: stream.core().id(),
-            is_foreign: !stream.core().owned,
-            origin: origin.clone(),
-            beside: OnceCell::new(),
-            contents: RefCell::default(),
-            made: RefCell::default(),
-            scratch: Arc::default(),
-            withheld: capturing!(
-                "the buffer was made inside a capture that is still open: until that ends, only its calls can use it"
-            ),
-        });
-        OPEN.with(|open| open.replace(Some(recorder.clone())));
-        Self(recorder)
-    }
-
-    /// Makes the capture take no more calls.
-    pub(crate) fn close(&self) {
-        let is_ours = |open: &mut Rc<Recorder>| Rc::ptr_eq(open, &self.0);
-        OPEN.with(|open| open.borrow_mut().take_if(is_ours));
-    }
-
-    /// Lets the buffers that outlive the capture be used, and gives all that the graph must keep. Each
-    /// replay writes those buffers, since earlier temporaries may have had their memory.
-    pub(crate) fn finish(self) -> Contents {
-        let mut contents = self.0.contents.take();
-        for allocation in self.0.survivors() {
-            contents.name(&allocation, Mode::Write);
-            allocation.guard.let_go();
-            let lease = allocation.lease.as_ref();
-            let slab = &contents.slabs[lease.expect("it was made with one").span.slab];
-            let made = slab.fence(Mode::Write).expect("no work has named a slab");
-            allocation.ledger.open_after(made.0);
-        }
-        contents
-    }
-}
-
-impl Drop for Recording {
-    fn drop(&mut self) {
-        self.close();
-        for allocation in self.0.survivors() {
-            (allocation.ledger).withhold(&invalid!(
-                "the buffer is lost, since the capture that made it has failed"
-            ));
-        }
+        let (whole, is_for_large) = (block.storage().block.size, size >= LARGE);
+        (self.slabs.borrow_mut()).push(self.family.add(block, is_for_large));
+        let mut scratch = lock(&self.scratch);
+        let free = scratch.add(whole, is_for_large);
+        Ok(scratch.cut(free, size))
     }
 }

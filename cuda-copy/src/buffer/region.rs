@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Allocation, AllocationId};
 use crate::fence::Mode;
+use crate::heap::ALIGNMENT;
 use crate::support::invalid;
 use crate::{Device, Error, ErrorKind, Result, Space};
 
@@ -23,8 +24,8 @@ pub(crate) enum Reach {
 #[derive(Clone, Copy)]
 pub(crate) struct Region<'a> {
     pub(crate) allocation: &'a Arc<Allocation>,
-    /// Not to be given to a kernel or to cuBLAS except through [`Region::address_on`].
-    pub(crate) address: u64,
+    /// From the allocation's [base](Allocation::base).
+    pub(crate) offset: u64,
     pub(crate) bytes: usize,
 }
 
@@ -44,12 +45,18 @@ impl<'a> Region<'a> {
         self.allocation.id()
     }
 
+    /// Where the bytes are just now. Work must get that from its operation, which sees to it that they stay.
+    #[inline]
+    pub(crate) fn address(self) -> u64 {
+        self.allocation.base() + self.offset
+    }
+
     /// The caller has checked that the part lies within `self`.
     #[inline]
     pub(crate) fn part(self, offset: usize, bytes: usize) -> Self {
         debug_assert!(offset + bytes <= self.bytes);
         Self {
-            address: self.address + offset as u64,
+            offset: self.offset + offset as u64,
             bytes,
             ..self
         }
@@ -78,13 +85,13 @@ impl<'a> Region<'a> {
         })
     }
 
-    /// The address that work on `device` may use.
+    /// Fails unless work on `device` may use the address.
     #[inline]
-    pub(crate) fn address_on(self, device: &Device) -> Result<u64> {
+    pub(crate) fn check_addressable(self, device: &Device) -> Result<()> {
         if self.reach(device)? == Reach::CopyOnly && self.bytes > 0 {
             return Err(self.out_of_reach(device));
         }
-        Ok(self.address)
+        Ok(())
     }
 
     #[cold]
@@ -117,12 +124,17 @@ impl<'a> Region<'a> {
         }
         self.device().context().check_process()?;
         self.allocation.fence(mode)?.wait()?;
-        Ok(ptr::with_exposed_provenance_mut(self.address as usize))
+        Ok(ptr::with_exposed_provenance_mut(self.address() as usize))
     }
 
     /// The number of `T` in the region, if it is a whole number of them and aligned for them.
     pub(crate) fn count_of<T>(self) -> Result<usize> {
         let (size, align, name) = (size_of::<T>(), align_of::<T>(), std::any::type_name::<T>());
+        // Memory that has yet to move keeps only the alignment that every buffer has.
+        let address = match self.allocation.is_moving() {
+            true => ALIGNMENT as u64 + self.offset % ALIGNMENT as u64,
+            false => self.address(),
+        };
         if self.bytes == 0 {
             Ok(0)
         } else if !self.bytes.is_multiple_of(size) {
@@ -130,10 +142,10 @@ impl<'a> Region<'a> {
                 "{} bytes are not a whole number of {name}, which takes {size}",
                 self.bytes
             ))
-        } else if !self.address.is_multiple_of(align as u64) {
+        } else if !address.is_multiple_of(align as u64) {
             Err(invalid!(
                 "{name} needs {align}-byte alignment, but the memory starts {} bytes off",
-                self.address % align as u64
+                address % align as u64
             ))
         } else {
             Ok(self.bytes / size)

@@ -1,13 +1,15 @@
 //! Placing a capture's temporaries, so that one which is dropped makes room for later ones.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, Weak};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::storage::Storage;
 use crate::support::lock;
 
-/// A request below this size does not cut up a range of more than [`MOST_TIMES`] its own, which a
-/// later large one would then lack.
-const LARGE: usize = 1 << 20;
+/// In a slab that was made for a request of this size or more, a smaller one does not cut up a range of
+/// more than [`MOST_TIMES`] its own. A later large one would lack that.
+pub(super) const LARGE: usize = 1 << 20;
 const MOST_TIMES: usize = 16;
 
 /// Bytes of one slab. They are ordered by size first.
@@ -18,38 +20,60 @@ pub(super) struct Span {
     pub(super) offset: usize,
 }
 
+impl Span {
+    /// It comes before every other of this size.
+    fn least(size: usize) -> Self {
+        let (slab, offset) = (0, 0);
+        Self { size, slab, offset }
+    }
+}
+
 /// The free parts of a capture's slabs.
 #[derive(Default)]
 pub(super) struct Scratch {
     by_size: BTreeSet<Span>,
     by_place: BTreeMap<(usize, usize), Span>,
-    free: usize,
+    /// For each slab, whether it was made for a large request.
+    is_for_large: Vec<bool>,
+    /// For each slab, whether this capture has placed anything in it.
+    is_used: Vec<bool>,
 }
 
 impl Scratch {
-    /// The start of the smallest free span that holds `size` bytes.
-    pub(super) fn take(&mut self, size: usize) -> Option<Span> {
-        let (slab, offset) = (0, 0);
-        let found = *self.by_size.range(Span { size, slab, offset }..).next()?;
-        if size < LARGE && found.size / MOST_TIMES > size {
-            return None;
-        }
-        self.remove(found);
-        Some(self.cut(found, size))
+    /// Adds a slab that is all free. Slabs are numbered in the order of these calls.
+    pub(super) fn add(&mut self, size: usize, is_for_large: bool) -> Span {
+        let (slab, offset) = (self.is_for_large.len(), 0);
+        let whole = Span { size, slab, offset };
+        self.is_for_large.push(is_for_large);
+        self.is_used.push(false);
+        self.give_back(whole);
+        whole
     }
 
-    /// The size of a new slab for a request that found no room. It is just enough, unless much is free
-    /// and too small: requests that keep growing would otherwise each leave a slab behind.
+    /// The smallest free span that suits a request for `size` bytes.
+    pub(super) fn find(&self, size: usize) -> Option<Span> {
+        let suits = |span: &&Span| {
+            size >= LARGE || span.size / MOST_TIMES <= size || !self.is_for_large[span.slab]
+        };
+        self.by_size.range(Span::least(size)..).find(suits).copied()
+    }
+
+    /// The size of a new slab for a request that found no room: as much as lies free in smaller spans, if
+    /// that is more. Requests that keep growing then double the slabs, and do not each leave one behind.
+    /// What only other graphs use counts for twice the request at most.
     pub(super) fn next_slab(&self, size: usize) -> usize {
-        let is_outgrown = self.by_size.last().is_some_and(|span| span.size < size);
-        match is_outgrown && self.free / 2 > size {
-            true => 2 * size,
-            false => size,
-        }
+        let outgrown = |is_used: bool| -> usize {
+            let smaller = self.by_size.range(..Span::least(size));
+            let spans = smaller.filter(|span| self.is_used[span.slab] == is_used);
+            spans.map(|span| span.size).sum()
+        };
+        size.max(outgrown(true) + outgrown(false).min(size.saturating_mul(2)))
     }
 
-    /// The first `size` bytes of a span that is not listed. The rest becomes free.
+    /// The first `size` bytes of a free span.
     pub(super) fn cut(&mut self, span: Span, size: usize) -> Span {
+        self.remove(span);
+        self.is_used[span.slab] = true;
         if span.size > size {
             self.give_back(Span {
                 size: span.size - size,
@@ -76,13 +100,11 @@ impl Scratch {
         }
         self.by_size.insert(span);
         self.by_place.insert((span.slab, span.offset), span);
-        self.free += span.size;
     }
 
     fn remove(&mut self, span: Span) {
         self.by_size.remove(&span);
         self.by_place.remove(&(span.slab, span.offset));
-        self.free -= span.size;
     }
 }
 
@@ -90,12 +112,47 @@ impl Scratch {
 pub(super) struct Lease {
     scratch: Weak<Mutex<Scratch>>,
     pub(super) span: Span,
+    /// Where the span starts.
+    pub(super) address: u64,
+    /// Whether it gets other memory if it outlives the capture.
+    pub(super) may_move: bool,
+    /// The bytes that calls of its capture have borrowed to write, in no order.
+    written: Mutex<Vec<Range<usize>>>,
+    /// If it has outlived the capture, the storage that it then got, and its address there.
+    pub(super) home: OnceLock<(Arc<Storage>, u64)>,
 }
 
 impl Lease {
-    pub(super) fn new(scratch: &Arc<Mutex<Scratch>>, span: Span) -> Self {
-        let scratch = Arc::downgrade(scratch);
-        Self { scratch, span }
+    pub(super) fn new(
+        scratch: &Arc<Mutex<Scratch>>,
+        span: Span,
+        address: u64,
+        may_move: bool,
+    ) -> Self {
+        Self {
+            scratch: Arc::downgrade(scratch),
+            span,
+            address,
+            may_move,
+            written: Mutex::default(),
+            home: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn note_written(&self, bytes: Range<usize>) {
+        lock(&self.written).push(bytes);
+    }
+
+    pub(super) fn is_written(&self) -> bool {
+        !lock(&self.written).is_empty()
+    }
+
+    /// What its capture writes, as ascending ranges that do not touch.
+    pub(super) fn written(&self) -> Vec<Range<usize>> {
+        let mut ranges = lock(&self.written).clone();
+        ranges.sort_unstable_by_key(|it| it.start);
+        ranges.dedup_by(|next, kept| join(kept, next));
+        ranges
     }
 
     pub(super) fn is_from(&self, scratch: &Arc<Mutex<Scratch>>) -> bool {
@@ -105,6 +162,15 @@ impl Lease {
     pub(super) fn is_of_open_capture(&self) -> bool {
         self.scratch.strong_count() > 0
     }
+}
+
+/// Extends `range` over `other`, if they touch.
+pub(super) fn join(range: &mut Range<usize>, other: &Range<usize>) -> bool {
+    let touches = other.start <= range.end && range.start <= other.end;
+    if touches {
+        *range = range.start.min(other.start)..range.end.max(other.end);
+    }
+    touches
 }
 
 impl Drop for Lease {

@@ -27,7 +27,7 @@ pub struct Slice<'a, T> {
 #[derive(Clone, Copy)]
 pub(crate) struct Start<'a, T> {
     allocation: &'a Arc<Allocation>,
-    address: u64,
+    offset: u64,
     _elements: PhantomData<&'a [T]>,
 }
 
@@ -35,8 +35,8 @@ impl<'a, T: Pod> Start<'a, T> {
     /// The caller has checked that `offset` lies within what is borrowed.
     #[inline]
     pub(crate) fn skip(self, offset: usize) -> Self {
-        let address = self.address + (offset * size_of::<T>()) as u64;
-        Self { address, ..self }
+        let offset = self.offset + (offset * size_of::<T>()) as u64;
+        Self { offset, ..self }
     }
 
     /// The caller has checked that so many elements are borrowed.
@@ -44,7 +44,7 @@ impl<'a, T: Pod> Start<'a, T> {
     pub(crate) fn take(self, len: usize) -> Slice<'a, T> {
         let region = Region {
             allocation: self.allocation,
-            address: self.address,
+            offset: self.offset,
             bytes: len * size_of::<T>(),
         };
         Slice::new(region, len)
@@ -56,15 +56,6 @@ impl<T> fmt::Debug for Start<'_, T> {
         let (space, device) = (self.allocation.space(), self.allocation.device().ordinal());
         write!(f, "in {space} memory of device {device}")
     }
-}
-
-/// The address by which work on `device` would reach `slice`. This fences nothing: the work must
-/// still name the slice in its [`Operation`](crate::Operation).
-///
-/// Does not block. Fails if the device cannot address that memory.
-#[inline]
-pub(crate) fn address_of<T: Pod>(slice: Slice<'_, T>, device: &Device) -> Result<u64> {
-    slice.region.address_on(device)
 }
 
 /// Checks `range` against a length.
@@ -108,7 +99,7 @@ impl<'a, T: Pod> Slice<'a, T> {
     pub(crate) fn start(self) -> Start<'a, T> {
         Start {
             allocation: self.region.allocation,
-            address: self.region.address,
+            offset: self.region.offset,
             _elements: PhantomData,
         }
     }

@@ -17,7 +17,7 @@ const GRANULE: usize = 32 << 20;
 /// Elements that the device widens arrive in pieces of this size.
 const PIECE: usize = 32 << 20;
 /// About how much host memory a buffer takes, with its place in the lists of a load.
-const BOOKKEEPING: usize = 320;
+pub(super) const BOOKKEEPING: usize = 320;
 
 /// The bytes that a part takes in its allocation.
 fn room(part: &Part<'_>) -> usize {
@@ -25,8 +25,19 @@ fn room(part: &Part<'_>) -> usize {
 }
 
 /// One kernel widens a whole group, so that has one pair of types.
-fn widening(part: &Part<'_>) -> Option<(u8, u8)> {
+pub(super) fn widening(part: &Part<'_>) -> Option<(u8, u8)> {
     (part.growth() > 1).then(|| (part.crossing() as u8, part.dtype as u8))
+}
+
+/// The indices of the parts that are not empty: those that are widened alike together, and then as they lie in
+/// the files.
+pub(super) fn reading_order(parts: &[Part<'_>]) -> Vec<usize> {
+    let mut order = Vec::from_iter((0..parts.len()).filter(|&index| parts[index].stored > 0));
+    order.sort_by_key(|&index| {
+        let part = &parts[index];
+        (widening(part), part.entry.shard, part.position)
+    });
+    order
 }
 
 /// Cuts `order` into the groups of parts that share an allocation. Also gives the most device memory that
@@ -54,7 +65,7 @@ fn plan<'a>(parts: &[Part<'_>], order: &'a [usize]) -> (Vec<&'a [usize]>, usize)
 }
 
 /// Where the kernel can never be loaded, the elements make a round trip through the host.
-fn widen<D: Element, S: Element>(
+pub(super) fn widen<D: Element, S: Element>(
     queue: &Queue,
     mut dst: SliceMut<'_, D>,
     src: Slice<'_, S>,
@@ -152,15 +163,7 @@ impl Checkpoint {
             total: parts.iter().map(|part| part.stored as u64).sum(),
             report: report.map(Mutex::new),
         };
-        let mut order = Vec::from_iter((0..parts.len()).filter(|&index| parts[index].stored > 0));
-        order.sort_by_key(|&index| {
-            (
-                widening(&parts[index]),
-                parts[index].entry.shard,
-                parts[index].position,
-            )
-        });
-
+        let order = reading_order(&parts);
         let (groups, peak) = plan(&parts, &order);
         let heap = queue.device().heap();
         // A dropped adoption may still own buffers that count as live. An allocation waits for those.
@@ -169,11 +172,7 @@ impl Checkpoint {
         fits.map_err(|error| {
             Error::new(error.kind(), format!("cannot load the tensors: {error}"))
         })?;
-        let check_files = || {
-            (order.chunk_by(|&a, &b| parts[a].entry.shard == parts[b].entry.shard))
-                .try_for_each(|of_one_file| read::check(self, &parts[of_one_file[0]]))
-        };
-        check_files()?;
+        read::check(self, &parts, &order)?;
 
         let mut buffers = Vec::from_iter(parts.iter().map(|_| None));
         for group in groups {
@@ -183,7 +182,7 @@ impl Checkpoint {
                 buffers[index] = Some(buffer);
             }
         }
-        check_files()?;
+        read::check(self, &parts, &order)?;
         progress.advance(0);
 
         let tensor = |(part, buffer): (Part<'_>, Option<Buffer<u8>>)| {

@@ -27,6 +27,7 @@ mod headroom;
 mod index;
 mod json;
 mod load;
+mod load_into;
 mod naming;
 mod pick;
 mod read;

@@ -48,9 +48,12 @@ struct Reader<'a> {
     open: Option<(usize, Arc<File>)>,
 }
 
-/// Fails if the file of `part` has changed since the checkpoint was opened.
-pub(super) fn check(checkpoint: &Checkpoint, part: &Part<'_>) -> Result<()> {
-    (checkpoint.shards[part.entry.shard].check()).map_err(|it| unreadable(checkpoint, part, it))
+/// Fails if the file of a part that `order` lists has changed since the checkpoint was opened.
+pub(super) fn check(checkpoint: &Checkpoint, parts: &[Part<'_>], order: &[usize]) -> Result<()> {
+    let files = order.chunk_by(|&a, &b| parts[a].entry.shard == parts[b].entry.shard);
+    files.map(|of_one| &parts[of_one[0]]).try_for_each(|part| {
+        (checkpoint.shards[part.entry.shard].check()).map_err(|it| unreadable(checkpoint, part, it))
+    })
 }
 
 fn unreadable(checkpoint: &Checkpoint, part: &Part<'_>, error: io::Error) -> Error {

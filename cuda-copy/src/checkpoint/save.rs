@@ -13,6 +13,7 @@ use super::file::{self, failed};
 use super::header::METADATA;
 use super::shard::MAX_HEADER;
 use super::{Brief, View, invalid};
+use crate::fence::Mode;
 use crate::queue::unless_out_of_memory;
 use crate::transfer::Flow;
 use crate::{Queue, Result};
@@ -28,6 +29,8 @@ const SMALL: usize = 1 << 20;
 /// The new file has the earlier one's permissions, and its owner and group where this user may set them. It
 /// starts as a hidden file in the same folder. If the process is killed, the next save to that folder
 /// deletes it; one from another machine, or after a restart, does so once it is 15 minutes old.
+///
+/// A [replay](Queue::replay) that writes a tensor comes before all of them are read, or after.
 ///
 /// Blocks until the file and its name are on the disk. Fails, before anything is written, if `path` is
 /// something other than an ordinary file, if a name occurs twice or is the format's own `__metadata__`, if a
@@ -64,6 +67,9 @@ pub fn save<'a>(
         return Err(refuse("it is not an ordinary file".into()));
     }
 
+    queue.refuse_capture("a save")?;
+    let uses = views.iter().map(|view| (view.bytes.region(), Mode::Read));
+    let step = queue.stream().step(uses)?;
     let draft = Draft::new(path, earlier.as_ref())?;
     let write = |bytes: &[u8], position: usize| {
         file::write_at(draft.file(), bytes, position as u64).map_err(|it| failed("save", path, it))
@@ -96,6 +102,7 @@ pub fn save<'a>(
             position += bytes.len();
         }
     }
+    drop(step);
     draft.publish()
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Dtype, Shape};
-use crate::Buffer;
+use crate::{Buffer, SliceMut};
 
 /// A tensor that has been loaded: dense, row-major, and aligned to 256 bytes. No method blocks.
 #[derive(Debug)]
@@ -33,6 +33,11 @@ impl Tensor {
     /// Its bytes.
     pub fn buffer(&self) -> &Buffer<u8> {
         &self.buffer
+    }
+
+    /// Its bytes, to write, as by [`load_into`](super::Checkpoint::load_into).
+    pub fn bytes_mut(&mut self) -> SliceMut<'_, u8> {
+        self.buffer.as_slice_mut()
     }
 
     /// Its bytes, to keep. [`Buffer::cast`] gives them their type.

@@ -40,8 +40,8 @@ impl<'a> View<'a> {
 
     /// Says what is wrong, if the buffer is not of this type and shape.
     pub(super) fn check(&self) -> Result<(), String> {
-        let (name, dtype, number) = (Brief(self.name), self.dtype, innermost(self.element));
-        if dtypes_of(number).is_some_and(|it| !it.contains(&dtype)) {
+        let (name, dtype) = (Brief(self.name), self.dtype);
+        if let Some(number) = other_number(self.element, dtype) {
             return Err(format!(
                 "tensor `{name}` has elements of `{number}`, which would load as other values if saved as {dtype}: give their own type, convert them, or cast them to `u8` to save their bits"
             ));
@@ -65,6 +65,11 @@ impl<'a> From<&'a Tensor> for View<'a> {
             tensor.buffer(),
         )
     }
+}
+
+/// The number that the Rust type with this name is made of, if that does not keep the values of `dtype`.
+pub(super) fn other_number(type_name: &str, dtype: Dtype) -> Option<&str> {
+    Some(innermost(type_name)).filter(|it| dtypes_of(it).is_some_and(|it| !it.contains(&dtype)))
 }
 
 /// `bf16` for `[half::bfloat::bf16; 4]`. Unlike a `TypeId`, a name shows what an array holds, and matches

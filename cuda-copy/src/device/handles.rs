@@ -3,8 +3,7 @@
 //! Making or destroying one waits for the device, and each takes tens of megabytes. So they are kept,
 //! and there are only as many as calls at once, and streams that have reserved one.
 
-use std::any::Any;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use cuda_rt::cublas::CublasHandle;
 
@@ -32,8 +31,6 @@ pub(crate) struct BlasHandle {
 /// stream take turns, and none has to make a second handle.
 pub(crate) struct Turn {
     pub(crate) claim: Mutex<Claim>,
-    /// The workspace that the stream's graphs share, while one of them lives.
-    pub(crate) graph_workspace: Mutex<Weak<dyn Any + Send + Sync>>,
     handles: Arc<Handles>,
 }
 
@@ -47,7 +44,6 @@ impl Turn {
     pub(crate) fn new(handles: &Arc<Handles>) -> Self {
         Self {
             claim: Mutex::default(),
-            graph_workspace: Mutex::new(Weak::<()>::new()),
             handles: handles.clone(),
         }
     }

@@ -1,7 +1,8 @@
 //! Streams: queues of work on one device.
 
+use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use cuda_rt::{CuStream, Scope};
 
@@ -29,9 +30,18 @@ const IDLE_POLLS: usize = 256;
 #[doc(alias = "cudaStream_t", alias = "CUstream")]
 pub struct Stream {
     core: Arc<StreamCore>,
-    /// Buffers keep the core alive but not this, so a reserved cuBLAS handle goes with the stream.
-    blas_turn: Arc<Turn>,
+    shared: Arc<Shared>,
     device: Device,
+}
+
+/// What a stream has in common with those of its captures. Buffers keep the core alive but not this, so a
+/// reserved cuBLAS handle goes with the stream.
+pub(crate) struct Shared {
+    blas_turn: Turn,
+    /// The workspace that the stream's graphs share, while one of them lives.
+    pub(crate) graph_workspace: Mutex<Weak<dyn Any + Send + Sync>>,
+    /// The same for the memory of their temporaries.
+    pub(crate) graph_slabs: Mutex<Weak<dyn Any + Send + Sync>>,
 }
 
 impl Stream {
@@ -78,7 +88,11 @@ impl Stream {
         }
         Self {
             core: Arc::new(core),
-            blas_turn: Arc::new(Turn::new(device.blas_handles())),
+            shared: Arc::new(Shared {
+                blas_turn: Turn::new(device.blas_handles()),
+                graph_workspace: Mutex::new(Weak::<()>::new()),
+                graph_slabs: Mutex::new(Weak::<()>::new()),
+            }),
             device: device.clone(),
         }
     }
@@ -264,7 +278,11 @@ impl Stream {
     }
 
     pub(crate) fn blas_turn(&self) -> &Turn {
-        &self.blas_turn
+        &self.shared.blas_turn
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     #[inline]

@@ -126,6 +126,9 @@ impl Queue {
         }
         let mut operation = self.stream().operation();
         let batch = GemmBatch::strided(shape, operation.product(a, b, c)?, [0; 3], 1);
+        if widen(beta) != 0.0 {
+            operation.read_destinations();
+        }
         // SAFETY: the operation names the three matrices, and C is borrowed exclusively.
         unsafe { self.submit_products(operation, [&[]; 2], [alpha, beta].map(widen), &[batch]) }
     }
@@ -181,6 +184,9 @@ impl Queue {
         let mut description =
             describe(&mut operation, a.into_iter(), b.into_iter(), c.into_iter())?;
         let (mut alpha, beta) = (widen(alpha), widen(beta));
+        if beta != 0.0 {
+            operation.read_destinations();
+        }
         // Several of cuBLAS's kernels read the inputs even with an alpha of zero, and a NaN there would reach C.
         if alpha == 0.0 {
             drop_sums::<I, O>(&mut description)?;

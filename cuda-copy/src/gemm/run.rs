@@ -6,7 +6,6 @@ use smallvec::SmallVec;
 
 use super::group::{Group, Places};
 use super::plan::{Means, Plan, Planner};
-use crate::buffer::address_of;
 use crate::gemm::cublas::{GemmBatch, GemmShape};
 use crate::launch::{RawLaunch, kernels};
 use crate::support::invalid;
@@ -55,7 +54,7 @@ impl Means for Supplies<'_> {
         // More than any device has is out of memory, however much more.
         let bytes = bytes.min(1 << 60) as usize;
         let scratch = self.scratch.insert(self.queue.alloc(bytes)?);
-        address_of(scratch.as_slice(), self.queue.device())
+        Ok(scratch.as_slice().region().address())
     }
 }
 

@@ -33,18 +33,18 @@ impl<'a, T: Element, M: Iterator<Item = MatRef<'a, T>>> Input<'a, T, M> {
         (self.rest.as_mut()).map_or(Some(self.like), Iterator::next)
     }
 
-    /// The next matrix's address. Sets `changed` if it is not like the one before.
+    /// The next matrix's offset. Sets `changed` if it is not like the one before.
     #[inline(always)]
-    fn next_address(&mut self, changed: &mut bool) -> Option<u64> {
+    fn next_offset(&mut self, changed: &mut bool) -> Option<u64> {
         let Some(rest) = &mut self.rest else {
             return Some(self.like.identify().1);
         };
         let matrix = rest.next()?;
-        let (identity, address) = matrix.identify();
+        let (identity, offset) = matrix.identify();
         if !is_same(identity, self.like.identify().0) {
             (self.like, *changed) = (matrix, true);
         }
-        Some(address)
+        Some(offset)
     }
 
     /// The number of matrices, if it has given one for each of `products`.
@@ -93,7 +93,7 @@ pub(super) fn walk<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
     {
         let (identity, at_c) = output.as_matrix().identify();
         let mut changed = !is_same(identity, like_c);
-        let (at_a, at_b) = (a.next_address(&mut changed), b.next_address(&mut changed));
+        let (at_a, at_b) = (a.next_offset(&mut changed), b.next_offset(&mut changed));
         count += 1;
         let (Some(at_a), Some(at_b)) = (at_a, at_b) else {
             lacking = [at_a.is_none(), at_b.is_none()];
@@ -108,7 +108,7 @@ pub(super) fn walk<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
                 [at_a, at_b, at_c],
             )?;
         } else if !found.last_was_empty {
-            found.uniform.push([at_a, at_b, at_c]);
+            found.uniform.push(found.addresses([at_a, at_b, at_c]));
         }
     }
     while !found.mixed.is_empty()
@@ -164,6 +164,8 @@ impl LastNamed {
 /// The products so far: in `uniform` while they all have one shape, and in `mixed` from then on.
 struct Found {
     named: LastNamed,
+    /// The bases of those allocations, as the operation gave them.
+    bases: Addresses,
     last_was_empty: bool,
     uniform_shape: Option<Shape>,
     uniform: Vec<Addresses>,
@@ -174,11 +176,18 @@ impl Found {
     fn expecting(count: usize) -> Self {
         Self {
             named: LastNamed::default(),
+            bases: [0; 3],
             last_was_empty: false,
             uniform_shape: None,
             uniform: Vec::with_capacity(count),
             mixed: Vec::new(),
         }
+    }
+
+    /// Where these offsets lie, in the allocations of the last product that was added.
+    #[inline(always)]
+    fn addresses(&self, offsets: [u64; 3]) -> Addresses {
+        std::array::from_fn(|it| self.bases[it] + offsets[it])
     }
 
     #[inline(always)]
@@ -190,18 +199,18 @@ impl Found {
         b: MatRef<'o, I>,
         c: MatMut<'o, O>,
     ) -> Result<()> {
-        let addresses = [a.identify().1, b.identify().1, c.as_matrix().identify().1];
-        self.add(operation, index, (a, b, c), addresses)
+        let offsets = [a.identify().1, b.identify().1, c.as_matrix().identify().1];
+        self.add(operation, index, (a, b, c), offsets)
     }
 
-    /// Adds the product at `addresses`, whose matrices have the allocations and layouts of these.
+    /// Adds the product at `offsets`, whose matrices have the allocations and layouts of these.
     #[inline(always)]
     fn add<'o, I: Element, O: Output<I>>(
         &mut self,
         operation: &mut Operation<'o>,
         index: usize,
         (a, b, c): (MatRef<'o, I>, MatRef<'o, I>, MatMut<'o, O>),
-        addresses: Addresses,
+        offsets: [u64; 3],
     ) -> Result<()> {
         let shape = plain(GemmShape::new(index, a, b, &c)?);
         self.last_was_empty = shape.mnk[0] == 0;
@@ -214,8 +223,11 @@ impl Found {
             c.as_matrix().identify().0[0],
         ];
         if self.named.lacks(allocations, shape) {
-            operation.product(a, b, c)?;
+            let own = [a.identify().1, b.identify().1, c.as_matrix().identify().1];
+            let named = operation.product(a, b, c)?;
+            self.bases = std::array::from_fn(|it| named[it] - own[it]);
         }
+        let addresses = self.addresses(offsets);
         if self.mixed.is_empty() {
             let first = *self.uniform_shape.get_or_insert(shape);
             if first == shape {

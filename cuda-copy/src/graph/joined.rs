@@ -37,7 +37,9 @@ impl Queue {
     /// `record` returns.
     ///
     /// The rules of [`capture`](Self::capture) hold inside, except that the library's device memory can
-    /// be [borrowed](Stream::borrowing), through the stream of the queue that `record` gets.
+    /// be [borrowed](Stream::borrowing), through the stream of the queue that `record` gets. New buffers
+    /// share no memory with other graphs, and keep their addresses. One that outlives `record` holds zeros until
+    /// the first replay, and keeps the whole block that it was placed in.
     ///
     /// Blocks until earlier work on the buffers that the calls use has finished, since no replay would
     /// wait for it. Fails with `record`'s error, if the stream is not [being captured](Stream::is_captured_by_another),
@@ -70,12 +72,23 @@ impl Queue {
             .into());
         }
         let stream = self.stream().recording_alias();
-        let recording = Recording::open(&self.stream().twin(false)?, &stream);
+        let origin = self.stream().twin(false)?;
+        let recording = Recording::open(&origin, &stream);
         let value = record(&self.options().clone().over(&stream))?;
         recording.close();
-        let contents = recording.finish();
+        // Nothing says when that library has replayed, so outputs can be read at once, and start as zeros.
+        let survivors = recording.survivors();
+        for mut slab in recording
+            .slabs()
+            .into_iter()
+            .filter(|_| !survivors.is_empty())
+        {
+            origin.fill(&mut slab, 0)?;
+        }
+        let contents = recording.finish(survivors)?;
+        super::note_written(contents.named.values());
         let named = (contents.named.values()).map(|(held, mode)| (held.as_ref(), *mode));
-        let slabs = contents.slabs.iter().map(|slab| (slab, Mode::Write));
+        let slabs = (contents.slabs.values()).map(|slab| (&*slab.allocation, Mode::Write));
         (named.chain(slabs)).try_for_each(|(it, mode): (&Allocation, _)| it.fence(mode)?.wait())?;
         Ok((
             Recorded {

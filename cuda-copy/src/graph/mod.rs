@@ -3,15 +3,17 @@
 //! A capture records on a private stream, in relaxed mode. There an operation neither waits nor stamps, but
 //! has the thread's recorder hold the allocations that it names.
 //!
-//! - New buffers lie in blocks that are allocated on the original stream, so the graph has no allocation
-//!   nodes. A dropped one makes room for later ones, by best fit. Their ledgers refuse every access until
-//!   the capture ends. Those that outlive it count as written by each replay, since a temporary may have
-//!   had their memory.
+//! - New buffers lie in slabs that are allocated on the original stream, so the graph has no allocation
+//!   nodes. A dropped one makes room for later ones, by best fit, and all graphs of that stream use the same
+//!   slabs. Their ledgers refuse every access until the capture ends.
+//! - Only then is it known which of them outlive the closure. Each of those moves to a block of zeros, and
+//!   the graph ends with a copy into that. It is *blank* until work that really runs has written it.
 //! - Host data is uploaded at once, on a stream of its own, to a buffer that only the graph then has.
 //! - A replay is one operation over all that the graph holds. Whatever nothing else can name shares one
-//!   ledger, so temporaries and constants cost it nothing.
-//! - A capture that joins another library's allocates on a stream of its own, and waits on the host for all
-//!   that it holds, since that library's replays wait for nothing of ours.
+//!   ledger, and the slabs another, so temporaries and constants cost it nothing.
+//! - A capture that joins another library's has slabs and a stream of its own, and waits on the host for
+//!   all that it holds, since that library's replays wait for nothing of ours. Its buffers do not move, since
+//!   that library may have recorded their addresses.
 //!
 //! Synchronizing a context invalidates every capture in it, so only closing a device does that. If another
 //! library captures one of our streams, dropping a buffer of that stream on another thread just as the
@@ -27,12 +29,12 @@ use std::sync::Arc;
 use cuda_rt::{CuGraph, CuGraphExec};
 
 pub use self::joined::Recorded;
-use crate::buffer::{Allocation, Contents, Held, Recorder, Recording};
+use crate::buffer::{Allocation, Contents, Held, Recorder, Recording, Slab, Survivor};
 use crate::fence::{Marks, Mode, ReplayGuards, StreamCore, merge_all};
-use crate::heap::{Block, Need};
-use crate::operation::{Author, InsideSubmit, fenced};
+use crate::heap::Need;
+use crate::operation::{Author, Holding, InsideSubmit, fenced};
 use crate::support::{capturing, invalid, quietly};
-use crate::{Device, Error, Fence, Result, Space, Stream};
+use crate::{Buffer, Device, Error, Fence, QueueOptions, Result, Space, Stream};
 
 /// Calls that were [captured](Stream::capture), to be [replayed](Stream::replay) for the host's cost of
 /// one.
@@ -44,19 +46,23 @@ pub struct Graph {
     executable: CuGraphExec,
     /// What a replay orders itself by, in the order of the addresses. It includes `own`.
     named: Vec<(Held, Mode)>,
-    /// One ledger for all the memory that nothing else can name: temporaries, constants, and buffers that
-    /// were dropped during the capture.
+    /// One ledger for all the memory that nothing else can name: constants, and buffers that were
+    /// dropped during the capture.
     own: Arc<Allocation>,
     private: Vec<Held>,
+    /// Other graphs' outputs, which must have been written before a replay.
+    blank_inputs: Vec<Arc<Allocation>>,
+    _slabs: Vec<Arc<Slab>>,
     _kept: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Graph {
     fn new(executable: CuGraphExec, device: &Device, contents: Contents) -> Self {
-        let slabs = contents.slabs.into_iter().map(Arc::new).map(Held::new);
-        let all = (contents.named.into_values()).chain(slabs.map(|slab| (slab, Mode::Write)));
         let (mut named, mut private, mut marks) = (Vec::new(), Vec::new(), Marks::new());
-        for (mut held, mode) in all {
+        for slab in contents.slabs.values() {
+            slab.allocation.ledger.all_known(&mut marks);
+        }
+        for (mut held, mode) in contents.named.into_values() {
             match (held.is_sole_holder()).then(|| allocation(&held).fence(Mode::Write)) {
                 Some(Ok(earlier)) => {
                     merge_all(&mut marks, earlier.0);
@@ -66,7 +72,7 @@ impl Graph {
                 Some(Err(_)) | None => named.push((held, mode)),
             }
         }
-        let own = Arc::new(Allocation::new(device, Block::empty(Space::Device), marks));
+        let own = Arc::new(Allocation::empty(device, marks));
         named.push((Held::new(own.clone()), Mode::Write));
         named.sort_unstable_by_key(|(held, _)| std::ptr::from_ref(allocation(held)));
         Self {
@@ -74,6 +80,8 @@ impl Graph {
             named,
             own,
             private,
+            blank_inputs: contents.blank_inputs.into_values().collect(),
+            _slabs: contents.slabs.into_values().collect(),
             _kept: contents.kept.into_values().collect(),
         }
     }
@@ -86,6 +94,11 @@ impl Graph {
 
 fn allocation(held: &Held) -> &Allocation {
     held.as_ref()
+}
+
+fn note_written<'a>(named: impl Iterator<Item = &'a (Held, Mode)>) {
+    let written = named.filter(|(_, mode)| *mode == Mode::Write);
+    written.for_each(|(held, _)| allocation(held).note_written());
 }
 
 impl Drop for Graph {
@@ -112,16 +125,27 @@ impl Stream {
     /// | Inside `record` | Becomes |
     /// |---|---|
     /// | a buffer from outside, or a kernel | held by the graph, even if you drop it |
-    /// | a new buffer | the graph's memory, which the capture reuses once it is dropped. Until the capture ends, no other stream can use it. If it outlives `record`, each replay writes it, and before the first its contents are unspecified |
+    /// | a new buffer | a temporary, whose memory the capture reuses once it is dropped. All graphs of this stream share that memory, so their replays take turns. Until the capture ends, no other stream can use the buffer |
+    /// | a new buffer that outlives `record` | an output, with memory of its own. Each replay ends by copying there every slice that a recorded call has borrowed to write. What such a call skips within its slice, such as padding, is unspecified, unless the buffer came from `zeros`. An [`Operation`](crate::Operation) or a pointer array that took its earlier address fails from then on |
     /// | a product | run with a workspace that this stream's graphs share, so their replays take turns |
     /// | pinned, managed or borrowed memory, or that of a device without peer access; a wait, a query or a fence; another capture, or a replay | an error of kind [`Capturing`](crate::ErrorKind::Capturing). The capture goes on |
     ///
     /// The stream takes calls only from this thread, and only until `record` returns.
     ///
-    /// New buffers cannot move once recorded, so a graph holds more than their peak if later ones outgrow
-    /// those dropped before. One that outlives the graph keeps the whole block that it was placed in.
+    /// Three uses of a buffer would meet bytes that nobody meant, and fail. They look at whole allocations, and a
+    /// product with a beta other than zero reads C.
     ///
-    /// Does not wait for the GPU, except as the same calls would on first use, or to allocate. Building
+    /// | Use | Error |
+    /// |---|---|
+    /// | a recorded call reads a new buffer that none has written | `InvalidInput`: make inputs outside |
+    /// | a call or a replay reads an output before anything has really written it | `InvalidInput`: replay first |
+    /// | this thread uses another stream on a buffer that a recorded call has used, and either call writes it | `Capturing` |
+    ///
+    /// Temporaries cannot move once recorded, so graphs hold more than their peak if later ones outgrow those
+    /// dropped before. Capture the largest first. Graphs that must overlap are captured on different streams.
+    ///
+    /// Does not wait for the GPU, except as the same calls would on first use, to allocate, or when the
+    /// driver grows its memory for graphs, about every 4,000 calls. Building
     /// the graph takes the host some microseconds for each call. Fails with `record`'s error, if another
     /// library is capturing this stream, or if the driver does, as it will after any thread has
     /// synchronized the whole device meanwhile. After a failure or a panic no recorded call runs, and the
@@ -157,26 +181,42 @@ impl Stream {
         let mut capture = Capture::begin(&stream)?;
         let recording = Recording::open(self, &stream);
         let value = record(&stream)?;
+        let mut survivors = recording.survivors();
+        self.give_homes(&stream, &mut survivors)?;
         recording.close();
         let mut template = capture.end()?;
         let executable =
             (self.device().heap()).retrying(&Need::OBJECT, || template.instantiate())?;
         drop(template);
-        let graph = Graph::new(executable, self.device(), recording.finish());
+        let graph = Graph::new(executable, self.device(), recording.finish(survivors)?);
         Ok((graph, value))
+    }
+
+    /// Gives each survivor zeroed memory of its own, and ends the capture of `recording` with the copies there.
+    fn give_homes(&self, recording: &Stream, survivors: &mut [Survivor]) -> Result<()> {
+        for survivor in survivors.iter_mut() {
+            survivor.home = Some(Buffer::zeros(self, Space::Device, survivor.size())?);
+        }
+        let copies = survivors.iter_mut().flat_map(Survivor::copies);
+        // A few outputs are not worth loading a kernel, which waits for the device.
+        let queue = QueueOptions::new().kernel_from(64).over(recording);
+        queue.copy_many(copies).map(drop)
     }
 
     /// Enqueues the calls of `graph` again, on the same memory, as one operation. Any stream of the
     /// graph's device will do.
     ///
-    /// A replay writes its buffers although it borrows none. It takes its place among the operations of
-    /// other threads, and so may come between two chunks of one large transfer.
+    /// A replay writes its buffers although it borrows none. It takes its place among the calls of other
+    /// threads, before or after the whole of each.
     ///
-    /// Does not wait for the GPU, except where [an adopted stream cannot](Self::from_raw). It does wait for
-    /// another thread that is enqueuing conflicting work.
+    /// Does not wait for the GPU, except where [an adopted stream cannot](Self::from_raw), and for room in a
+    /// stream that has about a thousand operations or replays queued. It does wait for a conflicting call that another thread
+    /// has begun, such as a long transfer or an [`edit`](crate::Queue::edit), and later calls give way to it.
+    ///
     /// Fails for a graph of another device, inside a capture or the closure of
-    /// [`Operation::submit`](crate::Operation::submit), or if a buffer of the graph is lost, or [lent](Self::lend)
-    /// in a way that conflicts.
+    /// [`Operation::submit`](crate::Operation::submit), or if a buffer of the graph is lost, [lent](Self::lend)
+    /// in a way that conflicts, or an output of another graph that has yet to be written. Inside the closure of
+    /// a call on a buffer that any graph holds, it fails where it would wait for a call.
     #[doc(alias = "cudaGraphLaunch", alias = "cuGraphLaunch")]
     pub fn replay(&self, graph: &Graph) -> Result<Fence> {
         if Recorder::is_open_on_this_thread() {
@@ -196,20 +236,29 @@ impl Stream {
             ));
         }
         self.device().resume_put_off();
-        let _guards = ReplayGuards::take(&graph.named);
+        let Some(_guards) = ReplayGuards::take(&graph.named, Holding::is_this_thread()) else {
+            return Err(invalid!(
+                "the replay would wait for a call that uses its buffers, from inside the closure of a call that other replays wait for: replay before or after that call"
+            ));
+        };
+        for input in &graph.blank_inputs {
+            (input.refuse_blank()).map_err(|it| it.context("the graph reads another's output"))?;
+        }
         if (graph.named.iter()).any(|(held, mode)| allocation(held).guard.is_lent_against(*mode)) {
             return Err(invalid!(
                 "a buffer of the graph is lent to another library: end the loan first"
             ));
         }
-        fenced(self, &graph.named, Author::UsForUser, |submission| {
+        let fence = fenced(self, &graph.named, Author::UsForUser, |submission| {
             let launch = |on: &StreamCore| {
                 // SAFETY: the graph keeps all that its work uses, and this operation fences it. The guard of its own
                 // ledger keeps other threads from the driver's object, and the call is made alone.
                 on.enqueue_alone(|it| unsafe { it.launch_graph(&graph.executable) })
             };
             submission.apart(|on| self.with_room(|| launch(on)))
-        })
+        })?;
+        note_written(graph.named.iter());
+        Ok(fence)
     }
 }
 

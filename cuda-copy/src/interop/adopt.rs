@@ -98,13 +98,17 @@ impl<T: Pod> Buffer<T> {
         if size == 0 {
             return Ok(0);
         }
-        let block = &self.allocation.storage().block;
+        self.allocation.refuse_blank()?;
+        let (block, address) = (
+            &self.allocation.storage().block,
+            self.as_slice().region().address(),
+        );
         if self.device().heap().is_pooled(block.space)
-            && (block.kind, block.address) == (Kind::Buffer, self.address)
+            && (block.kind, block.address) == (Kind::Buffer, address)
             && let Some(allocation) = Arc::get_mut(&mut self.allocation)
             && allocation.give_away(|| Ok(()))?.is_some()
         {
-            return Ok(self.address);
+            return Ok(address);
         }
 
         let (device, space) = (self.device(), self.space());

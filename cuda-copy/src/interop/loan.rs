@@ -149,7 +149,7 @@ impl<B: Lendable> Loan<B> {
 
     /// Where the buffer starts. Does not block.
     pub fn address(&self) -> u64 {
-        self.open().region().address
+        self.open().region().address()
     }
 
     /// The space, the device's ordinal and the size in bytes, and whether the borrower may write.

@@ -95,7 +95,11 @@ impl<T: Pod + Send> Buffer<T> {
 
     /// The caller must drop `self` if this gives a vector.
     fn unpin(&mut self) -> Result<Option<Vec<T>>> {
-        let (device, address, len) = (self.device().clone(), self.address, self.len());
+        let (device, address, len) = (
+            self.device().clone(),
+            self.as_slice().region().address(),
+            self.len(),
+        );
         let supply = &device.heap().source;
         let is_whole = self.allocation.storage().block.address == address;
         let Some(allocation) = Arc::get_mut(&mut self.allocation)

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use cuda_copy_kernels::gemm::{IMAGES, Kind};
-use cuda_copy_kernels::{ENTRY, PTX, convert};
+use cuda_copy_kernels::{ENTRY, PTX, convert, fill};
 
 use crate::sys::driver::CUresult;
 use crate::{Device, Error, ErrorKind, Kernel, Module, Result};
@@ -15,6 +15,7 @@ type Slot = OnceLock<Result<Kernel>>;
 struct Loaded {
     gather: Slot,
     convert: Slot,
+    fill: Slot,
     products: [Slot; IMAGES.len()],
 }
 
@@ -60,6 +61,12 @@ pub(crate) fn conversion(device: &Device) -> Result<Kernel> {
         convert::PTX.as_bytes(),
         convert::ENTRY,
     )
+}
+
+/// The fill kernel.
+pub(crate) fn fill(device: &Device) -> Result<Kernel> {
+    let loaded = device.local::<Loaded>();
+    load(&loaded.fill, device, fill::PTX.as_bytes(), fill::ENTRY)
 }
 
 /// One of the product kernels.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::buffer::{Allocation, Region};
+use crate::buffer::{Allocation, BlankUse, Region};
 use crate::fence::Mode;
 use crate::{Device, Result, Slice, SliceMut};
 
@@ -18,24 +18,30 @@ const FEW: usize = 8;
 type Access<'a> = (&'a Arc<Allocation>, Mode);
 
 /// Allocations, each with how it is used. One may occur more than once.
-///
+#[derive(Default)]
+pub(super) struct Accesses<'a> {
+    all: List<'a>,
+    /// More about those that were blank.
+    pub(super) blanks: Vec<BlankUse<'a>>,
+}
+
 /// A `SmallVec` would make the public types over this invariant in `'a`, and keep their borrows until
 /// they are dropped.
-pub(super) enum Accesses<'a> {
+enum List<'a> {
     Few([Access<'a>; FEW], usize),
     Many(Vec<Access<'a>>),
 }
 
-impl Default for Accesses<'_> {
+impl Default for List<'_> {
     #[inline]
     fn default() -> Self {
         Self::Many(Vec::new())
     }
 }
 
-impl<'a> Accesses<'a> {
+impl<'a> List<'a> {
     #[inline]
-    pub(super) fn as_slice(&self) -> &[Access<'a>] {
+    fn as_slice(&self) -> &[Access<'a>] {
         match self {
             Self::Few(few, len) => &few[..*len],
             Self::Many(many) => many,
@@ -62,9 +68,17 @@ impl<'a> Accesses<'a> {
             }
         }
     }
+}
+
+impl<'a> Accesses<'a> {
+    #[inline]
+    pub(super) fn as_slice(&self) -> &[Access<'a>] {
+        self.all.as_slice()
+    }
 
     pub(super) fn extend(&mut self, more: &Self) {
-        more.as_slice().iter().for_each(|&access| self.push(access));
+        (more.as_slice().iter()).for_each(|&access| self.all.push(access));
+        self.blanks.extend_from_slice(&more.blanks);
     }
 
     /// Adds a region that work on `device` addresses, and returns that address.
@@ -75,32 +89,53 @@ impl<'a> Accesses<'a> {
         mode: Mode,
         device: &Device,
     ) -> Result<u64> {
-        let address = region.address_on(device)?;
-        self.track(region, mode);
-        Ok(address)
+        region.check_addressable(device)?;
+        Ok(self.track(region, mode))
     }
 
+    /// Adds a region, and returns its address.
     #[inline]
-    pub(super) fn track(&mut self, region: Region<'a>, mode: Mode) {
+    pub(super) fn track(&mut self, region: Region<'a>, mode: Mode) -> u64 {
         if region.bytes == 0 {
-            return;
+            return region.address();
+        }
+        // Before the address is taken, so that no move comes unseen between the two.
+        if region.allocation.is_blank() {
+            self.track_blank(region, mode);
         }
         // Batches name the same few allocations over and over; `submit` removes the other repeats.
-        match self
-            .as_mut_slice()
+        match (self.all.as_mut_slice())
             .iter_mut()
             .rev()
             .take(RECENT)
             .find(|(known, _)| Arc::ptr_eq(known, region.allocation))
         {
             Some((_, known)) => *known = mode.max(*known),
-            None => self.push((region.allocation, mode)),
+            None => self.all.push((region.allocation, mode)),
+        }
+        region.address()
+    }
+
+    #[cold]
+    fn track_blank(&mut self, region: Region<'a>, mode: Mode) {
+        let start = region.offset as usize;
+        let new = BlankUse {
+            allocation: region.allocation,
+            is_early: region.allocation.is_moving(),
+            reads: mode == Mode::Read,
+            writes: (mode == Mode::Write).then_some(start..start + region.bytes),
+        };
+        let mut recent = self.blanks.iter_mut().rev().take(RECENT);
+        if !recent.any(|known| known.absorb(&new)) {
+            self.blanks.push(new);
         }
     }
 
     /// A repeat costs only time, so a short list is sifted through a small table that may miss some.
     pub(super) fn drop_repeats(&mut self) {
-        let Self::Many(touched) = self else { return };
+        let List::Many(touched) = &mut self.all else {
+            return;
+        };
         if touched.len() > usize::from(u8::MAX) {
             touched.sort_unstable_by_key(|&(allocation, mode)| {
                 (Arc::as_ptr(allocation), std::cmp::Reverse(mode))

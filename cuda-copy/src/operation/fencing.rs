@@ -59,7 +59,6 @@ pub(crate) fn fenced<A: AsRef<Allocation>, E: From<Error>>(
     };
     let outcome = enqueue(&Submission {
         stream,
-
         pinned_is_settled,
         _this_thread: PhantomData,
     });

@@ -2,6 +2,7 @@
 
 mod accesses;
 mod fencing;
+mod step;
 
 use std::cell::Cell;
 use std::fmt;
@@ -13,8 +14,9 @@ use cuda_rt::CuStream;
 use self::accesses::Accesses;
 pub(crate) use self::accesses::Targets;
 pub(crate) use self::fencing::{Author, fenced};
+pub(crate) use self::step::{Holding, Step};
 use crate::buffer::{Recorder, Region};
-use crate::fence::{CallGuards, Mark, Mode, StreamCore};
+use crate::fence::{Mark, Mode, StreamCore};
 use crate::support::invalid;
 use crate::sys::driver::CUstream;
 use crate::{Error, Fence, MatMut, MatRef, Result, Slice, SliceMut, Stream};
@@ -102,10 +104,25 @@ impl<'a> Operation<'a> {
         self.touched.address(region, mode, self.stream.device())
     }
 
-    /// The region must be of the stream's platform.
+    /// Returns the address of the region, which must be of the stream's platform.
     #[inline]
-    pub(crate) fn track(&mut self, region: Region<'a>, mode: Mode) {
-        self.touched.track(region, mode);
+    pub(crate) fn track(&mut self, region: Region<'a>, mode: Mode) -> u64 {
+        self.touched.track(region, mode)
+    }
+
+    /// Notes that the work first reads all that it has been said to write so far.
+    #[inline]
+    pub(crate) fn read_destinations(&mut self) {
+        (self.touched.blanks.iter_mut()).for_each(|it| it.reads = true);
+    }
+
+    /// Takes the guards ahead of [`submit`](Self::submit), for a caller that takes a lock between the two.
+    #[inline]
+    pub(crate) fn step(&self) -> Result<Step<'a>> {
+        match self.stream.is_recording() {
+            true => Ok(Step::default()),
+            false => Step::admit(&self.touched),
+        }
     }
 
     pub(crate) fn stream(&self) -> &'a Stream {
@@ -127,8 +144,8 @@ impl<'a> Operation<'a> {
     /// for an event only while no other thread uses the stream: see [`Stream::as_raw`].
     ///
     /// Does not block unless `enqueue` does, or another thread is enqueuing a conflicting replay. Fails
-    /// with `enqueue`'s error, or before calling it if another library is capturing the stream or the
-    /// driver fails. If no fence can be recorded afterwards, as when `enqueue` leaves a capture open,
+    /// with `enqueue`'s error. Fails before calling it if another library is capturing the stream, if the
+    /// driver fails, or if the [rules of a capture](Stream::capture) forbid this use of a buffer. If no fence can be recorded afterwards, as when `enqueue` leaves a capture open,
     /// the memory named is lost: every later use of it fails, and it is never freed. Borrowed memory
     /// cannot be kept so: `enqueue` must not leave a capture open behind work on that.
     pub fn submit<E: From<Error>>(
@@ -154,24 +171,24 @@ impl<'a> Operation<'a> {
         enqueue: impl FnOnce(&Submission<'_>) -> Result<(), E>,
     ) -> Result<Fence, E> {
         self.touched.drop_repeats();
-        let (stream, touched) = (self.stream, self.touched.as_slice());
+        let (stream, touched, blanks) =
+            (self.stream, self.touched.as_slice(), &self.touched.blanks);
         let _inside = (author == Author::User).then(InsideSubmit::enter);
         if let Some(recorder) = Recorder::of(stream)? {
             let _scope = stream.core().context().enter()?;
-            recorder.hold(touched)?;
-            enqueue(&Submission {
+            let submission = Submission {
                 stream,
-
                 pinned_is_settled: true,
                 _this_thread: PhantomData,
-            })?;
+            };
+            recorder.record(touched, blanks, || enqueue(&submission))?;
             return Ok(Fence::at(Mark::in_graph(&stream.core().track)));
         }
-        let mut guards = CallGuards::default();
-        for (allocation, mode) in touched {
-            guards.take(&allocation.guard, *mode);
-        }
-        fenced(stream, touched, author, enqueue)
+        let _step = Step::admit(&self.touched)?;
+        let fence = fenced(stream, touched, author, enqueue)?;
+        (blanks.iter().filter(|it| it.writes.is_some()))
+            .for_each(|it| it.allocation.note_written());
+        Ok(fence)
     }
 }
 
@@ -213,7 +230,6 @@ impl fmt::Debug for Operation<'_> {
 /// conflicting work on the memory named.
 pub struct Submission<'a> {
     pub(crate) stream: &'a Stream,
-
     /// Whether all conflicting work on the pinned memory named has been seen to finish.
     pub(crate) pinned_is_settled: bool,
     _this_thread: PhantomData<*const ()>,

@@ -49,6 +49,7 @@ impl Queue {
         unsafe { Stream::from_raw(self.device(), std::ptr::null_mut()) }?;
         gemm::warm_up(self.stream())?;
         self.warm_up_conversion()?;
+        self.stream().warm_up_fill()?;
         self.warm_up_kernel()
     }
 }

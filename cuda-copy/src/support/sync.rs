@@ -8,8 +8,8 @@
 //! | Lock | Guards | Held across |
 //! |---|---|---|
 //! | a platform's devices | opening | making a context and its pools |
+//! | the guards of allocations that graphs hold | reading and stamping their ledgers | one call, a user's closure too |
 //! | a stream's cuBLAS turn | its reserved handle | one operation of ours, and reclaiming for it |
-//! | the guards of allocations that graphs hold | reading and stamping their ledgers | one operation, a user's closure too |
 //! | a module's `raising` | a kernel's shared memory | two driver calls |
 //! | a future's waiter | its state | polling its fence |
 //! | a device's link | the transfers in flight | polling their fences |

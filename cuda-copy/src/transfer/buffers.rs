@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::buffer::check_recordable;
+use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::{Buffer, Fence, Queue, Result, Slice, SliceMut, Space};
 
@@ -48,15 +48,16 @@ impl Queue {
         src: impl Into<Slice<'a, T>>,
     ) -> Result<Buffer<T>> {
         let src = src.into();
-        check_recordable(self.stream(), src)?;
+        // What a graph forbids is refused before any memory is taken.
+        drop(self.stream().step([(src.region(), Mode::Read)])?);
         let stream = self.stream_for(Direction::of(space, src.space()), src.into_bytes().len())?;
         let mut buffer = Buffer::new(stream, space, src.len())?;
         self.cross(stream, buffer.as_slice_mut(), src)?;
         Ok(buffer)
     }
 
-    /// Replaces `buffer` by a copy in `space`, unless it is there already. Does not block. On failure
-    /// the buffer is unchanged.
+    /// Replaces `buffer` by a copy in `space`, unless it is there already. Does not block. Fails if a
+    /// [graph](crate::Graph) holds the buffer. On failure it is unchanged.
     ///
     /// ```
     /// # use cuda_copy::*;
@@ -68,6 +69,7 @@ impl Queue {
     /// ```
     pub fn move_to<T: Pod>(&self, space: Space, buffer: &mut Buffer<T>) -> Result<()> {
         if buffer.space() != space || buffer.device() != self.device() {
+            (buffer.allocation).refuse_held("would go on using the old memory")?;
             *buffer = self.copy_to(space, &*buffer)?;
         }
         Ok(())

@@ -4,8 +4,8 @@
 use cuda_copy_kernels::convert::{BLOCK_ELEMENTS, THREADS};
 
 use super::Flow;
-use crate::buffer::check_recordable;
 use crate::element::format_of;
+use crate::fence::Mode;
 use crate::launch::kernels;
 use crate::queue::Direction;
 use crate::support::check_lengths;
@@ -87,7 +87,7 @@ impl Queue {
                 Ok(())
             });
         };
-        check_recordable(self.stream(), dst.as_slice())?;
+        let _step = self.stream().step([(dst.region(), Mode::Write)])?;
         let fill = |start: usize, chunk: &mut [S]| {
             let src = bytemuck::cast_slice(&src[start..][..chunk.len()]);
             host_plan.copy(bytemuck::cast_slice_mut(chunk), src);
@@ -118,6 +118,7 @@ impl Queue {
             });
         };
         self.fetch_chunks::<D, _>(
+            src.region(),
             flow,
             |stream, chunk, range| launch(&kernel, stream, chunk, src.slice(range)?),
             |host_plan, range, chunk| {

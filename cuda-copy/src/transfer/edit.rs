@@ -2,13 +2,15 @@
 
 use bytemuck::Pod;
 
+use crate::fence::Mode;
 use crate::{Queue, Result, SliceMut, Space};
 
 impl Queue {
     /// Lets `edit` change a buffer of any space on the host, and returns what it returns. Pinned memory
     /// is edited in place; other memory is read out, and written back afterwards unless `edit` panics.
     ///
-    /// Blocks until the work on the buffer has finished, and not for the way back.
+    /// Blocks until the work on the buffer has finished, and not for the way back. A [replay](Self::replay) that
+    /// uses the buffer waits for the whole call, so `edit` must not wait for a thread that makes one.
     ///
     /// ```
     /// # use cuda_copy::*;
@@ -28,6 +30,7 @@ impl Queue {
         if buffer.space() == Space::Pinned {
             return Ok(edit(buffer.view_mut()?));
         }
+        let _step = self.stream().step([(buffer.region(), Mode::Write)])?;
         let mut elements = self.to_vec(&buffer)?;
         let result = edit(&mut elements);
         self.write(buffer, &elements)?;

@@ -17,8 +17,10 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use crate::buffer::Region;
+use crate::fence::Mode;
 use crate::queue::{Direction, Slot};
-use crate::support::{BUFFER_ALIGNMENT, invalid};
+use crate::support::{BUFFER_ALIGNMENT, Failure, invalid};
 use crate::transfer::host::HostPlan;
 use crate::{Error, Fence, Queue, Result, Slice, SliceMut, Stream};
 
@@ -36,7 +38,7 @@ pub(crate) struct Flow {
     /// The bytes that were sent just before these, as parts of one long upload.
     earlier: usize,
     /// Whether the chunks are read from files.
-    pub(super) is_from_files: bool,
+    is_from_files: bool,
 }
 
 impl Flow {
@@ -94,9 +96,28 @@ impl Flow {
 }
 
 impl Queue {
+    /// What fills a chunk of `flow`, by having `fill` write its shares on the workers.
+    pub(crate) fn in_shares<T: Send, E: Send>(
+        &self,
+        flow: Flow,
+        fill: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
+    ) -> impl FnMut(usize, &mut [T]) -> Result<(), E> {
+        let mut host_plan = self.host_plan(flow.len * size_of::<T>()).for_user_code();
+        if flow.is_from_files {
+            host_plan = host_plan.with_longer_shares();
+        }
+        move |start, chunk| {
+            let failure = Failure::default();
+            host_plan.share_out_rows(chunk, flow.row, |offset, share| {
+                failure.unless_failed(|| fill(start + offset, share));
+            });
+            failure.into_result()
+        }
+    }
+
     /// Has `fill` write each chunk at its offset, in order, and `send` enqueue its use on the stream. For
-    /// a capture the chunks go to a constant, and `send` gets all of that; the caller has checked that
-    /// the graph can take what it names.
+    /// a capture the chunks go to a constant, and `send` gets all of that. The caller has begun a
+    /// [step](Stream::step) over what that names.
     pub(crate) fn send_chunks<T: Pod, E: From<Error>>(
         &self,
         flow: Flow,
@@ -143,10 +164,11 @@ impl Queue {
         Ok(fence)
     }
 
-    /// Has `fetch` enqueue the writing of each chunk, and `drain` empty it, in order. That gets it while
+    /// Has `fetch` enqueue the writing of each chunk from `src`, and `drain` empty it, in order. That gets it while
     /// it may still be on its way, with the host's plan for the transfer.
     pub(crate) fn fetch_chunks<T: Pod, E: From<Error>>(
         &self,
+        src: Region<'_>,
         flow: Flow,
         mut fetch: impl FnMut(&Stream, SliceMut<'_, T>, Range<usize>) -> Result<Fence>,
         mut drain: impl FnMut(HostPlan, Range<usize>, Slice<'_, T>) -> Result<(), E>,
@@ -156,6 +178,7 @@ impl Queue {
         if bytes == 0 {
             return Ok(());
         }
+        let mut step = Some(self.stream().step([(src, Mode::Read)])?);
         let stream = self.stream_for(Some(Direction::Down), bytes)?;
         let chunk = self.options().chunk_for(bytes);
         let ahead = (cap / chunk.max(flow.row * size_of::<T>())).clamp(1, AHEAD);
@@ -180,6 +203,8 @@ impl Queue {
                 slots.push_back(slot);
                 asked = end;
             }
+            // A user's closure keeps it, so that what a replay does in there is the same for every size.
+            step.take_if(|_| asked == flow.len && !flow.is_for_user);
             if let Some(slot) = slots.pop_front() {
                 drain(host_plan, received..received + slot.len(), slot.slice()?)?;
                 received += slot.len();

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::Flow;
 use super::window::Window;
-use crate::buffer::check_recordable;
+use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::bytes_of;
 use crate::{Extent, Fence, Pitch, Queue, Result, Slice, SliceMut};
@@ -51,7 +51,7 @@ impl Queue {
             return Ok(Fence::default());
         };
         let (mut dst, src) = (dst.into_bytes(), bytes_of(src));
-        check_recordable(self.stream(), dst.as_slice())?;
+        let _step = self.stream().step([(dst.region(), Mode::Write)])?;
         let host_plan = self.host_plan(to.len());
         let pack = |start: usize, chunk: &mut [u8]| {
             host_plan.share_out(chunk, |offset, share| {
@@ -101,6 +101,7 @@ impl Queue {
         };
         let (dst, src) = (bytemuck::cast_slice_mut::<T, u8>(dst), src.into_bytes());
         self.fetch_chunks::<u8, _>(
+            src.region(),
             Flow::of(to.len()),
             |stream, mut chunk, bytes| {
                 from.parts(bytes).try_fold(Fence::default(), |_, part| {

@@ -35,7 +35,9 @@ impl Queue {
     /// file writes, checksums and conversions.
     ///
     /// `look` gets an offset in elements and a chunk. The chunks cover `src` once, in any order, and on
-    /// several threads if it is large, except inside a `submit` closure. `look` may use the queue.
+    /// several threads if it is large, except inside a `submit` closure. `look` may use the queue. A
+    /// [replay](Self::replay) that writes `src` waits for the whole call, so `look` must not wait for a thread
+    /// that makes one.
     ///
     /// Blocks as [`read`](Self::read) does. Stops at an error of `look` and returns it, or resumes its
     /// panic. Fails if `T` needs more than 256-byte alignment.
@@ -120,7 +122,7 @@ impl Queue {
         }
         let fetch =
             |stream: &Stream, chunk: SliceMut<'_, T>, range| stream.copy(chunk, src.slice(range)?);
-        self.fetch_chunks(flow, fetch, drain)
+        self.fetch_chunks(src.region(), flow, fetch, drain)
     }
 
     fn read_chunks<T: Pod>(

@@ -3,9 +3,9 @@
 use bytemuck::Pod;
 
 use super::Flow;
-use crate::buffer::check_recordable;
+use crate::fence::Mode;
 use crate::queue::Direction;
-use crate::support::{Failure, bytes_of, invalid};
+use crate::support::{bytes_of, invalid};
 use crate::{Buffer, Error, Fence, Queue, Result, SliceMut, Space};
 
 pub(super) fn check_lengths(buffer: usize, host: usize) -> Result<()> {
@@ -61,7 +61,8 @@ impl Queue {
     /// `fill` gets an offset in elements and a chunk, and must set all of it: the chunk may hold bytes
     /// of this process's earlier transfers, and what is not set goes into `dst`.
     /// The chunks cover `dst` once, in any order, and on several threads if it is large, except inside
-    /// a capture or a `submit` closure. `fill` may use the queue.
+    /// a capture or a `submit` closure. `fill` may use the queue. A [replay](Self::replay) that uses `dst`
+    /// waits for the whole call, so `fill` must not wait for a thread that makes one.
     ///
     /// Blocks only while it fills. Stops at an error of `fill` and returns it, or resumes its panic;
     /// `dst` is then still usable, with unspecified contents. Fails if `T` needs more than 256-byte
@@ -124,17 +125,7 @@ impl Queue {
         flow: Flow,
         fill: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
     ) -> Result<Fence, E> {
-        let mut host_plan = self.host_plan(dst.len() * size_of::<T>()).for_user_code();
-        if flow.is_from_files {
-            host_plan = host_plan.with_longer_shares();
-        }
-        self.write_chunks(dst, flow, |start, chunk| {
-            let failure = Failure::default();
-            host_plan.share_out_rows(chunk, flow.row, |offset, share| {
-                failure.unless_failed(|| fill(start + offset, share));
-            });
-            failure.into_result()
-        })
+        self.write_chunks(dst, flow, self.in_shares(flow, fill))
     }
 
     /// As [`write_with`](Self::write_with), into a new device buffer of `len` elements. It blocks
@@ -180,7 +171,7 @@ impl Queue {
         flow: Flow,
         fill: impl FnMut(usize, &mut [T]) -> Result<(), E>,
     ) -> Result<Fence, E> {
-        check_recordable(self.stream(), dst.as_slice())?;
+        let _step = self.stream().step([(dst.region(), Mode::Write)])?;
         self.send_chunks(flow, fill, |stream, range, chunk| {
             stream.copy(dst.reborrow().slice(range)?, chunk)
         })

@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
-use cuda_copy_kernels::Segment;
+use cuda_copy_kernels::{Segment, fill};
 
 use crate::ReportKind;
 use crate::machine::{Access, Run, code, panic_text};
@@ -158,11 +158,18 @@ impl Kernel {
 
     /// The kernels of `cuda-copy`, by name.
     pub fn built_in() -> BTreeMap<String, Self> {
-        let name = cuda_copy_kernels::ENTRY;
-        let segments = Self::new(name, Some(vec![8, 8]), Arc::new(copy_segments));
-        let (other, sizes) = (cuda_copy_kernels::convert::ENTRY, vec![8, 8, 8, 4, 4]);
-        let convert = Self::new(other, Some(sizes), Arc::new(convert::convert));
-        let all = products::all().chain([(name, segments), (other, convert)]);
+        let twin = |name, sizes: &[usize], body: fn(&mut Launch<'_, '_>)| {
+            (name, Self::new(name, Some(sizes.to_vec()), Arc::new(body)))
+        };
+        let all = products::all().chain([
+            twin(cuda_copy_kernels::ENTRY, &[8, 8], copy_segments),
+            twin(
+                cuda_copy_kernels::convert::ENTRY,
+                &[8, 8, 8, 4, 4],
+                convert::convert,
+            ),
+            twin(fill::ENTRY, &[8, 8, 4, fill::LONGEST], repeat_pattern),
+        ]);
         all.map(|(name, kernel)| (name.to_owned(), kernel))
             .collect()
     }
@@ -198,4 +205,11 @@ fn copy_segments(launch: &mut Launch<'_, '_>) {
         // SAFETY: `touch` vouches for `len` bytes at each.
         unsafe { std::ptr::copy(from, to, len as usize) };
     }
+}
+
+fn repeat_pattern(launch: &mut Launch<'_, '_>) {
+    let (period, pattern) = (launch.arg::<u32>(2), launch.arg::<[u8; fill::LONGEST]>(3));
+    let (pattern, len) = (&pattern[..period as usize], launch.arg::<u64>(1) as usize);
+    let values = pattern.repeat(len.div_ceil(pattern.len()));
+    launch.write(launch.arg(0), &values[..len]);
 }

@@ -10,9 +10,10 @@ use anyhow::{Context, Result};
 use super::{cache, output::write_or_check};
 use crate::tool::{run_tool, workspace_root};
 
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 7] = [
     "kernels/src/sentry.cu",
     "kernels/src/convert.cu",
+    "kernels/src/fill.cu",
     "tests/examples/decode/gpt2.cu",
     "tests/examples/custom_kernel/stack.cu",
     "kernels/src/segments.cu",

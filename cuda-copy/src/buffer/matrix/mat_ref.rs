@@ -64,7 +64,7 @@ impl<'a, T: Pod> MatRef<'a, T> {
         self.start.take(self.layout.span())
     }
 
-    /// Numbers that are equal for matrices with one allocation and layout, and this one's address.
+    /// Numbers that are equal for matrices with one allocation and layout, and this one's offset there.
     /// A batch of products checks and names only the first of such matrices.
     #[inline(always)]
     pub(crate) fn identify(&self) -> ([usize; 5], u64) {
@@ -72,7 +72,7 @@ impl<'a, T: Pod> MatRef<'a, T> {
         let (allocation, (down, across)) = (std::ptr::from_ref(region.allocation), layout.strides);
         (
             [allocation.addr(), layout.rows, layout.cols, down, across],
-            region.address,
+            region.offset,
         )
     }
 

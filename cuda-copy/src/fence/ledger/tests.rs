@@ -182,19 +182,36 @@ mod loom_models {
         }
     }
 
-    /// One operation on all of `touched`, by a replay or else by a call.
-    fn operate_guarded(touched: &[(Arc<Guarded>, Mode)], is_replay: bool) -> (At, Points<At>) {
-        let mut call = CallGuards::default();
-        let _replay = is_replay.then(|| ReplayGuards::take(touched));
-        for (it, mode) in touched.iter().filter(|_| !is_replay) {
-            call.take(&it.0, *mode);
-        }
+    fn guards(touched: &[(Arc<Guarded>, Mode)], is_nested: bool) -> CallGuards<'_> {
+        CallGuards::take(touched.iter().map(|(it, mode)| (&it.0, *mode)), is_nested)
+    }
+
+    /// One operation on all of `touched`, whose guards the caller has.
+    fn operate_on(touched: &[(Arc<Guarded>, Mode)]) -> (At, Points<At>) {
         let waited = touched
             .iter()
             .flat_map(|(it, mode)| conflicts(&it.1, *mode));
         let (waited, end) = (Points::from_iter(waited), record(&stream()));
         (touched.iter()).for_each(|(it, mode)| drop(it.1.stamp(&end, *mode, &[])));
         (end, waited)
+    }
+
+    /// The same by a replay or else by a call, on a thread that has no guards.
+    fn operate_guarded(touched: &[(Arc<Guarded>, Mode)], is_replay: bool) -> (At, Points<At>) {
+        let _replay = is_replay.then(|| ReplayGuards::take(touched, false).unwrap());
+        let _call = (!is_replay).then(|| guards(touched, false));
+        operate_on(touched)
+    }
+
+    fn operate_nested(touched: &[(Arc<Guarded>, Mode)]) -> (At, Points<At>) {
+        let _call = guards(touched, true);
+        operate_on(touched)
+    }
+
+    fn bounded(preemptions: usize, check: impl Fn() + Send + Sync + 'static) {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(preemptions);
+        model.check(check);
     }
 
     fn held() -> Arc<Guarded> {
@@ -212,7 +229,7 @@ mod loom_models {
         use Mode::*;
         for modes in [[Read, Write], [Write, Read], [Write, Write]] {
             for is_replay in [false, true] {
-                loom::model(move || {
+                bounded(4, move || {
                     let both = [held(), held()];
                     let replay = both.clone().map(|it| (it, modes[0]));
                     let mut other = both.map(|it| (it, modes[1]));
@@ -231,25 +248,86 @@ mod loom_models {
 
     /// As when the closure of an operation makes a call of its own.
     #[test]
-    fn a_waiting_replay_holds_up_no_call() {
-        loom::model(|| {
+    fn a_waiting_replay_holds_up_no_nested_call() {
+        bounded(4, || {
             let [first, second] = [held(), held()];
             let replay = [first.clone(), second.clone()].map(|it| (it, Mode::Write));
-            let mut outer = CallGuards::default();
-            outer.take(&second.0, Mode::Read);
+            let outer = [(second.clone(), Mode::Read)];
+            let outer = guards(&outer, false);
             let theirs = loom::thread::spawn(move || operate_guarded(&replay, true));
-            let inner = [(first, Mode::Write), (second.clone(), Mode::Read)];
-            let ours = operate_guarded(&inner, false);
+            let ours = operate_nested(&[(first, Mode::Write), (second.clone(), Mode::Read)]);
             drop(outer);
             assert!(is_behind(&theirs.join().unwrap(), &ours));
         });
     }
 
     #[test]
+    fn a_replay_comes_before_or_after_every_operation_of_a_call() {
+        bounded(4, || {
+            let touched = [(held(), Mode::Write)];
+            let replay = touched.clone();
+            let theirs = loom::thread::spawn(move || operate_guarded(&replay, true));
+            let call = guards(&touched, false);
+            let ours = [operate_nested(&touched), operate_nested(&touched)];
+            drop(call);
+            let theirs = theirs.join().unwrap();
+            assert!(is_behind(&ours[0], &theirs) != is_behind(&theirs, &ours[1]));
+        });
+    }
+
+    #[test]
+    fn a_call_that_starts_while_a_replay_waits_comes_after_it() {
+        bounded(3, || {
+            let it = held();
+            let (read, write) = ([(it.clone(), Mode::Read)], [(it.clone(), Mode::Write)]);
+            let (early, late) = (guards(&read, false), read.clone());
+            let replay = loom::thread::spawn(move || operate_guarded(&write, true));
+            let newcomer = loom::thread::spawn(move || {
+                let is_late = it.0.is_claimed();
+                (is_late, operate_guarded(&late, false))
+            });
+            drop(early);
+            let (replay, (is_late, call)) = (replay.join().unwrap(), newcomer.join().unwrap());
+            assert!(!is_late || is_behind(&call, &replay));
+        });
+    }
+
+    /// Time stands still here, so giving way would be a deadlock.
+    #[test]
+    fn a_replay_that_waits_for_a_call_holds_up_no_other_graph() {
+        bounded(3, || {
+            let [shared, edited] = [held(), held()].map(|it| (it, Mode::Write));
+            let (both, edited) = ([shared.clone(), edited.clone()], [edited]);
+            let call = guards(&edited, false);
+            let waiting = loom::thread::spawn(move || operate_guarded(&both, true));
+            let others = [(); 2].map(|()| operate_guarded(std::slice::from_ref(&shared), true));
+            drop(call);
+            assert!(is_behind(&waiting.join().unwrap(), &others[1]));
+        });
+    }
+
+    /// Each has the guard that the other's replay needs.
+    #[test]
+    fn two_closures_that_replay_do_not_wait_for_each_other() {
+        bounded(4, || {
+            let both = [held(), held()].map(|it| [(it, Mode::Write)]);
+            let replay_inside = move |side: usize| {
+                let _call = guards(&both[side], false);
+                ReplayGuards::take(&both[1 - side], true).is_some()
+            };
+            let theirs = loom::thread::spawn({
+                let replay_inside = replay_inside.clone();
+                move || replay_inside(0)
+            });
+            let outcomes = [replay_inside(1), theirs.join().unwrap()];
+            // With no call open, neither is refused.
+            assert!(outcomes == [true; 2] || replay_inside(0) && replay_inside(1));
+        });
+    }
+
+    #[test]
     fn every_sleeper_is_woken() {
-        let mut model = loom::model::Builder::new();
-        model.preemption_bound = Some(3);
-        model.check(|| {
+        bounded(3, || {
             let it = held();
             let enter = |is_replay| {
                 let touched = [(it.clone(), Mode::Write)];

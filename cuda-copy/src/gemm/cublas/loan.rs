@@ -42,6 +42,8 @@ impl<'a> Loan<'a> {
                 faults,
             })
         };
+        // Giving way to a replay must not hold up the stream's other products.
+        let _step = operation.step()?;
         let outcome = Self::in_turn(stream).and_then(|loan| loan.submit(operation, enqueue));
         outcome.map_err(|error| name_the_card(stream.device(), error))
     }
@@ -166,7 +168,7 @@ fn workspace(stream: &Stream) -> Result<Option<Buffer<u8>>> {
 /// own into the graph.
 fn graph_workspace(recorder: &Recorder) -> Result<Arc<Buffer<u8>>> {
     let (origin, request) = (&recorder.origin, Request::GRAPH_WORKSPACE);
-    let slot = &origin.blas_turn().graph_workspace;
+    let slot = &origin.shared().graph_workspace;
     let known = lock(slot).upgrade();
     let known = known.and_then(|it| it.downcast::<Buffer<u8>>().ok());
     let workspace = match known.filter(|it| it.allocation.ledger.check().is_ok()) {

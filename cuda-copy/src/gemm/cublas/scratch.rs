@@ -6,7 +6,6 @@ use cuda_rt::Memcpy;
 
 use super::faults::{FAR_STEP, Fault, Faults, has_far_lines, has_far_steps};
 use super::product::{Operand, Product};
-use crate::buffer::address_of;
 use crate::{Buffer, Error, ErrorKind, Operation, Result, Space, Stream, Submission};
 
 /// cuBLASLt may load so many bytes at a time. It does so from a bias or a scale whatever it is told.
@@ -150,7 +149,7 @@ impl<'a> Scratch<'a> {
     ) -> Result<u64> {
         // More than any device has is out of memory, however much more.
         let buffer = make(self.stream, Space::Device, bytes.min(1 << 60) as usize)?;
-        let address = address_of(buffer.as_slice(), self.stream.device())?;
+        let address = buffer.as_slice().region().address();
         self.buffers.push(buffer);
         Ok(address)
     }

@@ -5,6 +5,7 @@ use cuda_rt::Memcpy;
 
 use super::indices::IndexSet;
 use super::plan::Copies;
+use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::invalid;
 use crate::transfer::copy::Route;
@@ -110,6 +111,11 @@ impl Queue {
         let direction = Direction::of(dst.space(), src.space());
         let link = self.stream_for(direction, blocks.bytes())?;
         Route::between(dst.as_slice(), src, self.device())?;
+        if blocks.bytes() == 0 {
+            return Ok(Fence::default());
+        }
+        let _step =
+            (self.stream()).step([(dst.region(), Mode::Write), (src.region(), Mode::Read)])?;
 
         // On the way down, the gather must not queue behind an earlier trip over the link. On the way
         // up, the scatter waits for the link, and must not make the compute stream wait with it.
@@ -156,6 +162,7 @@ impl Queue {
             return Ok(Fence::default());
         }
         Route::between(buffer.as_slice(), buffer.as_slice(), self.device())?;
+        let _step = stream.step([Mode::Read, Mode::Write].map(|mode| (buffer.region(), mode)))?;
         if (blocks.pairs.iter()).any(|&(_, src)| blocks.destinations.contains(src)) {
             let mut scratch = self.alloc::<u8>(blocks.bytes())?;
             self.run_leg(

@@ -3,7 +3,8 @@
 use bytemuck::Pod;
 
 use super::plan::Copies;
-use crate::buffer::{AllocationId, check_recordable};
+use crate::buffer::AllocationId;
+use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::{MOST_EXPECTED, invalid};
 use crate::transfer::copy::Route;
@@ -84,16 +85,23 @@ impl Queue {
         for pair in pairs {
             checked.push(pair?);
         }
-        self.copy_pairs(checked)
+        let uses = (checked.iter())
+            .flat_map(|(dst, src)| [(dst.region(), Mode::Write), (src.region(), Mode::Read)]);
+        let _step = self.stream().step(uses)?;
+        self.copy_pairs(checked, None)
     }
 
-    fn copy_pairs(&self, mut batch: Vec<Pair<'_>>) -> Result<Fence> {
+    /// Enqueues the copies `on` a stream, or else on those that suit them. The caller has begun a
+    /// [step](Stream::step) over them.
+    pub(crate) fn copy_pairs(
+        &self,
+        mut batch: Vec<Pair<'_>>,
+        on: Option<&Stream>,
+    ) -> Result<Fence> {
         // This also checks every route before the first copy is enqueued.
         let (mut groups, mut router) = (Vec::<Group>::new(), Router::new(self.device()));
         for pair in pairs_of(&mut batch).filter(|(_, src)| !src.is_empty()) {
             let route = router.route(&pair)?;
-            check_recordable(self.stream(), pair.0.as_slice())?;
-            check_recordable(self.stream(), pair.1)?;
             match groups.iter_mut().find(|group| group.route == route) {
                 Some(group) => {
                     group.count += 1;
@@ -117,7 +125,7 @@ impl Queue {
         } in groups
         {
             let (stream, mut router) = (
-                self.stream_for(direction, bytes)?,
+                on.map_or_else(|| self.stream_for(direction, bytes), Ok)?,
                 Router::new(self.device()),
             );
             let mut pairs = pairs_of(&mut batch).filter(|pair| {

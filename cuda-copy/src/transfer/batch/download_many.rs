@@ -5,18 +5,20 @@ use cuda_rt::Memcpy;
 use rustc_hash::FxHashMap;
 
 use super::plan::Copies;
-use crate::buffer::{AllocationId, address_of};
+use crate::buffer::AllocationId;
+use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::{MOST_EXPECTED, invalid, total};
 use crate::transfer::copy::Route;
-use crate::{Buffer, Device, Download, Queue, Result, Slice, SliceMut, Space, Stream};
+use crate::{Buffer, Download, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// A longer source is listed in parts, so that a length fits in 32 bits.
 const LONGEST_PIECE: usize = 1 << 31;
 
 /// Borrowed bytes. There may be many millions, so it is half the size of a slice.
 struct Piece {
-    address: u64,
+    /// From the base of its allocation.
+    offset: u64,
     len: u32,
     /// The index of a slice of the same allocation.
     home: u32,
@@ -31,7 +33,7 @@ struct Sources<'a> {
 }
 
 impl<'a> Sources<'a> {
-    fn list<T: Pod>(slices: impl Iterator<Item = Slice<'a, T>>, device: &Device) -> Result<Self> {
+    fn list<T: Pod>(slices: impl Iterator<Item = Slice<'a, T>>) -> Result<Self> {
         let mut pieces = Vec::with_capacity(slices.size_hint().0.min(MOST_EXPECTED));
         let (mut homes, mut elements, mut last) = (Vec::new(), 0, None);
         let mut known = FxHashMap::<AllocationId<'a>, usize>::default();
@@ -53,14 +55,12 @@ impl<'a> Sources<'a> {
                 }
             };
             last = Some((allocation, home));
-            // If the device cannot address it, finding its route will fail and say what to do.
-            let start = address_of(bytes, device).unwrap_or(0);
             for done in (0..bytes.len()).step_by(LONGEST_PIECE) {
-                let (address, len) = (
-                    start + done as u64,
+                let (offset, len) = (
+                    bytes.region().offset + done as u64,
                     LONGEST_PIECE.min(bytes.len() - done) as u32,
                 );
-                pieces.push(Piece { address, len, home });
+                pieces.push(Piece { offset, len, home });
             }
         }
         Ok(Self {
@@ -88,7 +88,9 @@ impl Queue {
         sources: impl IntoIterator<Item: Into<Slice<'a, T>>>,
     ) -> Result<Download<T>> {
         self.refuse_capture("a download")?;
-        let sources = Sources::list(sources.into_iter().map(Into::into), self.device())?;
+        let sources = Sources::list(sources.into_iter().map(Into::into))?;
+        let uses = sources.homes.iter().map(|it| (it.region(), Mode::Read));
+        let _step = self.stream().step(uses)?;
         let bytes = sources.elements.saturating_mul(size_of::<T>());
         let stream = self.stream_for(Some(Direction::Down), bytes)?;
         let mut buffer = Buffer::<T>::new(stream, Space::Pinned, sources.elements)?;
@@ -116,22 +118,23 @@ impl Queue {
         route: Route,
         chosen: &[bool],
     ) -> Result<()> {
-        let mut end = address_of(dst.as_slice(), self.device())?;
+        let mut done = 0;
         for window in sources.pieces.chunks(self.window()) {
             let (mut operation, mut copies) = (stream.operation(), Copies::default());
-            operation.write(&mut dst)?;
+            let start = operation.write(&mut dst)?;
             copies.reserve(window.len());
-            let mut previous = None;
-            for &Piece { address, len, home } in window {
-                let (src, len) = (address, len as usize);
+            let (mut previous, mut base) = (None, 0);
+            for &Piece { offset, len, home } in window {
                 if chosen[home as usize] {
                     let is_named = previous.replace(home) == Some(home);
                     if !is_named {
-                        operation.read(sources.homes[home as usize])?;
+                        let home = sources.homes[home as usize];
+                        base = operation.read(home)? - home.region().offset;
                     }
-                    copies.push(Memcpy { dst: end, src, len }, is_named);
+                    let (dst, src, len) = (start + done, base + offset, len as usize);
+                    copies.push(Memcpy { dst, src, len }, is_named);
                 }
-                end += len as u64;
+                done += u64::from(len);
             }
             // SAFETY: each source is borrowed, in an allocation that the operation names, and takes
             // `route`, by which the device can address it. The destinations are disjoint parts of

@@ -5,7 +5,7 @@ use cuda_rt::Memcpy;
 
 use super::overlap::find_overlap;
 use super::plan::Copies;
-use crate::buffer::{address_of, check_recordable};
+use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::{BUFFER_ALIGNMENT, MOST_EXPECTED, bytes_of, invalid, total};
 use crate::transfer::host::HostPlan;
@@ -130,7 +130,7 @@ impl Queue {
             ));
         }
 
-        check_recordable(self.stream(), dst.as_slice())?;
+        let _step = self.stream().step([(dst.region(), Mode::Write)])?;
         let bytes = total(pieces.iter().map(|(_, bytes)| bytes.len()))?;
         let (stream, host_plan) = (
             self.stream_for(Some(Direction::Up), bytes)?,
@@ -165,8 +165,8 @@ impl Queue {
         dst: SliceMut<'_, u8>,
         pieces: &mut [Piece<'_>],
     ) -> Result<(usize, Fence)> {
-        // Where `dst` starts within 16 bytes, for the queue's device.
-        let skew = (address_of(dst.as_slice(), self.device())? % WIDEST_ACCESS as u64) as usize;
+        dst.region().check_addressable(self.device())?;
+        let skew = (dst.region().address() % WIDEST_ACCESS as u64) as usize;
         let (mut packed, mut used, mut done) =
             (Vec::with_capacity(pieces.len().min(self.window())), 0, 0);
         let mut unsent = None;

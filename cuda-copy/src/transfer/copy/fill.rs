@@ -1,10 +1,21 @@
 //! Filling memory with a value.
+//!
+//! A capture records our kernel in place of a memset. A graph of kernels and copies takes one place in the
+//! driver's queue, but each memset node takes more: of a graph with 500, the third replay waits for the stream.
 
 use bytemuck::{Pod, pod_read_unaligned};
+use cuda_copy_kernels::fill::{LONGEST, THREADS};
 use cuda_rt::Memcpy;
 
+use super::Route;
+use crate::fence::Mode;
+use crate::launch::{RawLaunch, kernels};
 use crate::support::Bytes;
-use crate::{Buffer, Fence, Result, SliceMut, Space, Stream, Submission};
+use crate::{Buffer, Fence, Kernel, LaunchConfig, Result, SliceMut, Space, Stream, Submission};
+
+/// Up to the grid's limit, each thread of the kernel stores four words of 16 bytes.
+const BLOCK_BYTES: usize = 64 * THREADS as usize;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 
 impl<T: Pod> Buffer<T> {
     /// As [`new`](Self::new), and enqueues a fill with zeros on `stream`. Nothing that the memory held
@@ -21,15 +32,15 @@ impl Stream {
     /// one driver call. Any other takes one for each word of it, and one for each doubling of the
     /// length.
     ///
-    /// Does not block. Fails if the stream's device cannot address the memory.
+    /// Does not block, except that a capture's first fill loads a kernel if
+    /// [`warm_up`](crate::Queue::warm_up) has not. Fails if the stream's device cannot address the memory.
     #[doc(alias = "cudaMemsetAsync", alias = "memset")]
     pub fn fill<'a, T: Pod>(&self, dst: impl Into<SliceMut<'a, T>>, value: T) -> Result<Fence> {
         let dst = dst.into().into_bytes();
         let (bytes, pattern) = (dst.len(), bytemuck::bytes_of(&value));
-        // A copy engine could reach more than a memset can.
-        let address = dst.region().address_on(self.device())?;
         let mut operation = self.operation();
-        let (route, _) = operation.transfer_within(dst)?;
+        let address = operation.address(dst.region(), Mode::Write)?;
+        let route = Route::between(dst.as_slice(), dst.as_slice(), self.device())?;
         if bytes == 0 {
             return Ok(Fence::default());
         }
@@ -41,15 +52,28 @@ impl Stream {
                 .chunks(*width)
                 .all(|word| word == &pattern[..*width])
         };
+        let kernel = match self.is_recording().then(|| kernels::fill(self.device())) {
+            Some(Err(error)) if kernels::is_for_good(&error) => None,
+            outcome => outcome.transpose()?,
+        };
         let outcome = operation.submit_ours(|submission| {
-            if let Some(width) = [4, 2, 1].into_iter().filter(fits).find(repeats) {
-                // SAFETY: the words are aligned, and make up exactly the slice.
-                return unsafe { submission.set_run(address, &pattern[..width], bytes / width) };
+            let word = [4, 2, 1].into_iter().filter(fits).find(repeats);
+            let period = word.unwrap_or(pattern.len());
+            let most = match kernel {
+                Some(_) => LONGEST,
+                None => word.or([4, 2].into_iter().find(fits)).unwrap_or(1),
+            };
+            let set = |at, piece: &[u8], len| match &kernel {
+                // SAFETY: both callers below stay within the slice, with a piece of at most `most` bytes.
+                Some(kernel) => unsafe { submission.repeat(kernel, at, piece, len) },
+                // SAFETY: as above, and each such piece is an aligned word.
+                None => unsafe { submission.set_run(at, piece, len / piece.len()) },
+            };
+            if period <= most {
+                return set(address, &pattern[..period], bytes);
             }
-            let width = [4, 2].into_iter().find(fits).unwrap_or(1);
-            for (at, word) in (address..).step_by(width).zip(pattern.chunks(width)) {
-                // SAFETY: this is an aligned word of the first element.
-                unsafe { submission.set_run(at, word, 1) }?;
+            for (at, piece) in (address..).step_by(most).zip(pattern.chunks(most)) {
+                set(at, piece, piece.len())?;
             }
             let mut done = pattern.len();
             while done < bytes {
@@ -66,9 +90,36 @@ impl Stream {
         });
         outcome.map_err(|error| error.context(format_args!("filling {}", Bytes(bytes))))
     }
+
+    /// Loads the kernel and launches it once: some drivers load code only then.
+    pub(crate) fn warm_up_fill(&self) -> Result<()> {
+        let Ok(kernel) = kernels::fill(self.device()) else {
+            return Ok(());
+        };
+        // SAFETY: the range is empty.
+        let launch = |it: &Submission<'_>| unsafe { it.repeat(&kernel, 0, &[0], 0) };
+        self.operation().submit_ours(launch)?.wait()
+    }
 }
 
 impl Submission<'_> {
+    /// Has the fill kernel repeat `piece`, which has from 1 to [`LONGEST`] bytes, over `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// The operation must write those bytes.
+    unsafe fn repeat(&self, kernel: &Kernel, first: u64, piece: &[u8], len: usize) -> Result<()> {
+        let mut pattern = [0_u8; LONGEST];
+        pattern[..piece.len()].copy_from_slice(piece);
+        let most = self.stream.device().abilities().multiprocessors as usize;
+        let blocks = (len.div_ceil(BLOCK_BYTES)).min(most * BLOCKS_PER_MULTIPROCESSOR);
+        let launch = RawLaunch::new(kernel, LaunchConfig::new(blocks.max(1) as u32, THREADS));
+        let (len, period) = (len as u64, piece.len() as u32);
+        let launch = launch.parameter(&first).parameter(&len);
+        // SAFETY: these are the kernel's parameters, and it touches only that range.
+        unsafe { self.launch(&launch.parameter(&period).parameter(&pattern)) }
+    }
+
     /// Sets `count` neighbouring words.
     ///
     /// # Safety

@@ -101,6 +101,7 @@ impl Stream {
         }
         // Checked now, so that the second copy cannot be refused after the first is enqueued.
         Route::between(from, from, self.device())?;
+        let _step = self.step([(to.region(), Mode::Write), (from.region(), Mode::Read)])?;
         let space = if slice.space() == Space::Pinned {
             Space::Pinned
         } else {

@@ -100,13 +100,11 @@ impl<'a> Operation<'a> {
         let (dst, src) = (dst.into().into_slice(), src.into());
         let route = Route::between(dst, src, self.stream().device())?;
         let (dst, src) = (dst.region(), src.region());
-        self.track(dst, Mode::Write);
-        self.track(src, Mode::Read);
         Ok((
             route,
             Memcpy {
-                dst: dst.address,
-                src: src.address,
+                dst: self.track(dst, Mode::Write),
+                src: self.track(src, Mode::Read),
                 len: dst.bytes.min(src.bytes),
             },
         ))

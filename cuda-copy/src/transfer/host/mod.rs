@@ -13,7 +13,7 @@ use std::sync::Mutex;
 use self::board::Work;
 use self::waking::Waking;
 use crate::Queue;
-use crate::operation::is_tied_to_this_thread;
+use crate::operation::{Holding, is_tied_to_this_thread};
 use crate::support::lock;
 
 /// A thread's share of a copy is at least this, so that claiming it costs little beside copying it.
@@ -182,7 +182,11 @@ impl HostPlan {
 
     /// Calls `work` once with each of `0..shares`, on the workers and this thread.
     pub(crate) fn for_each(self, shares: usize, work: &Work<'_>) {
-        workers::for_each(self.workers, shares, self.waking.spin(), work);
+        let is_holding = Holding::is_this_thread();
+        workers::for_each(self.workers, shares, self.waking.spin(), &|share| {
+            let _holding = is_holding.then(Holding::enter);
+            work(share);
+        });
         Waking::note_work();
     }
 

@@ -145,7 +145,7 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
         check_blas(unsafe { cublas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_DEFAULT_MATH) })?;
         figure
     });
-    b.compare(&ours, peer, Speed(if is_replayed { 0.95 } else { 0.87 }));
+    b.compare(&ours, peer, Speed(if is_replayed { 0.97 } else { 0.87 }));
     Ok(())
 }
 

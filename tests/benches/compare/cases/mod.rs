@@ -5,6 +5,7 @@ mod busy;
 mod decode;
 mod fused;
 mod gemm;
+mod graph_memory;
 mod latency;
 mod memory;
 mod overlap;
@@ -125,6 +126,10 @@ fn targets(list: &mut List) {
     list.add("checkpoint-100000", |b| {
         tensors::checkpoint(b, 100_000, &[KIB], None)
     });
+    list.add("load_into-90", |b| tensors::load_into(b, 90, &[42 * MIB]));
+    list.add("load_into-18000", |b| {
+        tensors::load_into(b, 18_000, &[256 * KIB, KIB])
+    });
     list.add("f32-as-bf16-256M", tensors::narrowed);
     list.add("column-shard-256M", tensors::column_shard);
     list.add("cuda-slice-256M", sharing::cuda_slice);
@@ -141,6 +146,7 @@ fn targets(list: &mut List) {
         }
     }
     list.add("replay-100-buffers", replay::host_time);
+    list.add("replay-among-readers", replay::among_readers);
     list.add("round-trip", latency::round_trip);
     list.add("pipeline", overlap::pipeline);
     list.add("kv-swap", overlap::kv_swap);
@@ -234,6 +240,9 @@ fn extras(list: &mut List) {
     list.add("steady", process::steady);
     list.group = "target";
     list.add("graphs-32-memory", decode::memory);
+    list.add("graphs-67-memory", graph_memory::batch_sizes);
+    list.add("graph-doubling-memory", graph_memory::doubling);
+    list.add("graph-output-memory", graph_memory::kept_output);
     list.add("pin-2G", memory::pin);
     list.add("lists-10M", memory::long_lists);
     list.process = Process::ManyConnections;

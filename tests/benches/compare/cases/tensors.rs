@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use cuda_copy::safetensors::{self, Checkpoint, Entry, Tensor, View};
 use cuda_copy::{Buffer, Dtype, Extent, Pitch, Queue, Space, bf16};
+use tempfile::TempDir;
 
 use super::transfers::link;
 use crate::bench::{Bench, Peer};
@@ -23,39 +25,70 @@ fn pinned_rate(b: &Bench, bytes: usize) -> Peer {
     Peer::new("pinned rate", figure.map(scaled))
 }
 
-/// Loads `count` tensors whose sizes go round `sizes`, from a file in the page cache. Against a `share`
-/// of the link's rate, the time runs from opening the file. Otherwise it leaves out the header, and the
-/// peer reads each tensor into staging by itself.
-pub fn checkpoint(b: &Bench, count: usize, sizes: &[usize], share: Option<f64>) -> Result<()> {
-    let (count, folder) = (b.scale(count, 6), tempfile::tempdir()?);
-    let sizes = Vec::from_iter(sizes.iter().map(|&size| [b.scale(size, 300 * KIB)]));
-    let shape = |index: usize| &sizes[index % sizes.len()];
-    let source = b.host.source(sizes[0][0] + count, 0);
-    let (path, (data, _)) = (folder.path().join("model"), b.place(Space::Device, source)?);
-    let names = Vec::from_iter((0..count).map(|index| format!("model.layers.{index}.weight")));
-    let view = |index: usize| {
-        Ok(View::new(
-            &names[index],
-            Dtype::U8,
-            shape(index),
-            data.slice(index..index + shape(index)[0])?,
-        ))
-    };
-    let views = (0..count).map(view).collect::<Result<Vec<_>>>()?;
-    safetensors::save(&b.setup, &path, views, &BTreeMap::new())?;
-    let bytes = (0..count).map(|index| shape(index)[0]).sum();
+/// A file in the page cache, whose tensor `i` is the source's bytes from `i` on.
+struct Saved<'a> {
+    _folder: TempDir,
+    path: PathBuf,
+    source: &'a [u8],
+    lens: Vec<usize>,
+}
 
-    // Criterion's ten samples would take too long.
-    let sample = |queue: &Queue, load: &dyn Fn(&Checkpoint) -> Result<Vec<Buffer<u8>>>| {
+impl<'a> Saved<'a> {
+    /// `count` tensors whose sizes go round `sizes`.
+    fn new(b: &'a Bench, count: usize, sizes: &[usize]) -> Result<Self> {
+        let (count, folder) = (b.scale(count, 6), tempfile::tempdir()?);
+        let lens = sizes.iter().map(|&size| b.scale(size, 300 * KIB));
+        let lens = Vec::from_iter(lens.cycle().take(count));
+        let source = b.host.source(lens[0] + count, 0);
+        let (path, (data, _)) = (folder.path().join("model"), b.place(Space::Device, source)?);
+        let names = Vec::from_iter((0..count).map(|index| format!("model.layers.{index}.weight")));
+        let view = |index: usize| {
+            let bytes = data.slice(index..index + lens[index])?;
+            Ok(View::new(
+                &names[index],
+                Dtype::U8,
+                &lens[index..=index],
+                bytes,
+            ))
+        };
+        let views = (0..count).map(view).collect::<Result<Vec<_>>>()?;
+        safetensors::save(&b.setup, &path, views, &BTreeMap::new())?;
+        Ok(Self {
+            _folder: folder,
+            path,
+            source,
+            lens,
+        })
+    }
+
+    fn bytes(&self) -> usize {
+        self.lens.iter().sum()
+    }
+
+    /// Times `load`, which gets what `prepare` has made off the clock. Criterion's ten samples would take too long.
+    fn sample<P>(
+        &self,
+        (b, queue): (&Bench, &Queue),
+        times_the_header: bool,
+        prepare: impl Fn() -> Result<P>,
+        load: impl Fn(&Checkpoint, P) -> Result<Vec<Buffer<u8>>>,
+    ) -> Result<Figure> {
+        let count = self.lens.len();
         let once = || {
-            let (opening, checkpoint) = (Instant::now(), Checkpoint::open(&path)?);
-            let start = share.map_or_else(Instant::now, |_| opening);
-            let buffers = load(&checkpoint)?;
+            let prepared = prepare()?;
+            queue.synchronize()?;
+            let (opening, checkpoint) = (Instant::now(), Checkpoint::open(&self.path)?);
+            let start = if times_the_header {
+                opening
+            } else {
+                Instant::now()
+            };
+            let buffers = load(&checkpoint, prepared)?;
             queue.synchronize()?;
             let time = start.elapsed().as_secs_f64();
             ensure!(buffers.len() == count, "wrong result");
             for index in (0..count).step_by(count / 40 * 2 + 1).chain([count - 1]) {
-                let expected = &source[index..][..shape(index)[0]];
+                let expected = &self.source[index..][..self.lens[index]];
                 ensure!(
                     b.inspect(&buffers[index], |it| it == expected)?,
                     "wrong result"
@@ -65,31 +98,70 @@ pub fn checkpoint(b: &Bench, count: usize, sizes: &[usize], share: Option<f64>) 
         };
         once()?;
         let samples = (0..b.scale(5, 1)).map(|_| once());
-        Ok(Figure::seconds(samples.collect::<Result<_>>()?).moving(bytes))
-    };
-    let ours = b.ours(|queue| {
-        sample(queue, &|checkpoint| {
-            let tensors = checkpoint.load(queue, checkpoint.entries())?;
-            Ok(tensors.into_iter().map(Tensor::into_buffer).collect())
-        })
-    })?;
+        Ok(Figure::seconds(samples.collect::<Result<_>>()?).moving(self.bytes()))
+    }
+
+    fn load(&self, b: &Bench, queue: &Queue, times_the_header: bool) -> Result<Figure> {
+        self.sample(
+            (b, queue),
+            times_the_header,
+            || Ok(()),
+            |checkpoint, ()| {
+                let tensors = checkpoint.load(queue, checkpoint.entries())?;
+                Ok(tensors.into_iter().map(Tensor::into_buffer).collect())
+            },
+        )
+    }
+}
+
+/// Loads a [`Saved`] file. Against a `share` of the link's rate, the time runs from opening the file. Otherwise it
+/// leaves out the header, and the peer reads each tensor into staging by itself.
+pub fn checkpoint(b: &Bench, count: usize, sizes: &[usize], share: Option<f64>) -> Result<()> {
+    let saved = Saved::new(b, count, sizes)?;
+    let ours = b.ours(|queue| saved.load(b, queue, share.is_some()))?;
     if let Some(share) = share {
-        b.compare(&ours, pinned_rate(b, bytes), Goal::Speed(share));
+        b.compare(&ours, pinned_rate(b, saved.bytes()), Goal::Speed(share));
         return Ok(());
     }
-    let (queue, file) = (Queue::new(b.setup.device())?, File::open(&path)?);
-    let singly = sample(&queue, &|checkpoint| {
-        let mut end = file.metadata()?.len() - bytes as u64;
-        let load = |entry: &Entry| {
-            let start = end;
-            end += entry.byte_len() as u64;
-            queue.upload_with(entry.byte_len(), |offset, chunk| {
-                Ok(file.read_exact_at(chunk, start + offset as u64)?)
-            })
-        };
-        checkpoint.entries().iter().map(load).collect()
-    });
+    let (queue, file) = (Queue::new(b.setup.device())?, File::open(&saved.path)?);
+    let singly = saved.sample(
+        (b, &queue),
+        false,
+        || Ok(()),
+        |checkpoint, ()| {
+            let mut end = file.metadata()?.len() - saved.bytes() as u64;
+            let load = |entry: &Entry| {
+                let start = end;
+                end += entry.byte_len() as u64;
+                queue.upload_with(entry.byte_len(), |offset, chunk| {
+                    Ok(file.read_exact_at(chunk, start + offset as u64)?)
+                })
+            };
+            checkpoint.entries().iter().map(load).collect()
+        },
+    );
     b.compare(&ours, Peer::new("one at a time", singly), Goal::Speed(10.0));
+    Ok(())
+}
+
+/// Loads a [`Saved`] file into a buffer for each tensor, against `load`.
+pub fn load_into(b: &Bench, count: usize, sizes: &[usize]) -> Result<()> {
+    let saved = Saved::new(b, count, sizes)?;
+    let ours = b.ours(|queue| {
+        let zeros = || {
+            saved
+                .lens
+                .iter()
+                .map(|&len| Ok(queue.zeros(len)?))
+                .collect()
+        };
+        saved.sample((b, queue), true, zeros, |checkpoint, mut all: Vec<_>| {
+            checkpoint.load_into(queue, all.iter_mut().zip(checkpoint.entries()))?;
+            Ok(all)
+        })
+    })?;
+    let load = saved.load(b, &Queue::new(b.setup.device())?, true);
+    b.compare(&ours, Peer::new("our load", load), Goal::Speed(0.9));
     Ok(())
 }
 

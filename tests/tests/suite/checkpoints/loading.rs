@@ -14,9 +14,10 @@ use cuda_sys::driver::CUresult;
 use fastrand::Rng;
 use tempfile::TempDir;
 
+use super::loading_into::loads_into;
 use super::{Stored, file_of, of_every_type, put, queues, stored};
 
-fn open(tensors: &[Stored]) -> Result<(TempDir, Checkpoint)> {
+pub(super) fn open(tensors: &[Stored]) -> Result<(TempDir, Checkpoint)> {
     let folder = TempDir::new()?;
     let checkpoint = Checkpoint::open(put(&folder, "model", file_of(tensors))?)?;
     Ok((folder, checkpoint))
@@ -51,6 +52,10 @@ fn every_type_and_shape_loads_from_misaligned_shards(env: &Env) -> Result<()> {
             );
             same(&queue.to_vec(tensor.buffer())?, bytes);
         }
+        let picks = all
+            .iter()
+            .map(|(name, .., bytes)| (Pick::from(name), &bytes[..]));
+        loads_into(&checkpoint, &queue, picks, &mut Rng::with_seed(2))?;
         // Next, some of them, out of order, and one twice.
         Rng::with_seed(1).shuffle(&mut all);
         all.truncate(50);
@@ -139,6 +144,13 @@ fn any_range_of_any_dimension_loads_as_any_floating_type(env: &Env) -> Result<()
             ));
             picks.push(Pick::new(name).range(dimension, range).convert(dtype));
         }
+        let bytes = expected.iter().map(|(.., bytes)| &bytes[..]);
+        loads_into(
+            &checkpoint,
+            queue,
+            picks.iter().cloned().zip(bytes),
+            &mut rng,
+        )?;
         for (tensor, (dtype, shape, bytes)) in checkpoint.load(queue, picks)?.iter().zip(expected) {
             assert_eq!((tensor.dtype(), tensor.shape()), (dtype, &shape[..]));
             same(&queue.to_vec(tensor.buffer())?, &bytes);
@@ -325,7 +337,11 @@ fn without_the_kernel_the_host_widens(env: &Env) -> Result<()> {
         queue.to_vec(wide[0].buffer().as_slice().cast::<f32>()?)?,
         [1.0; 3]
     );
-    Ok(())
+    let pick = (
+        Pick::new("w").convert(Dtype::F32),
+        cast_slice(&[1.0_f32; 3]),
+    );
+    loads_into(&checkpoint, &queue, [pick], &mut Rng::with_seed(0))
 }
 
 fn host_memory_is_under_a_kib_for_each_tensor(env: &Env) -> Result<()> {

@@ -8,6 +8,7 @@ mod indexes;
 #[cfg(target_os = "linux")]
 mod limits;
 mod loading;
+mod loading_into;
 mod opening;
 mod saving;
 

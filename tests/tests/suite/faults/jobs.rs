@@ -126,10 +126,13 @@ pub fn capture_and_replay(queue: &Queue) -> Result<()> {
         drop(row);
         q.copy_to(Space::Device, &sum)
     })?;
+    // It shares the first one's temporaries, and needs more.
+    let (second, zeros) = queue.capture(|q| q.zeros::<u8>(2000)?.split_off(1999))?;
     queue.replay(&graph)?;
+    queue.replay(&second)?;
     Queue::new(queue.device())?.replay(&graph)?;
-    drop((graph, sum));
-    ensure!(queue.to_vec(&copy)? == [10.0]);
+    drop((graph, second, sum));
+    ensure!(queue.to_vec(&copy)? == [10.0] && queue.to_vec(&zeros)? == [0]);
     Ok(())
 }
 
@@ -142,7 +145,9 @@ pub fn load_and_save(queue: &Queue) -> Result<()> {
     ];
     let path = put(&folder, "model", file_of(&tensors))?;
     let picks = [Pick::new("a").convert(Dtype::F32), "b".into()];
-    let loaded = Checkpoint::open(&path)?.load(queue, picks)?;
+    let checkpoint = Checkpoint::open(&path)?;
+    let mut loaded = checkpoint.load(queue, picks.clone())?;
+    checkpoint.load_into(queue, loaded.iter_mut().map(|it| it.bytes_mut()).zip(picks))?;
     safetensors::save(queue, &path, &loaded, &Default::default())?;
     ensure!(std::fs::read(&path)?.ends_with(&[0, 0, 0x80, 0x3f, 0x80, 0x3f]));
 

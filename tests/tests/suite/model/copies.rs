@@ -91,7 +91,7 @@ pub fn copy_pitched(turn: &mut Turn<'_>) -> Result<()> {
 
 pub fn prefetch(turn: &mut Turn<'_>) -> Result<()> {
     let queue = &turn.lane.queue;
-    queue.move_to(Space::Managed, &mut turn.a.buffer)?;
+    turn.around.graphs.move_to(queue, Space::Managed, turn.a)?;
     let to = pick(&mut turn.rng, [Space::Device, Space::Pinned]);
     queue.stream().prefetch(&turn.a.buffer, to)?;
     Ok(())

@@ -4,8 +4,8 @@
 
 use std::collections::{HashMap, hash_map};
 
-use anyhow::Result;
-use cuda_copy::{Buffer, Error, ErrorKind, Graph, Queue, Space, Stream};
+use anyhow::{Context, Result};
+use cuda_copy::{Buffer, Download, Error, ErrorKind, Graph, Queue, Space, Stream};
 use cuda_copy_tests::kernels;
 use cuda_sim::Sim;
 use fastrand::Rng;
@@ -60,6 +60,21 @@ struct Captured {
     places: [Place; 3],
     /// A copy of the first buffer, made last inside the capture.
     output: Option<Buffer<u8>>,
+    /// What the last replay left in it.
+    expected: Option<Vec<u8>>,
+}
+
+impl Captured {
+    /// The output and its model. Before the first replay, the download must be refused.
+    fn download(&self, queue: &Queue) -> Result<Option<(Download<u8>, Vec<u8>)>> {
+        let Some(output) = self.output.as_ref().filter(|it| !it.is_empty()) else {
+            return Ok(None);
+        };
+        match (queue.download(output), self.expected.clone()) {
+            (Err(error), None) if error.to_string().contains("replay the graph first") => Ok(None),
+            (outcome, expected) => Ok(Some((outcome?, expected.context("a blank read")?))),
+        }
+    }
 }
 
 /// The live graphs, and the models of their buffers, which may have left their slots.
@@ -109,6 +124,17 @@ impl Graphs {
         Ok(())
     }
 
+    /// Moves a buffer. If a graph holds its allocation, that is refused until the graphs are dropped.
+    pub fn move_to(&mut self, queue: &Queue, space: Space, entry: &mut Entry) -> Result<()> {
+        match queue.move_to(space, &mut entry.buffer) {
+            Err(held) if !self.is_empty() && held.to_string().contains("a graph holds") => {
+                self.captured.clear();
+                Ok(queue.move_to(space, &mut entry.buffer)?)
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
     /// Drops the graphs over a buffer that is about to be cut up.
     pub fn drop_those_over(&mut self, entry: &Entry) -> Result<()> {
         let place = self.place_of(entry)?;
@@ -143,7 +169,7 @@ pub fn capture(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, b, c, .. } = turn;
     let (queue, longest) = (&turn.lane.queue, turn.lane.longest);
     for entry in [&mut **a, b, c] {
-        queue.move_to(Space::Device, &mut entry.buffer)?;
+        turn.around.graphs.move_to(queue, Space::Device, entry)?;
     }
     let calls = Vec::from_iter((0..rng.usize(..6)).map(|_| {
         let (run, mut order) = (CAPTURABLE[rng.usize(..CAPTURABLE.len())], [0, 1, 2]);
@@ -187,6 +213,7 @@ pub fn capture(turn: &mut Turn<'_>) -> Result<()> {
         longest,
         places,
         output,
+        expected: None,
     });
     Ok(())
 }
@@ -228,26 +255,35 @@ pub fn replay(turn: &mut Turn<'_>) -> Result<()> {
         capture(turn)?;
     }
     let graphs = &mut turn.around.graphs;
-    let here = Vec::from_iter(graphs.captured.iter().filter(is_here));
-    let captured = here[turn.rng.usize(..here.len())];
+    let mut here = Vec::from_iter(graphs.captured.iter_mut().filter(|it| is_here(&&**it)));
+    let captured = here.swap_remove(turn.rng.usize(..here.len()));
     queue.replay(&captured.graph)?;
 
     let before = captured.places.map(|place| graphs.models[&place].clone());
     let after = after_the_calls(captured, before)?;
-    let expected = after[0].clone();
+    captured.expected = Some(after[0].clone());
     graphs.models.extend(captured.places.into_iter().zip(after));
     graphs.has_replayed = true;
-    if let Some(output) = &captured.output {
-        let download = turn.other.queue.download(output)?;
-        turn.settle(download, expected);
+    // No replay may change another graph's output.
+    let outputs = here.into_iter().chain([captured]);
+    let downloads = Vec::from_iter(outputs.map(|it| it.download(&turn.other.queue)));
+    for download in downloads {
+        if let Some((download, expected)) = download? {
+            turn.settle(download, expected);
+        }
     }
     Ok(())
 }
 
 pub fn drop_graph(turn: &mut Turn<'_>) -> Result<()> {
     let captured = &mut turn.around.graphs.captured;
-    if !captured.is_empty() {
-        captured.remove(turn.rng.usize(..captured.len()));
+    if captured.is_empty() {
+        return Ok(());
+    }
+    let dropped = captured.remove(turn.rng.usize(..captured.len()));
+    // Its output goes on as an ordinary buffer.
+    if let (Some(buffer), Some(bytes)) = (dropped.output, dropped.expected) {
+        *turn.a = Entry { buffer, bytes };
     }
     Ok(())
 }

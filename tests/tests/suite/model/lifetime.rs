@@ -120,9 +120,9 @@ pub fn copy_to(turn: &mut Turn<'_>) -> Result<()> {
 }
 
 pub fn move_to(turn: &mut Turn<'_>) -> Result<()> {
-    let (space, queue, buffer) = (space(&mut turn.rng), &turn.lane.queue, &mut turn.a.buffer);
-    queue.move_to(space, buffer)?;
-    ensure!(buffer.space() == space && buffer.device() == queue.device());
+    let (space, queue) = (space(&mut turn.rng), &turn.lane.queue);
+    turn.around.graphs.move_to(queue, space, turn.a)?;
+    ensure!(turn.a.buffer.space() == space && turn.a.buffer.device() == queue.device());
     Ok(())
 }
 

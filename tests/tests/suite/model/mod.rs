@@ -5,6 +5,7 @@
 //! needs a longer `CUDA_TEST_TIMEOUT`.
 
 mod batches;
+mod beside_replays;
 mod compute;
 mod copies;
 mod graphs;

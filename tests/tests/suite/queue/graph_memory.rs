@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Graph, Queue, Space};
+use cuda_copy::{Buffer, Error, Graph, Queue, Space};
 use cuda_copy_tests::{Env, register, simulate};
 use cuda_sim::{Failure, MemoryKind, Profile, Sim};
 use fastrand::Rng;
@@ -114,18 +114,112 @@ fn temporaries_never_overlap(env: &Env) -> Result<()> {
     Ok(())
 }
 
-fn a_replay_writes_a_buffer_that_its_capture_only_allocated(env: &Env) -> Result<()> {
-    let (queue, reader) = (warm_queue(env)?, warm_queue(env)?);
-    let (graph, mut unused) = queue.capture(|q| {
-        drop(q.zeros::<u32>(LARGE)?);
-        q.alloc::<u32>(LARGE)
+/// A graph that makes temporaries of `len` words, each from the one before, and sets `sum` to four times that.
+fn staged(queue: &Queue, len: usize, sum: &mut Buffer<u32>) -> Result<Graph> {
+    let record = |q: &Queue| {
+        let mut stage = q.zeros::<u32>(len)?;
+        for _ in 0..4 {
+            let mut next = q.alloc(len)?;
+            add(q, &mut next, &stage, len as u32)?;
+            stage = next;
+        }
+        anyhow::Ok(q.copy(&mut *sum, stage.slice(len - 1..)?)?)
+    };
+    Ok(queue.capture(record)?.0)
+}
+
+fn a_queues_graphs_share_their_temporaries(env: &Env) -> Result<()> {
+    const LARGEST: usize = 67 * 1024;
+    let (queue, other) = (Queue::new(&env.device())?, Queue::new(&env.device())?);
+    let sums = (0..67).map(|_| queue.zeros::<u32>(1));
+    let mut sums = sums.collect::<Result<Vec<_>, _>>()?;
+    let (before, alone) = (live(env)?, 2 * 4 * LARGEST);
+    let rising = Vec::from_iter((1..=67).map(|it| it * 1024));
+    let falling = Vec::from_iter(rising.iter().copied().rev());
+    let mixed = Vec::from_iter(shuffled(1, 67).into_iter().map(|it| rising[it]));
+    for (lens, most) in [(falling, alone), (rising, 3 * alone), (mixed, 3 * alone)] {
+        let graphs = (lens.iter().zip(&mut sums)).map(|(&len, sum)| staged(&queue, len, sum));
+        let graphs = graphs.collect::<Result<Vec<_>>>()?;
+        let held = live(env)? - before;
+        assert!(held <= most, "{held} bytes, for {alone}");
+        // The simulator reports it if two use the memory at once.
+        for (graph, queue) in graphs.iter().zip([&queue, &other].iter().cycle()) {
+            queue.replay(graph)?;
+        }
+        drop(graphs);
+        assert_eq!(live(env)?, before);
+        for (len, sum) in lens.iter().zip(&sums) {
+            assert_eq!(queue.to_vec(sum)?, [4 * *len as u32]);
+        }
+    }
+    Ok(())
+}
+
+fn stages_that_double_hold_three_times_their_peak_at_most(env: &Env) -> Result<()> {
+    const PEAK: usize = 4 * MIB;
+    let (queue, before) = (Queue::new(&env.device())?, live(env)?);
+    let (_graph, ()) =
+        queue.capture(|q| (0..8).try_for_each(|it| stage(q, 128 >> it, PEAK / (128 >> it))))?;
+    assert!(live(env)? - before <= 3 * PEAK);
+    Ok(())
+}
+
+/// Has `count` buffers of `size` bytes at once.
+fn stage(q: &Queue, count: usize, size: usize) -> Result<(), Error> {
+    let all = (0..count).map(|_| q.zeros::<u8>(size));
+    all.collect::<Result<Vec<_>, _>>().map(drop)
+}
+
+fn a_buffer_that_outgrows_another_graphs_adds_twice_its_size_at_most(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let _many = queue.capture(|q| stage(q, 100, 10 * 1024))?;
+    let before = live(env)?;
+    let _one = queue.capture(|q| stage(q, 1, 11 * 1024))?;
+    assert_eq!(live(env)? - before, 22 * 1024);
+    Ok(())
+}
+
+fn an_output_that_outlives_its_graph_holds_only_itself(env: &Env) -> Result<()> {
+    let (queue, before) = (Queue::new(&env.device())?, live(env)?);
+    let (graph, output) = queue.capture(|q| {
+        drop(q.zeros::<u8>(8 * MIB)?);
+        q.upload(&[7_u8; MIB])
     })?;
-    reader.fill(&mut unused, 5)?;
-    let hold = env.hold(reader.stream());
-    let copy = reader.copy_to(Space::Device, &unused)?;
-    pending(env, &queue.replay(&graph)?);
+    queue.replay(&graph)?;
+    drop(graph);
+    assert_eq!(live(env)? - before, MIB);
+    same(&queue.to_vec(&output)?, &vec![7; MIB]);
+    Ok(())
+}
+
+fn replays_take_turns_only_if_one_queue_captured_them(env: &Env) -> Result<()> {
+    let [home, away, runner] = [warm_queue(env)?, warm_queue(env)?, warm_queue(env)?];
+    let mut sums = [0; 3].map(|_| home.zeros::<u32>(1).unwrap());
+    let [first, second, third] = &mut sums;
+    let graphs = [
+        staged(&home, 100, first)?,
+        staged(&home, 50, second)?,
+        staged(&away, 70, third)?,
+    ];
+    home.synchronize()?;
+    let hold = env.hold(home.stream());
+    home.replay(&graphs[0])?;
+    away.replay(&graphs[2])?.wait()?;
+    pending(env, &runner.replay(&graphs[1])?);
     drop(hold);
-    same(&reader.to_vec(&copy)?, &vec![5; LARGE]);
+    assert_eq!(*runner.download_many(&sums)?.wait()?, [400, 200, 280]);
+    Ok(())
+}
+
+fn a_new_capture_replaces_temporaries_that_are_lost(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let [mut first, mut second] = [queue.zeros::<u32>(1)?, queue.zeros::<u32>(1)?];
+    let lost = staged(&queue, 100, &mut first)?;
+    env.expect_sim().inject(Failure::next("cuEventRecord"));
+    assert!(queue.replay(&lost).is_err());
+    let graph = staged(&queue, 100, &mut second)?;
+    queue.replay(&graph)?;
+    assert_eq!(queue.to_vec(&second)?, [400]);
     Ok(())
 }
 
@@ -179,7 +273,7 @@ fn a_queues_graphs_share_one_workspace(_: &Env) -> Result<()> {
         let graphs = (0..32).map(|_| queues[0].capture(square_of_ones));
         let graphs: Vec<(Graph, Buffer<f32>)> = graphs.collect::<Result<_, _>>()?;
         let held = || sim.usage().live_bytes(MemoryKind::Device);
-        assert_eq!(held(), 32 * 3 * SQUARE + 32 * MIB);
+        assert_eq!(held(), 32 * 2 * SQUARE + 2 * SQUARE + 32 * MIB);
         assert_eq!(sim.usage().blas_handles(), 1);
         // The simulator reports it if two use the workspace at once.
         for ((graph, _), queue) in graphs.iter().zip(queues.iter().cycle()) {
@@ -194,13 +288,20 @@ fn a_queues_graphs_share_one_workspace(_: &Env) -> Result<()> {
     })
 }
 
-fn a_held_buffer_is_not_cut_or_given_away(env: &Env) -> Result<()> {
+fn a_held_buffer_is_not_cut_moved_or_given_away(env: &Env) -> Result<()> {
     let queue = Queue::new(&env.device())?;
     let mut data = queue.zeros::<u32>(4)?;
     let (graph, _) = queue.capture(|q| q.fill(&mut data, 1))?;
     let rejected = data.into_parts(&[2, 2]).unwrap_err();
     invalid(Err::<(), _>(rejected.error().clone()), &["a graph holds"]);
-    let data = rejected.into_inner();
+    let mut data = rejected.into_inner();
+    for space in [Space::Pinned, Space::Managed] {
+        invalid(
+            queue.move_to(space, &mut data),
+            &["a graph holds", "drop the graph"],
+        );
+    }
+    queue.move_to(Space::Device, &mut data)?;
     queue.replay(&graph)?;
     drop(graph);
     let mut parts = data.into_parts(&[2, 2])?;
@@ -221,14 +322,22 @@ fn a_held_buffer_is_not_cut_or_given_away(env: &Env) -> Result<()> {
 
 register! {
     both: [temporaries_never_overlap],
-    alone: [a_capture_reuses_what_it_has_dropped, a_held_buffer_is_not_cut_or_given_away],
+    alone: [
+        a_capture_reuses_what_it_has_dropped,
+        a_held_buffer_is_not_cut_moved_or_given_away,
+        a_queues_graphs_share_their_temporaries,
+        stages_that_double_hold_three_times_their_peak_at_most,
+        a_buffer_that_outgrows_another_graphs_adds_twice_its_size_at_most,
+        an_output_that_outlives_its_graph_holds_only_itself,
+    ],
     held: [
         a_graph_its_buffers_and_its_queue_are_dropped_in_any_order_in_flight,
-        a_replay_writes_a_buffer_that_its_capture_only_allocated,
+        replays_take_turns_only_if_one_queue_captured_them,
     ],
     sim: [
         a_queues_graphs_share_one_workspace,
         a_new_capture_replaces_a_workspace_that_is_lost,
+        a_new_capture_replaces_temporaries_that_are_lost,
         a_graphs_workspace_takes_the_room_of_dropped_foreign_memory,
     ],
 }

@@ -305,6 +305,23 @@ fn a_large_constant_waits_for_no_kernel(env: &Env) -> Result<()> {
     Ok(())
 }
 
+/// With a memset node for each fill, the driver would make the third replay wait.
+fn long_replays_do_not_wait_behind_a_busy_stream(env: &Env) -> Result<()> {
+    let queue = warm_queue(env)?;
+    let mut count = queue.zeros::<u32>(1)?;
+    let (graph, _) = queue.capture(|q| {
+        (0..500).try_for_each(|_| q.zeros::<u32>(64).map(drop))?;
+        bump(q, &mut count, 1)
+    })?;
+    queue.replay(&graph)?.wait()?;
+    let hold = env.hold(queue.stream());
+    (0..20).try_for_each(|_| queue.replay(&graph).map(drop))?;
+    pending(env, &queue.fence()?);
+    drop(hold);
+    assert_eq!(queue.to_vec(&count)?, [21]);
+    Ok(())
+}
+
 fn a_fill_stays_on_the_thread_that_captures_or_submits(env: &Env) -> Result<()> {
     let options = QueueOptions::new().workers(3).large_from(0);
     let (queue, here) = (options.open(&env.device())?, thread::current().id());
@@ -341,6 +358,7 @@ register! {
         a_trim_spares_the_kernels_of_a_dropped_graph_in_flight,
     ],
     held: [
+        long_replays_do_not_wait_behind_a_busy_stream,
         a_large_constant_waits_for_no_kernel,
         pointer_tables_outlive_the_function_that_captured_them,
         a_replay_is_ordered_against_other_queues,

@@ -64,6 +64,44 @@ fn their_graph_replays_our_calls_on_their_memory(env: &Env) -> Result<()> {
         .try_for_each(|it| theirs.recycle(it))
 }
 
+fn a_joined_captures_outputs_start_as_zeros_and_share_nothing(env: &Env) -> Result<()> {
+    let (ours, theirs) = (Queue::new(&env.device())?, Library::new(env)?);
+    let queue = Queue::from_stream(&theirs.stream);
+    ours.warm_up()?;
+    drop([queue.upload(&[9_u32; 64])?, ours.upload(&[9_u32; 64])?]);
+    let capture = |value: u32| theirs.capture(|| join(&queue, |q| Ok(q.upload(&[value; 64])?)));
+    let both = [capture(1)?, capture(2)?];
+    for (graph, (_, output)) in &both {
+        assert_eq!(ours.to_vec(output)?, [0; 64]);
+        graph.launch()?;
+        theirs.synchronize()?;
+    }
+    for ((_, (_, output)), value) in both.iter().zip(1..) {
+        assert_eq!(ours.to_vec(output)?, [value; 64]);
+    }
+    Ok(())
+}
+
+fn an_address_from_a_joined_capture_stays_good(env: &Env) -> Result<()> {
+    let (ours, theirs) = (Queue::new(&env.device())?, Library::new(env)?);
+    let (queue, mut slot) = (Queue::from_stream(&theirs.stream), None);
+    ours.warm_up()?;
+    let (place, ours) = (&mut slot, &ours);
+    let (_graph, (_recorded, (output, operation, early))) = theirs.capture(|| {
+        join(&queue, move |q| {
+            let (output, mut operation) = (
+                &*place.insert(q.zeros::<u32>(4)?),
+                ours.stream().operation(),
+            );
+            let early = operation.read(output)?;
+            Ok((output, operation, early))
+        })
+    })?;
+    assert_eq!(ours.stream().operation().read(output)?, early);
+    operation.submit(|_| anyhow::Ok(()))?.wait()?;
+    Ok(())
+}
+
 fn only_an_open_capture_of_theirs_can_be_joined(env: &Env) -> Result<()> {
     let (ours, theirs) = (Queue::new(&env.device())?, Library::new(env)?);
     let queue = Queue::from_stream(&theirs.stream);
@@ -89,5 +127,10 @@ fn only_an_open_capture_of_theirs_can_be_joined(env: &Env) -> Result<()> {
 }
 
 register! {
-    both: [their_graph_replays_our_calls_on_their_memory, only_an_open_capture_of_theirs_can_be_joined],
+    both: [
+        their_graph_replays_our_calls_on_their_memory,
+        a_joined_captures_outputs_start_as_zeros_and_share_nothing,
+        an_address_from_a_joined_capture_stays_good,
+        only_an_open_capture_of_theirs_can_be_joined,
+    ],
 }

@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 use cuda_copy::{Buffer, Pod, Space, Stream, bytemuck};
-use cuda_copy_tests::{Env, register};
+use cuda_copy_tests::{Env, register, simulate};
+use cuda_sim::{Failure, Sim};
+use cuda_sys::driver::CUresult;
+use fastrand::Rng;
 
 use super::support::*;
 
@@ -53,6 +56,67 @@ fn a_wide_value_fills_more_than_65_535_elements(env: &Env) -> Result<()> {
     holds_only(&stream, &buffer, 0x0102_0304_0506_0708)
 }
 
+/// Replays fills of `N` random bytes, at random places and of lengths up to `most` bytes.
+fn replays_exactly<const N: usize>(stream: &Stream, most: usize) -> Result<()> {
+    let mut rng = Rng::with_seed(N as u64);
+    for round in 0..12 {
+        let (value, start) = ([0; N].map(|_| rng.u8(..)), rng.usize(..40));
+        let limit = if round == 0 {
+            most
+        } else {
+            most >> rng.u32(..most.ilog2())
+        } / N;
+        let count = rng.usize(limit / 2..=limit);
+        let run = start..start + count * N;
+        let mut expected = vec![0xee_u8; run.end + 40];
+        let mut buffer = upload(stream, Space::Device, &expected)?;
+        let dst = buffer.slice_mut(run.clone())?.cast::<[u8; N]>()?;
+        stream.replay(&stream.capture(|it| it.fill(dst, value))?.0)?;
+        expected[run].copy_from_slice(&value.repeat(count));
+        holds(stream, &buffer, &expected)?;
+    }
+    Ok(())
+}
+
+fn a_captured_fill_sets_its_slice_and_no_more(env: &Env) -> Result<()> {
+    // The most is past the kernel's largest grid, on a GPU.
+    let ([stream], most) = (
+        streams(env),
+        if env.sim().is_some() {
+            MIB / 8
+        } else {
+            160 * MIB
+        },
+    );
+    replays_exactly::<1>(&stream, most)?;
+    replays_exactly::<2>(&stream, most / 16)?;
+    replays_exactly::<3>(&stream, most)?;
+    replays_exactly::<4>(&stream, most / 16)?;
+    replays_exactly::<12>(&stream, most / 16)?;
+    replays_exactly::<16>(&stream, most / 16)?;
+    replays_exactly::<63>(&stream, most / 16)?;
+    replays_exactly::<64>(&stream, most / 16)?;
+    replays_exactly::<65>(&stream, most / 16)?;
+    replays_exactly::<200>(&stream, most / 16)
+}
+
+fn a_capture_records_memsets_only_where_the_kernel_does_not_load(env: &Env) -> Result<()> {
+    let memsets =
+        |sim: &Sim| ["8", "16", "32"].map(|it| sim.calls_to(&format!("cuMemsetD{it}Async")));
+    a_captured_fill_sets_its_slice_and_no_more(env)?;
+    assert_eq!(memsets(env.expect_sim()), [0; 3]);
+    simulate(Sim::new(), |env| {
+        let missing = CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND.0;
+        (env.expect_sim()).inject(Failure::every("cuModuleLoadDataEx").code(missing));
+        a_captured_fill_sets_its_slice_and_no_more(env)
+    })
+}
+
 register! {
-    both: [any_value_fills_its_slice_and_no_more, a_wide_value_fills_more_than_65_535_elements],
+    both: [
+        any_value_fills_its_slice_and_no_more,
+        a_wide_value_fills_more_than_65_535_elements,
+        a_captured_fill_sets_its_slice_and_no_more,
+    ],
+    sim: [a_capture_records_memsets_only_where_the_kernel_does_not_load],
 }

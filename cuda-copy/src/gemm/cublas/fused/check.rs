@@ -65,7 +65,8 @@ impl Request {
         for it in (0..3).filter(|&it| m > 0 && (k > 0 || it == 2)) {
             lines[it] = lines_of(it, layouts[it], must_be_rows[it])?;
             if is_narrow {
-                let address = [a.span().region(), b.span().region(), c.span().region()][it].address;
+                let address =
+                    [a.span().region(), b.span().region(), c.span().region()][it].address();
                 let (unit, alignment) = if is_integer {
                     (4, 4)
                 } else {

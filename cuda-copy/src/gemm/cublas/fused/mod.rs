@@ -134,6 +134,9 @@ impl Queue {
             operation.operand("a matrix of B", b.span().region(), Mode::Read)?,
             operation.operand("a matrix of C", c.span().region(), Mode::Write)?,
         ];
+        if widen(beta, O::TYPES[3]) != 0.0 {
+            operation.read_destinations();
+        }
         let mut vector = |name, slice: Option<Slice<'a, u8>>| match slice {
             Some(it) => {
                 (operation.operand(name, it.region(), Mode::Read)).map(|at| (at, it.len() as u64))
@@ -160,7 +163,6 @@ impl Queue {
             count: batch.count,
             is_listed: false,
             may_group: false,
-
             compute: compute_type(O::TYPES[0], self.options().tf32),
             alpha: widen(alpha, O::TYPES[3]),
             beta: widen(beta, O::TYPES[3]),

@@ -1,0 +1,275 @@
+//! The buffers that a capture makes: nothing reads bytes that nobody wrote, or overtakes a recorded call.
+
+use anyhow::Result;
+use cuda_copy::safetensors::{View, save};
+use cuda_copy::{Buffer, Dtype, Error, ErrorKind, Extent, Pitch, Queue, Space};
+use cuda_copy_tests::expect::refused;
+use cuda_copy_tests::{Env, kernels, register};
+use fastrand::Rng;
+
+use super::support::*;
+
+const LEN: usize = 64;
+const SECRET: u32 = 0x5ec2e7;
+
+/// Leaves secrets in the memory that the next buffers will get.
+fn drop_secrets(queue: &Queue) -> Result<()> {
+    let all = (0..8).map(|_| queue.upload(&[SECRET; LEN]));
+    drop(all.collect::<Result<Vec<_>, _>>()?);
+    Ok(queue.synchronize()?)
+}
+
+/// Every kind of call that reads `src` on the device. They write only `dst`, or `src` if they read it too.
+fn device_reads(
+    q: &Queue,
+    dst: &mut Buffer<u32>,
+    src: &mut Buffer<u32>,
+) -> Result<Vec<Result<(), Error>>> {
+    let (pitch, ones) = (Pitch::new(4), q.upload(&[1.0_f32; 4])?);
+    let launched = |outcome: Result<_>| outcome.map(drop).map_err(|it| it.downcast().unwrap());
+    let (one, ones) = (ones.matrix(2, 2)?, ones.matrices(2, 2)?);
+    let floats = src.slice(..4)?.cast::<f32>()?;
+    let mut all = vec![
+        q.copy(&mut *dst, &*src).map(drop),
+        q.copy_to(Space::Device, &*src).map(drop),
+        q.copy_many([(&mut *dst, &*src)]).map(drop),
+        q.copy_blocks(&mut *dst, &*src, 4, [(0, 1), (2, 0)])
+            .map(drop),
+        q.copy_pitched(&mut *dst, pitch, &*src, pitch, Extent::new(2, 2))
+            .map(drop),
+        q.copy_as(dst.slice_mut(..8)?.cast::<f64>()?, floats)
+            .map(drop),
+        launched(add(q, dst, src, 1)),
+        stack(q, &[src], LEN)
+            .map(drop)
+            .map_err(|it| it.downcast().unwrap()),
+    ];
+    let c = dst.slice_mut(..4)?.cast::<f32>()?.matrix_mut(2, 2)?;
+    all.push(q.gemm(1.0, one, floats.matrix(2, 2)?, 0.0, c).map(drop));
+    all.push(q.stream().copy_within(&mut *src, 1, 0..8).map(drop));
+    all.push(q.stream().copy_within(&mut *src, 8, 0..8).map(drop));
+    all.push(q.copy_blocks_within(&mut *src, 4, [(0, 1)]).map(drop));
+    let mut c = src.slice_mut(..4)?.cast::<f32>()?;
+    all.push(
+        q.gemm(1.0, one, one, 1.0, c.reborrow().matrix_mut(2, 2)?)
+            .map(drop),
+    );
+    all.push(
+        q.gemm_batched(1.0, ones.clone(), ones, 1.0, c.matrices_mut(2, 2)?)
+            .map(drop),
+    );
+    Ok(all)
+}
+
+#[track_caller]
+fn all_refused(outcomes: Vec<Result<(), Error>>, kind: ErrorKind, phrase: &str) {
+    for (index, outcome) in outcomes.into_iter().enumerate() {
+        assert!(outcome.is_err(), "call {index} succeeded");
+        refused(outcome, kind, &[phrase]);
+    }
+}
+
+fn an_output_cannot_be_read_before_the_first_replay(env: &Env) -> Result<()> {
+    const FIRST: &str = "replay the graph first";
+    let (queue, folder) = (Queue::new(&env.device())?, tempfile::tempdir()?);
+    let mut dst = queue.upload(&[1_u32; LEN])?;
+    drop_secrets(&queue)?;
+    let (graph, mut output) = queue.capture(|q| q.zeros::<u32>(LEN))?;
+    let mut reads = device_reads(&queue, &mut dst, &mut output)?;
+    let views = [View::new("w", Dtype::U32, &[LEN], &output)];
+    reads.extend([
+        save(
+            &queue,
+            folder.path().join("model"),
+            views,
+            &Default::default(),
+        ),
+        queue.to_vec(&output).map(drop),
+        queue.download(&output).map(drop),
+        queue.download_many([&dst, &output]).map(drop),
+        queue.stream().read_blocking(&mut [0; LEN], &output),
+        queue.edit(&mut output, |_| panic!("the closure ran")),
+    ]);
+    let rejected = output.into_raw().unwrap_err();
+    reads.push(Err(rejected.error().clone()));
+    all_refused(reads, ErrorKind::InvalidInput, FIRST);
+    assert_eq!(queue.to_vec(&dst)?, [1; LEN]);
+    assert_eq!(std::fs::read_dir(&folder)?.count(), 0);
+    queue.replay(&graph)?;
+    assert_eq!(queue.to_vec(&rejected.into_inner())?, [0; LEN]);
+
+    let (graph, output) = queue.capture(|q| q.zeros::<u32>(LEN))?;
+    drop(graph);
+    for part in output.into_parts(&[1, LEN - 1])? {
+        invalid(queue.to_vec(&part), &[FIRST]);
+    }
+    Ok(())
+}
+
+fn what_nothing_has_written_of_an_output_is_zeros(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    drop_secrets(&queue)?;
+    let (graph, [mut written, mut unused]) = queue.capture(|q| {
+        drop(q.upload(&[SECRET; 2 * LEN])?);
+        anyhow::Ok([q.upload(&[2_u32; LEN])?, q.alloc::<u32>(LEN)?])
+    })?;
+    invalid(queue.to_vec(&unused), &["write it first"]);
+    let mut expected = [0; LEN];
+    expected[0] = 1;
+    for buffer in [&mut written, &mut unused] {
+        queue.write(buffer.slice_mut(..1)?, &[1])?;
+        assert_eq!(queue.to_vec(&*buffer)?, expected);
+    }
+    queue.replay(&graph)?;
+    assert_eq!(queue.to_vec(&written)?, [2; LEN]);
+    assert_eq!(queue.to_vec(&unused)?, expected);
+    Ok(())
+}
+
+fn a_replay_leaves_the_rest_of_an_output_alone(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let threes = queue.upload(&[3_u32; 2])?;
+    for seed in 0..8 {
+        let (mut rng, mut expected) = (Rng::with_seed(seed), [None; 8 * LEN]);
+        let (graph, mut output) = queue.capture(|q| {
+            drop(q.upload(&[SECRET; 8 * LEN])?);
+            let mut output = q.alloc::<u32>(8 * LEN)?;
+            for start in (0..6).map(|_| rng.usize(..7 * LEN)) {
+                q.fill(output.slice_mut(start..start + 9)?, 2)?;
+                expected[start..start + 9].fill(Some(2));
+            }
+            let every = 2 << seed;
+            let pieces = output.as_slice_mut().chunks(2)?.step_by(every);
+            q.copy_many(pieces.map(|it| (it, &threes)))?;
+            (expected.chunks_mut(2).step_by(every)).for_each(|it| it.fill(Some(3)));
+            anyhow::Ok(output)
+        })?;
+        for rest in [0, 1] {
+            queue.replay(&graph)?;
+            assert_eq!(
+                queue.to_vec(&output)?,
+                expected.map(|it| it.unwrap_or(rest))
+            );
+            queue.fill(&mut output, 1)?;
+        }
+    }
+    Ok(())
+}
+
+fn a_recorded_call_cannot_read_a_new_buffer_that_none_has_written(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let mut dst = queue.upload(&[1_u32; LEN])?;
+    let (graph, sum) = queue.capture(|q| {
+        drop(q.upload(&[SECRET; LEN])?);
+        let mut blank = q.alloc::<u32>(LEN)?;
+        let reads = device_reads(q, &mut dst, &mut blank)?;
+        all_refused(
+            reads,
+            ErrorKind::InvalidInput,
+            "make inputs outside the capture",
+        );
+        q.fill(&mut blank, 0)?;
+        let mut spare = q.zeros::<u32>(LEN)?;
+        (device_reads(q, &mut spare, &mut blank)?.into_iter()).collect::<Result<(), _>>()?;
+        add(q, &mut spare, &dst, 1).map(|_| spare)
+    })?;
+    queue.replay(&graph)?;
+    assert_eq!(queue.to_vec(&sum)?, [2; LEN]);
+    Ok(())
+}
+
+fn a_graph_that_reads_anothers_output_needs_that_replayed_first(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let (first, mut middle) = queue.capture(|q| q.upload(&[3_u32; LEN]))?;
+    let (second, last) = queue.capture(|q| q.copy_to(Space::Device, &middle))?;
+    let (writer, again) = queue.capture(|q| {
+        q.fill(&mut middle, 4)?;
+        q.copy_to(Space::Device, &middle)
+    })?;
+    invalid(
+        queue.replay(&second),
+        &["another's output", "replay the graph first"],
+    );
+    invalid(queue.to_vec(&last), &["replay the graph first"]);
+    for (graph, value) in [(&writer, 4), (&first, 3)] {
+        queue.replay(graph)?;
+        queue.replay(&second)?;
+        assert_eq!(queue.to_vec(&last)?, [value; LEN]);
+    }
+    assert_eq!(queue.to_vec(&again)?, [4; LEN]);
+    Ok(())
+}
+
+fn another_queue_cannot_overtake_a_recorded_call(env: &Env) -> Result<()> {
+    const AHEAD: &str = "ahead of a recorded call";
+    let queue = Queue::new(&env.device())?;
+    let [mut written, mut read, mut free] =
+        [1_u32, 2, 3].map(|it| queue.upload(&[it; LEN]).unwrap());
+    let (graph, ()) = queue.capture(|q| {
+        add(q, &mut written, &read, 5)?;
+        let mut calls = device_reads(&queue, &mut free, &mut written)?;
+        calls.extend([
+            queue.to_vec(&written).map(drop),
+            queue.fill(&mut written, 0).map(drop),
+            queue.write(&mut read, &[0; LEN]).map(drop),
+            queue.edit(&mut read, |_| panic!("the closure ran")),
+        ]);
+        all_refused(calls, ErrorKind::Capturing, AHEAD);
+        assert_eq!(queue.to_vec(&free)?, [3; LEN]);
+        // Two reads have no order, and another thread has none with this one.
+        queue.copy(&mut free, &read)?;
+        assert_eq!(on_another_thread(|| queue.to_vec(&written))?, [1; LEN]);
+        anyhow::Ok(())
+    })?;
+    queue.replay(&graph)?;
+    assert_eq!(queue.to_vec(&written)?, [7; LEN]);
+    assert_eq!(queue.to_vec(&free)?, [2; LEN]);
+    Ok(())
+}
+
+fn views_follow_an_output_to_its_own_memory_and_addresses_are_refused(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let (mut slot, mut product) = (None, queue.alloc::<f32>(1)?);
+    let place = &mut slot;
+    let (graph, (slice, matrix, table, operation)) = queue.capture(|q| {
+        let output = &*place.insert(q.upload(&[1.0_f32, 2.0, 3.0, 4.0])?);
+        let mut operation = queue.stream().operation();
+        operation.read(output)?;
+        let (slice, table) = (output.slice(2..)?, queue.pointer_array([output])?);
+        anyhow::Ok((slice, slice.matrix(1, 2)?, table, operation))
+    })?;
+    let (other, _) = queue.capture(|q| q.zeros::<f32>(4).map(drop))?;
+    queue.replay(&graph)?;
+    queue.replay(&other)?;
+    assert_eq!(queue.to_vec(slice)?, [3.0, 4.0]);
+    queue.gemm(
+        1.0,
+        matrix,
+        matrix.transpose(),
+        0.0,
+        product.matrix_mut(1, 1)?,
+    )?;
+    assert_eq!(queue.to_vec(&product)?, [25.0]);
+
+    let dims = queue.upload(&[1_u64, 1])?;
+    // SAFETY: the dims describe the table, its target and the destination.
+    let launched = unsafe { launch(&queue, kernels::STACK_U32, (&mut product, &table, &dims)) };
+    let calls = vec![
+        launched.map(drop).map_err(|it| it.downcast().unwrap()),
+        operation.submit(|_| panic!("the closure ran")).map(drop),
+    ];
+    all_refused(calls, ErrorKind::Capturing, "has moved since");
+    Ok(())
+}
+
+register! {
+    both: [
+        an_output_cannot_be_read_before_the_first_replay,
+        what_nothing_has_written_of_an_output_is_zeros,
+        a_replay_leaves_the_rest_of_an_output_alone,
+        a_recorded_call_cannot_read_a_new_buffer_that_none_has_written,
+        a_graph_that_reads_anothers_output_needs_that_replayed_first,
+        another_queue_cannot_overtake_a_recorded_call,
+        views_follow_an_output_to_its_own_memory_and_addresses_are_refused,
+    ],
+}
