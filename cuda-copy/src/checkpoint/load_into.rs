@@ -1,6 +1,7 @@
 //! Loading tensors into slices that exist.
 //!
-//! The tensors cross the link end to end, as one upload, and each chunk is scattered as it arrives.
+//! The tensors cross the link end to end, as one upload, and each chunk is scattered as it arrives. One of many
+//! pieces crosses whole, and is scattered within the device: the link idles between copies.
 
 use std::any::type_name;
 use std::ops::Range;
@@ -12,11 +13,15 @@ use super::pick::Part;
 use super::view::other_number;
 use super::{Brief, Checkpoint, Pick, invalid, read};
 use crate::fence::Mode;
+use crate::heap::Request;
 use crate::transfer::Flow;
-use crate::{Fence, Pod, Queue, Result, Slice, SliceMut, Stream};
+use crate::{Buffer, ErrorKind, Fence, Pod, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// Each tensor starts at a multiple of this in the upload, which is the gather kernel's widest access.
 const ALIGNMENT: usize = 16;
+
+/// Up to this many pieces of a chunk cross the link each by itself.
+const FEW: usize = 4;
 
 /// Fails unless `dst` has the type and the size of `part`.
 fn check_fit<T: Pod>(dst: &SliceMut<'_, T>, part: &Part<'_>) -> Result<()> {
@@ -117,21 +122,41 @@ impl Checkpoint {
         });
         // A chunk of nothing but padding has no fence.
         let (first, mut last) = (placed[0].1, Fence::default());
+        let is_for_device = dsts.iter().all(|it| it.space() == Space::Device);
         queue.send_chunks(flow, fill, |stream, words, chunk| {
             let (bytes, chunk) = (8 * words.start..8 * words.end, chunk.into_bytes());
+            let within = placed.partition_point(|(at, part)| at + part.sent() <= bytes.start)
+                ..placed.partition_point(|(at, _)| *at < bytes.end);
+            let pieces = (&placed[within.clone()], &mut dsts[within.clone()]);
             let fence = if first.growth() == 1 {
-                scatter(queue, stream, (&placed, dsts), &bytes, chunk)?
+                let crosses_whole = is_for_device && within.len() > FEW && !stream.is_recording();
+                let near = crosses_whole
+                    .then(|| bring_over(stream, chunk))
+                    .transpose()?
+                    .flatten();
+                let src = near.as_ref().map_or(chunk, Buffer::as_slice);
+                scatter(queue, stream, pieces, &bytes, src)?
             } else {
                 let here = Queue::from_stream(stream);
                 let mut wide = here.alloc::<u8>(chunk.len() * first.growth())?;
                 with_float!(D = first.dtype => with_float!(S = first.crossing() => {
                     widen(&here, wide.as_slice_mut().cast::<D>()?, chunk.cast::<S>()?)
                 }))?;
-                scatter(queue, stream, (&placed, dsts), &bytes, wide.as_slice())?
+                scatter(queue, stream, pieces, &bytes, wide.as_slice())?
             };
             last = Fence::from_iter([std::mem::take(&mut last), fence]);
             Ok(last.clone())
         })
+    }
+}
+
+/// A copy of `chunk` on the device, if that has room.
+fn bring_over(stream: &Stream, chunk: Slice<'_, u8>) -> Result<Option<Buffer<u8>>> {
+    let request = Request::buffer(Space::Device).without_waiting();
+    match Buffer::request(stream, request, chunk.len()) {
+        Ok(mut near) => stream.copy(&mut near, chunk).map(|_| Some(near)),
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+        Err(error) => Err(error),
     }
 }
 
@@ -143,10 +168,8 @@ fn scatter(
     bytes: &Range<usize>,
     src: Slice<'_, u8>,
 ) -> Result<Fence> {
-    let first = placed.partition_point(|(at, part)| at + part.sent() <= bytes.start);
-    let within = placed[first..].iter().take_while(|(at, _)| *at < bytes.end);
     let mut pairs = Vec::new();
-    for (&(at, part), dst) in within.zip(&mut dsts[first..]) {
+    for (&(at, part), dst) in placed.iter().zip(dsts) {
         let (start, end) = (at.max(bytes.start), bytes.end.min(at + part.sent()));
         let past = |origin| (start - origin) * part.growth()..(end - origin) * part.growth();
         pairs.push((

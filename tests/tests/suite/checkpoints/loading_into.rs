@@ -58,6 +58,24 @@ fn a_graph_sees_the_weights_that_are_loaded_into_its_buffers(env: &Env) -> Resul
     Ok(())
 }
 
+fn few_or_many_pieces_load_with_or_without_room_on_the_device(env: &Env) -> Result<()> {
+    let values = noise::<u32>(0, 9 * 64);
+    let tensor = |(it, part): (usize, _)| stored(&it.to_string(), "U32", &[64], cast_slice(part));
+    let (_folder, checkpoint) = open(&Vec::from_iter(values.chunks(64).enumerate().map(tensor)))?;
+    let (queue, device) = (Queue::new(&env.device())?, env.device());
+    for count in [4, 5, 9] {
+        for cap in [Some(0), None] {
+            let mut all = queue.zeros::<u32>(count * 64)?;
+            device.pool(Space::Device).set_cap(cap)?;
+            let pieces = all.as_slice_mut().chunks(64)?;
+            checkpoint.load_into(&queue, pieces.zip(checkpoint.entries()))?;
+            device.pool(Space::Device).set_cap(None)?;
+            same(&queue.to_vec(&all)?, &values[..count * 64]);
+        }
+    }
+    Ok(())
+}
+
 fn a_captured_load_is_a_constant(env: &Env) -> Result<()> {
     let (_folder, checkpoint) = open(&[stored("w", "BF16", &[2], cast_slice(&[bf16::ONE; 2]))])?;
     let queue = Queue::new(&env.device())?;
@@ -106,4 +124,5 @@ register! {
         a_captured_load_is_a_constant,
         a_bad_pair_is_refused_before_anything_is_written,
     ],
+    alone: [few_or_many_pieces_load_with_or_without_room_on_the_device],
 }
