@@ -96,7 +96,8 @@ impl Progress<'_> {
 
 impl Checkpoint {
     /// Loads each pick into device memory of its own, and returns them in the same order. Give it
-    /// [`entries`](Self::entries) for all, or names, or [`Pick`]s.
+    /// [`entries`](Self::entries) for all, or names, or [`Pick`]s. A graph keeps the buffers that it was
+    /// captured with: change those with [`load_into`](Self::load_into).
     ///
     /// The files are read straight into staging, on the queue's workers. Every tensor has its own fences.
     /// Neighbours share an allocation of up to 32 MiB, which is freed with the last of them. Widening

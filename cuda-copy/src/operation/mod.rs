@@ -145,7 +145,8 @@ impl<'a> Operation<'a> {
     ///
     /// Does not block unless `enqueue` does, or another thread is enqueuing a conflicting replay. Fails
     /// with `enqueue`'s error. Fails before calling it if another library is capturing the stream, if the
-    /// driver fails, or if the [rules of a capture](Stream::capture) forbid this use of a buffer. If no fence can be recorded afterwards, as when `enqueue` leaves a capture open,
+    /// driver fails, or if the [rules of a capture](Stream::capture) forbid this use of a buffer. If no fence
+    /// can be recorded afterwards, as when `enqueue` leaves a capture open,
     /// the memory named is lost: every later use of it fails, and it is never freed. Borrowed memory
     /// cannot be kept so: `enqueue` must not leave a capture open behind work on that.
     pub fn submit<E: From<Error>>(

@@ -76,7 +76,6 @@ impl<'a> Saved<'a> {
         let count = self.lens.len();
         let once = || {
             let prepared = prepare()?;
-            queue.synchronize()?;
             let (opening, checkpoint) = (Instant::now(), Checkpoint::open(&self.path)?);
             let start = if times_the_header {
                 opening
@@ -149,11 +148,10 @@ pub fn load_into(b: &Bench, count: usize, sizes: &[usize]) -> Result<()> {
     let saved = Saved::new(b, count, sizes)?;
     let ours = b.ours(|queue| {
         let zeros = || {
-            saved
-                .lens
-                .iter()
-                .map(|&len| Ok(queue.zeros(len)?))
-                .collect()
+            let all = saved.lens.iter().map(|&len| queue.zeros(len));
+            let all = all.collect::<Result<Vec<_>, _>>()?;
+            queue.synchronize()?;
+            Ok(all)
         };
         saved.sample((b, queue), true, zeros, |checkpoint, mut all: Vec<_>| {
             checkpoint.load_into(queue, all.iter_mut().zip(checkpoint.entries()))?;

@@ -86,8 +86,10 @@ fn sets(values: Vec<u32>) -> Effect {
     changes(move |pair| pair[0].clone_from(&values))
 }
 
+type Write = fn(&mut Caller<'_>, Vec<u32>) -> Result<Effect>;
+
 /// Calls that write the first buffer with `values`, or both.
-const WRITES: &[fn(&mut Caller<'_>, Vec<u32>) -> Result<Effect>] = &[
+const WRITES: &[Write] = &[
     |it, values| {
         Ok(it
             .queue
