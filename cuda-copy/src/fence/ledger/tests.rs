@@ -229,7 +229,7 @@ mod loom_models {
         use Mode::*;
         for modes in [[Read, Write], [Write, Read], [Write, Write]] {
             for is_replay in [false, true] {
-                bounded(4, move || {
+                loom::model(move || {
                     let both = [held(), held()];
                     let replay = both.clone().map(|it| (it, modes[0]));
                     let mut other = both.map(|it| (it, modes[1]));
@@ -249,7 +249,7 @@ mod loom_models {
     /// As when the closure of an operation makes a call of its own.
     #[test]
     fn a_waiting_replay_holds_up_no_nested_call() {
-        bounded(4, || {
+        loom::model(|| {
             let [first, second] = [held(), held()];
             let replay = [first.clone(), second.clone()].map(|it| (it, Mode::Write));
             let outer = [(second.clone(), Mode::Read)];
