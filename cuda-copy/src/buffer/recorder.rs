@@ -15,7 +15,7 @@ use super::slabs::{Slab, Slabs};
 use super::{Allocation, BlankUse, Held, Reach, Region};
 use crate::fence::Mode;
 use crate::heap::{ALIGNMENT, Request};
-use crate::support::{capturing, invalid, lock};
+use crate::support::{capturing, invalid, lock, unless_out_of_memory};
 use crate::{Error, ErrorKind, Result, Space, Stream};
 
 thread_local! {
@@ -277,12 +277,11 @@ impl Recorder {
         let roomy = lock(&self.scratch).next_slab(size);
         let request = Request::buffer(Space::Device);
         let take = |request, size| super::owned::allocate(&self.origin, request, size);
-        let spare = (roomy > size).then(|| take(request.without_waiting(), roomy));
-        let block = match spare {
-            Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
-            Some(Ok(block)) => block,
-            Some(Err(_)) | None => take(request, size)?,
+        let spare = match roomy > size {
+            true => unless_out_of_memory(take(request.without_waiting(), roomy))?,
+            false => None,
         };
+        let block = spare.map_or_else(|| take(request, size), Ok)?;
         let (whole, is_for_large) = (block.storage().block.size, size >= LARGE);
         (self.slabs.borrow_mut()).push(self.family.add(block, is_for_large));
         let mut scratch = lock(&self.scratch);

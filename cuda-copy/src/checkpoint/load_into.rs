@@ -14,8 +14,9 @@ use super::view::other_number;
 use super::{Brief, Checkpoint, Pick, invalid, read};
 use crate::fence::Mode;
 use crate::heap::Request;
+use crate::support::unless_out_of_memory;
 use crate::transfer::Flow;
-use crate::{Buffer, ErrorKind, Fence, Pod, Queue, Result, Slice, SliceMut, Space, Stream};
+use crate::{Buffer, Fence, Pod, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// Each tensor starts at a multiple of this in the upload, which is the gather kernel's widest access.
 const ALIGNMENT: usize = 16;
@@ -153,11 +154,11 @@ impl Checkpoint {
 /// A copy of `chunk` on the device, if that has room.
 fn bring_over(stream: &Stream, chunk: Slice<'_, u8>) -> Result<Option<Buffer<u8>>> {
     let request = Request::buffer(Space::Device).without_waiting();
-    match Buffer::request(stream, request, chunk.len()) {
-        Ok(mut near) => stream.copy(&mut near, chunk).map(|_| Some(near)),
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
-        Err(error) => Err(error),
+    let mut near = unless_out_of_memory(Buffer::request(stream, request, chunk.len()))?;
+    if let Some(near) = &mut near {
+        stream.copy(near, chunk)?;
     }
+    Ok(near)
 }
 
 /// Copies `src`, which is these `bytes` of the upload after any widening, to the slices of the parts in it.

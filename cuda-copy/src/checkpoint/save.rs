@@ -14,7 +14,7 @@ use super::header::METADATA;
 use super::shard::MAX_HEADER;
 use super::{Brief, View, invalid};
 use crate::fence::Mode;
-use crate::queue::unless_out_of_memory;
+use crate::support::unless_out_of_memory;
 use crate::transfer::Flow;
 use crate::{Queue, Result};
 

@@ -16,7 +16,7 @@ use bytemuck::Pod;
 pub(crate) use self::holders::outwaiting;
 use self::link::Link;
 pub use self::options::QueueOptions;
-pub(crate) use self::staging::{Slot, Staging, unless_out_of_memory};
+pub(crate) use self::staging::{Slot, Staging};
 pub(crate) use self::streams::Direction;
 pub use self::wait::QueueFuture;
 use crate::heap::Cache;

@@ -13,8 +13,8 @@ use smallvec::SmallVec;
 
 use super::holders::{Holders, Holding};
 use crate::heap::Cache;
-use crate::support::lock;
-use crate::{Buffer, Device, ErrorKind, Fence, Result, Slice, SliceMut, Stream};
+use crate::support::{lock, unless_out_of_memory};
+use crate::{Buffer, Device, Fence, Result, Slice, SliceMut, Stream};
 
 /// The pool's own granule.
 const SMALLEST_CHARGE: usize = 256;
@@ -254,13 +254,6 @@ impl Staging {
             holding: None,
             _elements: PhantomData,
         }
-    }
-}
-
-pub(crate) fn unless_out_of_memory<T>(outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
-        outcome => outcome.map(Some),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The error of a call that takes ownership of a value: it hands the value back.
 #[derive(thiserror::Error)]
@@ -56,6 +56,14 @@ pub(crate) use capturing;
 /// passing failure would leak or leave the thread changed. Returns whether it worked.
 pub(crate) fn quietly(mut step: impl FnMut() -> Result<()>) -> bool {
     step().is_ok() || step().is_ok()
+}
+
+/// For memory that the caller can do without.
+pub(crate) fn unless_out_of_memory<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+        outcome => outcome.map(Some),
+    }
 }
 
 /// Displays a number of bytes in binary units.

@@ -9,7 +9,7 @@ mod trace;
 use std::sync::Mutex;
 
 pub use self::error::Rejected;
-pub(crate) use self::error::{Bytes, capturing, invalid, quietly};
+pub(crate) use self::error::{Bytes, capturing, invalid, quietly, unless_out_of_memory};
 pub(crate) use self::process::{is_sanitized, page_size};
 pub use self::space::Space;
 pub(crate) use self::sync::{checked, lock};

@@ -3,7 +3,8 @@
 use bytemuck::Pod;
 
 use super::SMALLEST_CHUNK;
-use crate::queue::{Slot, Staging, outwaiting, unless_out_of_memory};
+use crate::queue::{Slot, Staging, outwaiting};
+use crate::support::unless_out_of_memory;
 use crate::transfer::host::{WIDE_FROM, pages};
 use crate::{Buffer, Error, ErrorKind, Queue, Result, Slice, Stream};
 

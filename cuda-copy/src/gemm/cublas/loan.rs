@@ -10,7 +10,7 @@ use crate::buffer::Recorder;
 use crate::device::{BlasHandle, Claim, Workspace};
 use crate::heap::Request;
 use crate::operation::Author;
-use crate::support::lock;
+use crate::support::{lock, unless_out_of_memory};
 use crate::sys::cublas::cublasHandle_t;
 use crate::{Buffer, Device, Error, ErrorKind, Fence, Operation, Result, Stream, Submission};
 
@@ -158,10 +158,8 @@ fn workspace_bytes(stream: &Stream) -> usize {
 /// A workspace, if the device has room. The pool keeps it as a spare, so a stream's next call gets the
 /// same one with no driver call.
 fn workspace(stream: &Stream) -> Result<Option<Buffer<u8>>> {
-    match Buffer::request(stream, Request::WORKSPACE, workspace_bytes(stream)) {
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
-        outcome => outcome.map(Some),
-    }
+    let bytes = workspace_bytes(stream);
+    unless_out_of_memory(Buffer::request(stream, Request::WORKSPACE, bytes))
 }
 
 /// The workspace that the graphs of one stream share. Without one, cuBLAS would put allocations of its
