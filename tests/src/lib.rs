@@ -10,12 +10,14 @@
 //! | `CUDA_TEST_TIMEOUT` | the seconds after which a test is killed |
 
 pub mod data;
+pub mod draws;
 pub mod expect;
 mod harness;
 pub mod heap;
 pub mod kernels;
 mod manual;
 pub mod pieces;
+pub mod product;
 pub mod raw;
 pub mod real;
 pub mod threads;

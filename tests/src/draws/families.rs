@@ -1,0 +1,211 @@
+//! The families of calls, and how each is drawn.
+
+use fastrand::Rng;
+
+use super::{Draw, Spacing, Type, log_uniform};
+use crate::data::{MIB, pick};
+use crate::product::Product;
+
+/// What the largest operand fills in a draw that is timed.
+pub const FULL_BYTES: usize = 128 * MIB;
+/// The most products of a batch, and the most rows of a tall product.
+const MOST: usize = 4 << 20;
+
+/// The calls of [`Family::Named`], at [`FULL_BYTES`].
+pub const NAMED: [&str; 6] = [
+    "named bf16 1x824x1816 nn beta=0 listed=44",
+    "named f16 33554432x2x1 nn beta=0 gemm=1",
+    "named f32 1x1x97 nn beta=0 even=691843",
+    "named f16 1x1x1024 nn beta=0 even=131072",
+    "named f16 1x1x1024 nt beta=0 even=131072",
+    "named f32 106x105x12 nn beta=0 listed=1024",
+];
+
+/// A kind of call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Family {
+    /// Even batches with sides of 1 to 32.
+    Small,
+    /// Even batches with sides of 8 to 128.
+    Medium,
+    /// Even batches with m and n up to 16, and k from 64 to 8,192.
+    Long,
+    /// One product with a long m or a long n, and other sides up to 32.
+    Tall,
+    /// 4 to 256 listed products of 1 to 8 rows, with n and k multiples of 8 from 128 to 4,096.
+    Experts,
+    /// 1,024 listed products with sides of 8 to 128.
+    Listed,
+    /// Even batches with sides of 1 to 256, and one A or one B for all.
+    Shared,
+    /// 16 to 4,096 listed products: each with its own sides up to 128, or experts with 1 to 64 rows each.
+    Mixed,
+    /// One of the first four, with 1 to 16 elements of padding behind each line.
+    Padded,
+    /// One of the first six, with operands that start 1 to 7 elements off a multiple of 16 bytes.
+    Offset,
+    /// 1 to 64 even products with m and n up to 512, and k up to 65,536.
+    Few,
+    /// The fixed calls of [`NAMED`], in turn.
+    Named,
+}
+
+impl Family {
+    /// Every family.
+    pub const ALL: [Self; 12] = [
+        Self::Small,
+        Self::Medium,
+        Self::Long,
+        Self::Tall,
+        Self::Experts,
+        Self::Listed,
+        Self::Shared,
+        Self::Mixed,
+        Self::Padded,
+        Self::Offset,
+        Self::Few,
+        Self::Named,
+    ];
+
+    /// Call number `index` of this family for `seed`, with as many products or rows as fill `bytes`
+    /// in the largest operand. Sides are halved where one product would not fit.
+    pub fn draw(self, seed: u32, index: u32, bytes: usize) -> Draw {
+        let salt = Rng::with_seed(self as u64).u64(..);
+        let rng = &mut Rng::with_seed(salt ^ (u64::from(seed) << 32 | u64::from(index)));
+        let element = pick(rng, Type::ALL);
+        let mut product = Product::new([1; 3], [0; 3]);
+        product.transposed = [rng.bool(), rng.bool()];
+        let kind = match self {
+            Self::Named => return named(index, bytes),
+            Self::Padded => {
+                product.padding = [(); 3].map(|()| rng.usize(1..=16));
+                Self::ALL[rng.usize(..4)]
+            }
+            Self::Offset => {
+                let offsets = Vec::from_iter((1..8).filter(|it| it * element.size() % 16 != 0));
+                product.starts = [(); 3].map(|()| offsets[rng.usize(..offsets.len())]);
+                Self::ALL[rng.usize(..6)]
+            }
+            _ => self,
+        };
+        let (spacing, count);
+        (product.mnk, spacing, count) = kind.draw_shape(rng);
+        let mut draw = Draw {
+            family: self,
+            element,
+            product,
+            adds: rng.bool(),
+            spacing,
+            count,
+            seed: if spacing.is_listed() {
+                rng.u32(1..10_000)
+            } else {
+                0
+            },
+        };
+        match kind {
+            Self::Experts => draw.fit(bytes, bytes, 4),
+            Self::Mixed => draw.fit(bytes / 16, bytes, 16),
+            _ => draw.fit(bytes, bytes, 1),
+        }
+        match kind {
+            Self::Tall => draw.stretch(rng.usize(..2), bytes, self == Self::Offset),
+            Self::Few if draw.count == 1 => draw.spacing = Spacing::Single,
+            _ => {}
+        }
+        draw
+    }
+
+    /// The sides, the spacing and the most products.
+    fn draw_shape(self, rng: &mut Rng) -> ([usize; 3], Spacing, usize) {
+        let (coin, mut size) = (rng.bool(), |least, most| log_uniform(rng, least, most));
+        match self {
+            Self::Small => ([(); 3].map(|()| size(1, 32)), Spacing::Even, MOST),
+            Self::Medium => ([(); 3].map(|()| size(8, 128)), Spacing::Even, MOST),
+            Self::Long => (
+                [size(1, 16), size(1, 16), size(64, 8192)],
+                Spacing::Even,
+                MOST,
+            ),
+            Self::Tall => ([(); 3].map(|()| size(1, 32)), Spacing::Single, 1),
+            Self::Experts => {
+                let mnk = [size(1, 8), 8 * size(16, 512), 8 * size(16, 512)];
+                (mnk, Spacing::Listed, 256)
+            }
+            Self::Listed => ([(); 3].map(|()| size(8, 128)), Spacing::Listed, 1024),
+            Self::Shared => (
+                [(); 3].map(|()| size(1, 256)),
+                Spacing::Shared(coin.into()),
+                MOST,
+            ),
+            Self::Mixed if coin => ([128; 3], Spacing::Mixed, size(16, 4096)),
+            Self::Mixed => {
+                let mnk = [64, 8 * size(16, 512), 8 * size(16, 512)];
+                (mnk, Spacing::MixedRows, size(16, 4096))
+            }
+            Self::Few => (
+                [size(1, 512), size(1, 512), size(1, 65_536)],
+                Spacing::Even,
+                size(1, 64),
+            ),
+            Self::Padded | Self::Offset | Self::Named => {
+                unreachable!("it has no shapes of its own")
+            }
+        }
+    }
+}
+
+fn named(index: u32, bytes: usize) -> Draw {
+    let line = NAMED[index as usize % NAMED.len()];
+    let mut draw: Draw = line.parse().expect("the line is well formed");
+    if bytes < FULL_BYTES {
+        draw.fit(bytes, bytes, draw.count.min(4));
+    }
+    draw
+}
+
+impl Draw {
+    /// Halves the longest side until no matrix has over `each` bytes, and then keeps as many
+    /// products as fit in `total` bytes an operand, but at least `least`.
+    fn fit(&mut self, each: usize, total: usize, least: usize) {
+        let [each, room] = [each, total].map(|bytes| bytes / self.element.size());
+        while self.product.lens().iter().any(|&len| len > each) && self.product.mnk != [1; 3] {
+            let side = self.product.mnk.iter_mut().max().expect("three sides");
+            *side = match *side > 8 && side.is_multiple_of(8) {
+                true => (*side / 2).next_multiple_of(8),
+                false => side.div_ceil(2),
+            };
+        }
+        let fitting = match self.spacing.is_mixed() {
+            true => {
+                let mut ends = [0; 3];
+                let fits = |product: &Product| {
+                    let lens = product.lens();
+                    ends = [0, 1, 2].map(|it| ends[it] + lens[it]);
+                    ends.iter().all(|&end| end <= room)
+                };
+                self.shapes().take_while(fits).count()
+            }
+            false => (0..3)
+                .filter(|&operand| self.spacing != Spacing::Shared(operand))
+                .map(|operand| room / self.product.lens()[operand])
+                .fold(self.count, usize::min),
+        };
+        self.count = fitting.max(least);
+    }
+
+    /// Makes m (0) or n (1) as long as fills `bytes` in the largest operand.
+    fn stretch(&mut self, side: usize, bytes: usize, is_odd: bool) {
+        let [fixed, with_one] = [0, 1].map(|length| {
+            self.product.mnk[side] = length;
+            self.product.lens()
+        });
+        let room = bytes / self.element.size();
+        let most = |it: usize| {
+            room.saturating_sub(fixed[it])
+                .checked_div(with_one[it] - fixed[it])
+        };
+        let length = (0..3).filter_map(most).fold(MOST, usize::min).max(1);
+        self.product.mnk[side] = if is_odd { (length - 1) | 1 } else { length };
+    }
+}

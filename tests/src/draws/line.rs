@@ -1,0 +1,146 @@
+//! A draw as one line of text, such as `padded f32 4x5x6 nt beta=1 even=1000 pad=1,2,3`.
+
+use std::fmt::{self, Display, Formatter};
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+
+use super::{Draw, Family, Spacing, Type};
+use crate::product::Product;
+
+const SYNTAX: &str =
+    "FAMILY TYPE MxNxK nn|nt|tn|tt beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] [seed=N]";
+
+const SPACINGS: [Spacing; 7] = [
+    Spacing::Single,
+    Spacing::Even,
+    Spacing::Shared(0),
+    Spacing::Shared(1),
+    Spacing::Listed,
+    Spacing::Mixed,
+    Spacing::MixedRows,
+];
+
+impl Display for Family {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Display for Type {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Display for Spacing {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Single => "gemm",
+            Self::Even => "even",
+            Self::Shared(0) => "shared-a",
+            Self::Shared(_) => "shared-b",
+            Self::Listed => "listed",
+            Self::Mixed => "mixed",
+            Self::MixedRows => "mixed-rows",
+        })
+    }
+}
+
+impl Display for Draw {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self {
+            family,
+            element,
+            product,
+            spacing,
+            count,
+            seed,
+            ..
+        } = self;
+        let ([m, n, k], beta) = (product.mnk, u8::from(self.adds));
+        let [a, b] = product.transposed.map(|yes| if yes { 't' } else { 'n' });
+        write!(
+            f,
+            "{family} {element} {m}x{n}x{k} {a}{b} beta={beta} {spacing}={count}"
+        )?;
+        for (key, values @ [a, b, c]) in [("pad", product.padding), ("off", product.starts)] {
+            if values != [0; 3] {
+                write!(f, " {key}={a},{b},{c}")?;
+            }
+        }
+        match seed {
+            0 => Ok(()),
+            _ => write!(f, " seed={seed}"),
+        }
+    }
+}
+
+impl FromStr for Draw {
+    type Err = Error;
+
+    fn from_str(line: &str) -> Result<Self> {
+        parse(line).with_context(|| format!("`{line}` is not a call of the form `{SYNTAX}`"))
+    }
+}
+
+fn parse(line: &str) -> Result<Draw> {
+    let words = Vec::from_iter(line.split_whitespace());
+    let [family, element, mnk, layouts, beta, call, ref options @ ..] = words[..] else {
+        bail!("it has too few words");
+    };
+    let (spacing, count) = call.split_once('=').context("the count is missing")?;
+    let layouts = position(layouts, &["nn", "nt", "tn", "tt"])?;
+    let mut draw = Draw {
+        family: Family::ALL[position(family, &Family::ALL)?],
+        element: Type::ALL[position(element, &Type::ALL)?],
+        product: Product {
+            transposed: [layouts & 2 != 0, layouts & 1 != 0],
+            ..Product::new(three(mnk, 'x')?, [0; 3])
+        },
+        adds: position(beta, &["beta=0", "beta=1"])? == 1,
+        spacing: SPACINGS[position(spacing, &SPACINGS)?],
+        count: number(count)?,
+        seed: 0,
+    };
+    for option in options {
+        match option.split_once('=') {
+            Some(("pad", values)) => draw.product.padding = three(values, ',')?,
+            Some(("off", values)) => draw.product.starts = three(values, ',')?,
+            Some(("seed", value)) => draw.seed = number(value)? as u32,
+            _ => bail!("there is no option `{option}`"),
+        }
+    }
+    ensure!(
+        draw.count > 0 && !draw.product.mnk.contains(&0),
+        "the sides and the count must be at least 1"
+    );
+    ensure!(
+        draw.spacing != Spacing::Single || draw.count == 1,
+        "`gemm` makes one product"
+    );
+    let fits = |it: usize| draw.product.lens()[it].saturating_mul(draw.matrices(it)) < 1 << 40;
+    ensure!((0..3).all(fits), "no device holds such an operand");
+    Ok(draw)
+}
+
+/// Which of `choices` prints as `word`.
+fn position(word: &str, choices: &[impl Display]) -> Result<usize> {
+    let names = Vec::from_iter(choices.iter().map(ToString::to_string));
+    (names.iter().position(|name| name == word))
+        .with_context(|| format!("`{word}` is none of {}", names.join(", ")))
+}
+
+/// cuBLAS takes no larger size.
+fn number(text: &str) -> Result<usize> {
+    (text.parse::<i32>().ok().and_then(|it| it.try_into().ok()))
+        .with_context(|| format!("`{text}` is not a number from 0 to {}", i32::MAX))
+}
+
+fn three(text: &str, separator: char) -> Result<[usize; 3]> {
+    let numbers = text
+        .split(separator)
+        .map(number)
+        .collect::<Result<Vec<_>>>()?;
+    (numbers.try_into().ok()).with_context(|| format!("`{text}` is not three numbers"))
+}

@@ -1,0 +1,132 @@
+//! Seeded calls of `gemm` and `gemm_batched`, which the explorer times and the exactness sweep checks.
+
+mod families;
+mod line;
+#[cfg(test)]
+mod tests;
+
+use fastrand::Rng;
+
+pub use self::families::{FULL_BYTES, Family, NAMED};
+use crate::product::Product;
+
+/// The type of A, B and C.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Type {
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl Type {
+    /// Every type.
+    pub const ALL: [Self; 4] = [Self::F16, Self::Bf16, Self::F32, Self::F64];
+
+    /// The bytes of an element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+}
+
+/// How a call gets its matrices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Spacing {
+    /// One product, through `gemm`.
+    Single,
+    /// Matrices that lie end to end.
+    Even,
+    /// As `Even`, with one matrix for all as A (0) or as B (1).
+    Shared(usize),
+    /// Lists of matrices of one shape, in shuffled slots that start at multiples of 16 bytes.
+    Listed,
+    /// As `Listed`, but each product has its own m, n and k, up to the draw's.
+    Mixed,
+    /// As `Listed`, but each product has its own m, up to the draw's.
+    MixedRows,
+}
+
+impl Spacing {
+    /// Whether the call walks lists of views.
+    pub fn is_listed(self) -> bool {
+        self == Self::Listed || self.is_mixed()
+    }
+
+    /// Whether the products differ in shape.
+    pub fn is_mixed(self) -> bool {
+        matches!(self, Self::Mixed | Self::MixedRows)
+    }
+}
+
+/// One call, with an alpha of 1. It prints as a line that parses back to it:
+/// `FAMILY TYPE MxNxK LAYOUTS beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] [seed=N]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Draw {
+    /// What it was drawn as.
+    pub family: Family,
+    /// The type of all three operands.
+    pub element: Type,
+    /// The shape of each product. Its starts are each operand's offset from an aligned address.
+    pub product: Product,
+    /// Whether beta is 1, and not 0.
+    pub adds: bool,
+    /// How the matrices lie.
+    pub spacing: Spacing,
+    /// The number of products.
+    pub count: usize,
+    /// Decides a list's order and its mixed shapes. It is 0 for any other call.
+    pub seed: u32,
+}
+
+impl Draw {
+    /// The shape of each product, in order. All have the starts of [`product`](Self::product).
+    pub fn shapes(self) -> impl Iterator<Item = Product> {
+        let mut rng = Rng::with_seed(self.seed.into());
+        let varying = match self.spacing {
+            Spacing::Mixed => 3,
+            Spacing::MixedRows => 1,
+            _ => 0,
+        };
+        (0..self.count).map(move |_| {
+            let mut product = self.product;
+            for side in &mut product.mnk[..varying] {
+                *side = log_uniform(&mut rng, 1, *side);
+            }
+            product
+        })
+    }
+
+    /// The number of an operand's matrices.
+    pub fn matrices(&self, operand: usize) -> usize {
+        match self.spacing == Spacing::Shared(operand) {
+            true => 1,
+            false => self.count,
+        }
+    }
+
+    /// The bytes that the call must move, and its multiplications. C counts twice if it is read,
+    /// and padding does not count.
+    pub fn work(&self) -> [usize; 2] {
+        let of = |product: Product, [a, b, c]: [usize; 3]| {
+            let [m, n, k] = product.mnk;
+            let elements = a * m * k + b * k * n + c * m * n * (1 + usize::from(self.adds));
+            [elements * self.element.size(), c * m * n * k]
+        };
+        match self.spacing.is_mixed() {
+            true => (self.shapes().map(|product| of(product, [1; 3])))
+                .fold([0; 2], |sum, it| [sum[0] + it[0], sum[1] + it[1]]),
+            false => of(self.product, [0, 1, 2].map(|it| self.matrices(it))),
+        }
+    }
+}
+
+/// A number from `least` to `most`, whose logarithm is uniform.
+fn log_uniform(rng: &mut Rng, least: usize, most: usize) -> usize {
+    let ratio = (most + 1) as f64 / least as f64;
+    ((least as f64 * ratio.powf(rng.f64())) as usize).min(most)
+}
