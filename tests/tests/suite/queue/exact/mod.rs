@@ -3,6 +3,7 @@
 //! `CUDA_TEST_DRAWS` sets the length of the sweep, and `CUDA_TEST_FIRST_DRAW` the seed that it starts at.
 
 mod draw;
+mod explored;
 
 pub mod job;
 mod posing;
@@ -39,17 +40,30 @@ impl Limits {
     }
 }
 
-/// Runs the job of each seed. A wrong one does not end the sweep, so that one run shows several.
+/// Runs the job of each seed.
 fn sweep(device: &Device, limits: Limits, seeds: Range<u32>) -> Result<()> {
-    let threads = limits.threads;
-    let (far_turn, failures) = (Mutex::new(()), Mutex::new(Vec::new()));
+    let far_turn = Mutex::new(());
+    for_each_seed(device, limits.threads, seeds, |seed, queues| {
+        let (job, is_far) = draw(seed.into(), limits);
+        let _turn = is_far.then(|| far_turn.lock());
+        job.check(&queues[usize::from(job.tf32)])
+    })
+}
+
+/// `check` gets a queue without TF32, and one with. A failure does not end the sweep, so that one run
+/// shows several.
+fn for_each_seed(
+    device: &Device,
+    threads: usize,
+    seeds: Range<u32>,
+    check: impl Fn(u32, &[Queue; 2]) -> Result<()> + Sync,
+) -> Result<()> {
+    let failures = Mutex::new(Vec::new());
     in_parallel(0..threads, |thread| {
         let open = |tf32| QueueOptions::new().tf32(tf32).open(device);
         let queues = [open(false)?, open(true)?];
         for seed in seeds.clone().skip(thread).step_by(threads) {
-            let (job, is_far) = draw(seed.into(), limits);
-            let _turn = is_far.then(|| far_turn.lock());
-            if let Err(error) = job.check(&queues[usize::from(job.tf32)]) {
+            if let Err(error) = check(seed, &queues) {
                 let mut failures = failures.lock().unwrap();
                 failures.push(format!("{error:#}"));
                 if failures.len() >= 20 {
