@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use cuda_copy::QueueOptions;
+use cuda_copy_tests::draws::Draw;
 
 use crate::{GIB, KIB, MIB};
 
@@ -14,6 +15,12 @@ A case runs if its name contains any FILTER. `target/` selects the cases with a 
   --list        name the cases
   --json PATH   where to save the results (default: compare.json beside this program)
   --smoke       run each case once on the simulator, and only check its results
+
+The filter `explore` selects the explorer, which draws random calls and keeps the default settings.
+
+  --seed N      which calls it draws (default: 1)
+  --draws N     how many for each family (default: 400, or 100 where there is no target)
+  --call LINE   run this call, as the explorer prints it, and draw none; may be repeated
 
 Queue settings take a list such as 512K,2M,8M. Our side is timed with every combination.
 
@@ -39,12 +46,21 @@ pub struct Setting {
     pub options: QueueOptions,
 }
 
+/// What the explorer is to run.
+pub struct Exploration {
+    pub seed: u32,
+    pub draws: Option<u32>,
+    /// Unless this is empty, nothing is drawn.
+    pub calls: Vec<Draw>,
+}
+
 pub struct Args {
     pub role: Role,
     pub filters: Vec<String>,
     pub json: Option<PathBuf>,
     pub smoke: bool,
     pub settings: Vec<Setting>,
+    pub exploration: Exploration,
 }
 
 impl Args {
@@ -55,6 +71,11 @@ impl Args {
             json: None,
             smoke: false,
             settings: vec![Setting::default()],
+            exploration: Exploration {
+                seed: 1,
+                draws: None,
+                calls: Vec::new(),
+            },
         };
         while let Some(word) = words.next() {
             let (flag, attached) = match word.split_once('=') {
@@ -73,6 +94,9 @@ impl Args {
                 "--list" => args.role = Role::List,
                 "--smoke" => args.smoke = true,
                 "--json" => args.json = Some(value()?.into()),
+                "--seed" => args.exploration.seed = parse_number(flag, &value()?)?,
+                "--draws" => args.exploration.draws = Some(parse_number(flag, &value()?)?),
+                "--call" => args.exploration.calls.push(value()?.parse()?),
                 "--run-cases" => {
                     args.role = Role::Worker(value()?.split(',').map(Into::into).collect());
                 }
@@ -87,6 +111,11 @@ impl Args {
                 _ if flag.starts_with('-') => bail!("there is no option {flag}\n\n{USAGE}"),
                 _ => args.filters.push(word),
             }
+        }
+        if !args.exploration.calls.is_empty() {
+            // A call runs in the case of its family, whatever the filters were.
+            let calls = args.exploration.calls.iter();
+            args.filters = calls.map(|it| format!("explore-{}", it.family)).collect();
         }
         Ok(args)
     }
@@ -111,6 +140,10 @@ impl Args {
         }
         Ok(())
     }
+}
+
+fn parse_number(flag: &str, text: &str) -> Result<u32> {
+    (text.parse()).with_context(|| format!("{flag} takes a whole number, not `{text}`"))
 }
 
 const UNITS: [(char, usize); 3] = [('G', GIB), ('M', MIB), ('K', KIB)];

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use cuda_copy::{Buffer, Device, Kernel, Module, Pod, Queue, QueueOptions, Space, Stream};
 use cuda_copy_tests::kernels;
 
-use crate::args::{Args, Setting};
+use crate::args::{Args, Exploration, Setting};
 use crate::host::Host;
 use crate::peers::{Cudarc, Raw};
 use crate::rig::Rig;
@@ -16,6 +16,7 @@ pub struct Bench<'a> {
     /// The name of the running case.
     pub case: String,
     pub smoke: bool,
+    pub exploration: &'a Exploration,
     pub host: Host,
     pub timer: Timer,
     /// For work off the clock. It has a single stream, which the raw calls use too.
@@ -53,6 +54,7 @@ impl<'a> Bench<'a> {
         Ok(Self {
             case: String::new(),
             smoke: args.smoke,
+            exploration: &args.exploration,
             host: Host::new(host_bytes),
             timer: Timer::new(args.smoke),
             setup: Queue::from_stream(&stream),
@@ -173,12 +175,11 @@ impl<'a> Bench<'a> {
         self.compare_at("", ours, peer, goal);
     }
 
-    /// As [`compare`](Self::compare), for one point of a sweep. Returns whether it missed the goal.
-    pub fn compare_at(&self, point: &str, ours: &Ours, peer: Peer, goal: Goal) -> bool {
+    /// As [`compare`](Self::compare), for one point of a sweep.
+    pub fn compare_at(&self, point: &str, ours: &Ours, peer: Peer, goal: Goal) {
         let Some(outcome) = peer.outcome else {
-            return false;
+            return;
         };
-        let mut missed = false;
         for (setting, figure) in ours {
             let mut row = Row {
                 point: point.into(),
@@ -198,10 +199,8 @@ impl<'a> Bench<'a> {
                     row.error = Some(format!("{point} {}: {error:#}", peer.name));
                 }
             }
-            missed |= row.verdict == "MISS";
             Message::Row(Box::new(row)).send();
         }
-        missed
     }
 
     /// Reports a figure that has no peer, though it may have a limit.

@@ -6,6 +6,7 @@
 mod args;
 mod bench;
 mod cases;
+mod explorer;
 mod host;
 mod machine;
 mod peers;

@@ -166,7 +166,7 @@ pub fn summary(rows: &[Row]) -> Vec<Row> {
     let key = |row: &Row| [&row.case, &row.setting, &row.peer_name, &row.target].map(String::clone);
     let shown = |mut group: Vec<Row>| {
         let points = group.iter().filter(|row| !row.point.is_empty()).count();
-        let met = group.iter().all(|row| row.verdict == "ok");
+        let met = group.iter().all(|row| matches!(&*row.verdict, "ok" | ""));
         if points > 1 && met {
             group.sort_by(|a, b| a.ratio.unwrap_or(0.0).total_cmp(&b.ratio.unwrap_or(0.0)));
             group.truncate(1);

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::args::Args;
 use crate::cases::{self, Case};
+use crate::explorer::{self, Trial};
 use crate::machine;
 use crate::row::{self, Row};
 use crate::worker::Message;
@@ -24,6 +25,7 @@ struct Results {
     device: Option<(String, u32)>,
     no_gpu: Option<String>,
     rows: Vec<Row>,
+    trials: Vec<Trial>,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -79,18 +81,19 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             .context("no worker opened the GPU")?;
         let machine = machine::describe(card, *cuda);
         print!("\n{machine}\n{}", row::table(&row::summary(&results.rows)));
+        println!("{}", explorer::findings(&results.trials)?);
         let seconds = start.elapsed().as_secs();
         println!(
             "{} ok, {} missed, {errors} errors, in {seconds} s",
             count("ok"),
             count("MISS")
         );
-        save(args, &machine, &results.rows)?;
+        save(args, &machine, &results)?;
     }
     Ok(ExitCode::from(u8::from(errors > 0)))
 }
 
-fn save(args: &Args, machine: &str, rows: &[Row]) -> Result<()> {
+fn save(args: &Args, machine: &str, Results { rows, trials, .. }: &Results) -> Result<()> {
     let path = match &args.json {
         Some(path) => std::path::absolute(path)?,
         None => env::current_exe()?.with_file_name("compare.json"),
@@ -98,6 +101,7 @@ fn save(args: &Args, machine: &str, rows: &[Row]) -> Result<()> {
     let table: Vec<_> = row::summary(rows).iter().map(Row::cells).collect();
     let json = serde_json::json!({
         "machine": machine, "headings": row::HEADINGS, "table": table, "rows": rows,
+        "draws": trials,
     });
     path.parent()
         .map_or(Ok(()), fs::create_dir_all)
@@ -149,6 +153,7 @@ fn run_worker(
             Some(Message::Opened { card, cuda }) => results.device = Some((card, cuda)),
             Some(Message::NoGpu(reason)) => results.no_gpu = Some(reason),
             Some(Message::Row(row)) => results.rows.push(*row),
+            Some(Message::Trials(trials)) => results.trials.extend(trials),
             Some(Message::Finished) => {
                 pending.pop_front();
                 last_words.clear();

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::args::Args;
 use crate::bench::Bench;
 use crate::cases::{self, Process};
+use crate::explorer::Trial;
 use crate::row::Row;
 use crate::{GIB, MIB, machine};
 
@@ -27,6 +28,8 @@ pub enum Message {
     },
     NoGpu(String),
     Row(Box<Row>),
+    /// The draws of one of the explorer's families.
+    Trials(Vec<Trial>),
     /// A case has ended, well or not.
     Finished,
 }
@@ -68,7 +71,10 @@ pub fn run(args: &Args, names: &[String]) -> Result<()> {
     for case in cases {
         let fail = |error| Message::Row(Box::new(Row::failure(&case.name, error))).send();
         bench.case.clone_from(&case.name);
-        let (start, repeats) = (Instant::now(), !args.smoke && process != Process::Fresh);
+        let (start, repeats) = (
+            Instant::now(),
+            !args.smoke && !matches!(process, Process::Fresh | Process::Explorer),
+        );
         for round in 1..=MOST_ROUNDS {
             if let Err(error) = (case.run)(&bench) {
                 fail(format!("{error:#}"));

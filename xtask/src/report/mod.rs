@@ -71,8 +71,9 @@ fn with_table(page: &str, run: &Run) -> Result<String> {
             format!("{PAGE} has no place for the table: add `{OPEN}` and `{CLOSE}`")
         })?;
     let table = table::markdown(run).context("the run has none of the manual's rows")?;
+    let families = table::families(run).map_or(String::new(), |it| it + "\n");
     Ok(format!(
-        "{before}{OPEN}\n\n{}\n\n{table}\n{CLOSE}{after}",
+        "{before}{OPEN}\n\n{}\n\n{table}\n{families}{CLOSE}{after}",
         run.machine
     ))
 }
@@ -102,6 +103,26 @@ mod tests {
                      | 64 `bf16` experts | `gemm-experts` | 2 µs | raw grouped | 2 µs | 0.50 | ≥ 1, missed |";
         assert_eq!(page, format!("top\n{OPEN}\n\n{table}\n\n{CLOSE}\nend\n"));
         assert_eq!(with_table(&page, &run()).unwrap(), page);
+    }
+
+    #[test]
+    fn a_family_of_the_explorer_gets_a_line() {
+        let mut run = run();
+        for (what, ratio, target, verdict) in [
+            ("median", 0.8, "≥ 0.75", "ok"),
+            ("5th percentile", 0.4, "≥ 0.5", "MISS"),
+            ("worst", 0.3, "", ""),
+            ("slower than cuBLAS", 0.0, "0", "MISS"),
+        ] {
+            let row = serde_json::json!({
+                "case": format!("explore-tall {what}"), "setting": "", "point": "", "peer_name": "",
+                "ours": { "value": 2, "text": "2 of 9" }, "ratio": ratio, "target": target, "verdict": verdict,
+            });
+            run.rows.push(serde_json::from_value(row).unwrap());
+        }
+        let page = with_table(&format!("{OPEN}{CLOSE}"), &run).unwrap();
+        let line = "`explore-tall` | 0.80 (≥ 0.75) | 0.40 (≥ 0.5, missed) | 0.30 | 2 of 9 |";
+        assert!(page.ends_with(&format!("{line}\n\n{CLOSE}")), "{page}");
     }
 
     #[test]

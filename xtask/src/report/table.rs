@@ -3,7 +3,7 @@
 use super::{Row, Run};
 
 /// The case or its point, its peer if it has several, and its name in the manual.
-const SHOWN: [(&str, &str, &str); 27] = [
+const SHOWN: [(&str, &str, &str); 25] = [
     ("upload-256M", "cudarc", "upload 256 MiB of ordinary memory"),
     ("upload-256M", "pinned rate", "the same"),
     ("read-256M", "cudarc", "read 256 MiB into a slice"),
@@ -44,16 +44,6 @@ const SHOWN: [(&str, &str, &str); 27] = [
         "`bf16` products of side 16",
     ),
     (
-        "gemm-side-f32",
-        "the copy",
-        "even `f32` batches, at the worst side",
-    ),
-    (
-        "gemm-side-bf16",
-        "raw strided",
-        "even `bf16` batches, at the worst side",
-    ),
-    (
         "gemm-mixed-10000",
         "raw grouped",
         "10,000 products of random sides up to 32",
@@ -68,6 +58,52 @@ const SHOWN: [(&str, &str, &str); 27] = [
     ("decode-replayed-1", "", "the same, as a graph"),
     ("round-trip", "cudarc", "write 1 KiB, launch, and read 4 B"),
 ];
+
+/// The explorer's families, and their names in the manual.
+const FAMILIES: [(&str, &str); 11] = [
+    ("small", "even batches, sides 1 to 32"),
+    ("medium", "even batches, sides 8 to 128"),
+    ("long", "long sums: m and n to 16, k from 64 to 8,192"),
+    ("tall", "one tall or wide product, other sides to 32"),
+    ("experts", "4 to 256 listed products of 1 to 8 rows"),
+    ("listed", "1,024 listed products, sides 8 to 128"),
+    ("shared", "one A or B for a whole batch"),
+    ("mixed", "lists of mixed shapes"),
+    ("padded", "padded lines"),
+    ("offset", "misaligned matrices"),
+    ("few", "1 to 64 products, k to 65,536"),
+];
+
+fn miss(row: &Row) -> &'static str {
+    if row.verdict == "MISS" {
+        ", missed"
+    } else {
+        ""
+    }
+}
+
+/// Each family's speed as a share of the card's limit. A family that the run lacks is left out.
+pub(super) fn families(run: &Run) -> Option<String> {
+    let line = |(family, name): (&str, &str)| {
+        let row =
+            |what| (run.rows.iter()).find(|row| row.case == format!("explore-{family} {what}"));
+        let mut line = format!("| {name} | `explore-{family}` |");
+        for row in ["median", "5th percentile", "worst"].map(row) {
+            let (row, share) = (row?, row?.ratio?);
+            line += &match row.target.as_str() {
+                "" => format!(" {share:.2} |"),
+                target => format!(" {share:.2} ({target}{}) |", miss(row)),
+            };
+        }
+        Some(format!(
+            "{line} {} |\n",
+            row("slower than cuBLAS")?.ours.as_ref()?.text
+        ))
+    };
+    let lines: String = FAMILIES.into_iter().filter_map(line).collect();
+    let head = "| Random products, as a share of the limit | Case | Median | 5th percentile | Worst | Slower than cuBLAS |\n|---|---|---|---|---|---|\n";
+    (!lines.is_empty()).then(|| format!("{head}{lines}"))
+}
 
 /// A case that the run lacks is left out. Of a sweep, the point with the lowest ratio is shown.
 pub(super) fn markdown(run: &Run) -> Option<String> {
@@ -85,11 +121,7 @@ pub(super) fn markdown(run: &Run) -> Option<String> {
         let (row, ratio) = rows.min_by(|a, b| a.1.total_cmp(&b.1))?;
         let (ours, theirs) = (&row.ours.as_ref()?.text, &row.peer.as_ref()?.text);
         let (peer, target) = (&row.peer_name, &row.target);
-        let miss = if row.verdict == "MISS" {
-            ", missed"
-        } else {
-            ""
-        };
+        let miss = miss(row);
         Some(format!(
             "| {name} | `{case}` | {ours} | {peer} | {theirs} | {ratio:.2} | {target}{miss} |\n"
         ))

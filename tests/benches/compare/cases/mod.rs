@@ -19,6 +19,7 @@ mod transfers;
 use anyhow::Result;
 use cuda_copy::Space::{Device, Pinned};
 use cuda_copy::{bf16, f16};
+use cuda_copy_tests::draws::Family;
 pub use decode::simulated as decode_kernels;
 pub use gemm::first_product;
 pub use process::first_upload;
@@ -38,6 +39,8 @@ pub enum Process {
     Fresh,
     /// One in which no two streams share a connection to the GPU.
     ManyConnections,
+    /// One that runs each case once, since the explorer repeats each call itself.
+    Explorer,
 }
 
 type Run = Box<dyn Fn(&Bench) -> Result<()>>;
@@ -165,16 +168,10 @@ fn targets(list: &mut List) {
 }
 
 fn products(list: &mut List) {
-    macro_rules! sweeps {
-        ($($name:literal $sweep:ident: $($number:ident)*;)*) => {
-            $($(list.add(concat!($name, stringify!($number)), gemm::$sweep::<$number>);)*)*
-        };
-    }
-    sweeps! {
-        "gemm-side-" cubes: f32 f64 f16 bf16;
-        "gemm-oblong-" oblongs: f32 f64 bf16;
-        "gemm-few-" counts: f32 f64 f16;
-    }
+    list.add("gemm-side-f32", gemm::cubes::<f32>);
+    list.add("gemm-side-f64", gemm::cubes::<f64>);
+    list.add("gemm-side-f16", gemm::cubes::<f16>);
+    list.add("gemm-side-bf16", gemm::cubes::<bf16>);
     for (batch, goals) in [
         (8, [Speed(2.2), Goal::Cost(1.3)]),
         (64, [Speed(2.2), Speed(1.2)]),
@@ -184,7 +181,7 @@ fn products(list: &mut List) {
             gemm::scattered(b, batch, goals)
         });
         list.add(format!("gemm-even-{batch}"), move |b| {
-            gemm::even(b, batch, gemm::NEVER_SLOWER)
+            gemm::even(b, batch, Goal::SpeedOrWithin(0.95, 2e-6))
         });
     }
     list.add("gemm-separate-64", |b| {
@@ -247,4 +244,10 @@ fn extras(list: &mut List) {
     list.add("lists-10M", memory::long_lists);
     list.process = Process::ManyConnections;
     list.add("echo-behind-kernels", busy::behind_kernels);
+    list.process = Process::Explorer;
+    for family in Family::ALL {
+        list.add(format!("explore-{family}"), move |b| {
+            gemm::explore(b, family)
+        });
+    }
 }

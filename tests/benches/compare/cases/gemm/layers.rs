@@ -2,11 +2,11 @@
 
 use std::convert::identity;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cuda_copy::{MatMut, MatRef, Queue, bf16, f16};
-use cuda_copy_tests::pieces::carve;
+use cuda_copy_tests::product::Product;
 
-use super::operands::{Inputs, Number, Product, Results, scalars};
+use super::operands::{Inputs, Number, Results, listed_results, scalars};
 use crate::bench::{Bench, Ours, Peer};
 use crate::rig::Rig;
 use crate::row::Goal;
@@ -28,7 +28,7 @@ fn lay_out(shapes: impl Iterator<Item = [usize; 3]>, alignment: usize, gap: usiz
     shapes.map(next).collect()
 }
 
-/// Times `gemm_batched` over lists of views, in the given order of `products`, whose results rise.
+/// Times `gemm_batched` over lists of views, in the given order of `products`.
 /// The views are made off the clock, as the peers' arrays are.
 fn listed<'a, T: Number>(
     b: &Bench<'a>,
@@ -38,26 +38,13 @@ fn listed<'a, T: Number>(
     is_replayed: bool,
     out: &mut Results<'_, T>,
 ) -> Result<Ours<'a>> {
-    let in_order = || (0..products.len()).map(&order);
-    let [left, right]: [Vec<MatRef<'_, T>>; 2] = [0, 1].map(|input| {
-        in_order()
-            .map(|at| inputs.matrix(input, &products[at]))
-            .collect()
-    });
+    let products = Vec::from_iter((0..products.len()).map(|index| products[order(index)]));
+    let [left, right]: [Vec<MatRef<'_, T>>; 2] =
+        [0, 1].map(|input| products.iter().map(|it| inputs.matrix(input, it)).collect());
     let [alpha, beta] = scalars::<T>();
     b.ours(|queue| {
         out.poison(b, 0)?;
-        let spans = products.iter().map(|it| it.starts[2]..it.nth(1).starts[2]);
-        let mut parts = Vec::from_iter(
-            carve(out.buffer.as_slice_mut(), spans)?
-                .into_iter()
-                .map(Some),
-        );
-        let view = |at: usize| {
-            let ([m, n, _], part) = (products[at].mnk, parts[at].take());
-            Ok(part.context("the order repeats")?.matrix_mut(m, n)?)
-        };
-        let mut results = in_order().map(view).collect::<Result<Vec<_>>>()?;
+        let mut results = listed_results(&mut out.buffer, &products)?;
         let mut multiply = |queue: &Queue| {
             let (a, b) = (left.iter().copied(), right.iter().copied());
             let c = results.iter_mut().map(MatMut::reborrow);

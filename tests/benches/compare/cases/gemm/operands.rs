@@ -1,14 +1,14 @@
-//! Inputs whose products are exact in any order, and the raw cuBLAS calls on them.
-
-use std::ptr::{from_ref, without_provenance, without_provenance_mut};
+//! Inputs whose products are exact in any order, and the results that they must give.
 
 use anyhow::Result;
-use cuda_copy::{Buffer, MatRef, Output, Space, bf16, f16};
+use cuda_copy::{Buffer, MatMut, MatRef, Output, Space, bf16, f16};
+use cuda_copy_tests::pieces::carve;
+use cuda_copy_tests::product::Product;
 use cuda_copy_tests::real::Real;
-use cuda_sys::cublas::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
+use cuda_sys::cublas::{cublasComputeType_t, cudaDataType};
 
+use super::cublas::Calls;
 use crate::bench::{Bench, Peer};
-use crate::peers::check_blas;
 use crate::rig::{POISON, Rig};
 
 /// The products of a batch that are checked, and the elements of each.
@@ -36,61 +36,11 @@ numbers! {
     f64: CUDA_R_64F, CUBLAS_COMPUTE_64F;
 }
 
-/// One product, with dense matrices and a row-major C.
-#[derive(Clone, Copy)]
-pub struct Product {
-    pub mnk: [usize; 3],
-    /// Whether A and B are column-major.
-    pub transposed: [bool; 2],
-    /// Where A, B and C start, in elements.
-    pub starts: [usize; 3],
-}
-
-impl Product {
-    pub fn new(mnk: [usize; 3], starts: [usize; 3]) -> Self {
-        let transposed = [false; 2];
-        Self {
-            mnk,
-            transposed,
-            starts,
-        }
-    }
-
-    /// The elements of A, B and C.
-    pub fn lens(&self) -> [usize; 3] {
-        let [m, n, k] = self.mnk;
-        [m * k, k * n, m * n]
-    }
-
-    /// Number `index` of the products that lie end to end from this one on.
-    pub fn nth(self, index: usize) -> Self {
-        let starts = [0, 1, 2].map(|operand| self.starts[operand] + index * self.lens()[operand]);
-        Self { starts, ..self }
-    }
-
-    /// An input's rows, columns and strides.
-    fn layout(&self, input: usize) -> [usize; 4] {
-        let [m, n, k] = self.mnk;
-        match ([[m, k], [k, n]][input], self.transposed[input]) {
-            ([rows, cols], false) => [rows, cols, cols, 1],
-            ([rows, cols], true) => [rows, cols, 1, rows],
-        }
-    }
-
-    /// cuBLAS is column-major, so these are for Cᵀ = Bᵀ × Aᵀ: the flags, m, n, k and the leading sizes.
-    fn for_cublas(&self) -> ([cublasOperation_t; 2], [i32; 6]) {
-        let [m, n, k] = self.mnk;
-        let [lda, ldb] = [0, 1].map(|input| self.layout(input)[2].max(self.layout(input)[3]));
-        let ops = [1, 0].map(|input| cublasOperation_t(self.transposed[input].into()));
-        (ops, [n, m, k, ldb, lda, n].map(|size| size as i32))
-    }
-}
-
 /// A and B, and what they hold.
 pub struct Inputs<T> {
     pub buffers: [Buffer<T>; 2],
     pattern: Vec<T>,
-    addresses: [u64; 2],
+    pub addresses: [u64; 2],
 }
 
 impl<T: Number> Inputs<T> {
@@ -103,11 +53,11 @@ impl<T: Number> Inputs<T> {
         let pattern = Vec::from_iter((0..len).map(|_| eighths[random.usize(..32)]));
         let [left, right] = [0, 1].map(|input| {
             b.setup.upload_with(lens[input], |offset, chunk: &mut [T]| {
-                let values = pattern.iter().cycle().skip((offset + 777 * input) % len);
-                chunk
-                    .iter_mut()
-                    .zip(values)
-                    .for_each(|(to, from)| *to = *from);
+                let mut from = (offset + 777 * input) % len;
+                let (head, rest) = chunk.split_at_mut(chunk.len().min(len - from));
+                for part in std::iter::once(head).chain(rest.chunks_mut(len)) {
+                    part.copy_from_slice(&pattern[std::mem::take(&mut from)..][..part.len()]);
+                }
                 anyhow::Ok(())
             })
         });
@@ -121,17 +71,42 @@ impl<T: Number> Inputs<T> {
     }
 
     pub fn matrix(&self, input: usize, product: &Product) -> MatRef<'_, T> {
-        let [rows, cols, down, across] = product.layout(input);
+        let ([rows, cols], [down, across]) = (product.shape(input), product.strides(input));
         let slice = self.buffers[input].slice(product.starts[input]..);
         (slice.and_then(|slice| MatRef::with_strides(slice, rows, cols, down, across)))
             .expect("within the buffer")
     }
 
-    fn element(&self, input: usize, product: &Product, row: usize, col: usize) -> f64 {
-        let [.., down, across] = product.layout(input);
-        let at = product.starts[input] + row * down + col * across;
-        self.pattern[(at + 777 * input) % self.pattern.len()].wide()
+    /// The exact sum for one element of a product.
+    pub fn sum(&self, product: &Product, [row, col]: [usize; 2]) -> f64 {
+        let value = |input: usize, element| {
+            self.pattern[(product.place(input, element) + 777 * input) % self.pattern.len()].wide()
+        };
+        (0..product.mnk[2])
+            .map(|i| value(0, [row, i]) * value(1, [i, col]))
+            .sum()
     }
+}
+
+/// The C of each product, which may lie in `buffer` in any order.
+pub fn listed_results<'a, T: Number>(
+    buffer: &'a mut Buffer<T>,
+    products: &[Product],
+) -> Result<Vec<MatMut<'a, T>>> {
+    let mut rising = Vec::from_iter(products.iter().enumerate());
+    rising.sort_unstable_by_key(|(_, it)| it.starts[2]);
+    let spans = rising
+        .iter()
+        .map(|(_, it)| it.starts[2]..it.nth(1).starts[2]);
+    let mut views = Vec::from_iter(products.iter().map(|_| None));
+    for (part, &(index, product)) in carve(buffer.as_slice_mut(), spans)?
+        .into_iter()
+        .zip(&rising)
+    {
+        let [m, n, _] = product.mnk;
+        views[index] = Some(MatMut::with_strides(part, m, n, product.pitch(2), 1)?);
+    }
+    Ok(views.into_iter().flatten().collect())
 }
 
 /// C, for a batch of `count` products.
@@ -168,94 +143,32 @@ impl<'a, T: Number> Results<'a, T> {
 
     /// Times `cublasGemmStridedBatchedEx`, on products that lie end to end.
     pub fn strided(&mut self, b: &Bench) -> Peer {
-        let first = (self.product)(0);
-        let (([op_b, op_a], [n, m, k, ldb, lda, ldc]), [one, zero]) =
-            (first.for_cublas(), scalars::<T>());
-        let [step_a, step_b, step_c] = first.lens().map(|len| len as i64);
-        let [x, y, z] = self
-            .addresses(0)
-            .map(|at| without_provenance_mut(at as usize));
-        let count = self.count as i32;
+        let (first, matrices, count) = ((self.product)(0), self.addresses(0), self.count);
         b.raw("raw strided", |raw| {
-            let (cublas, handle) = raw.blas(false)?;
+            let calls = Calls::<T>::new(raw, 0.0)?;
             b.time(self, |_, _| {
                 // SAFETY: the buffers hold these matrices, and are idle.
-                check_blas(unsafe {
-                    cublas.cublasGemmStridedBatchedEx(
-                        handle,
-                        op_b,
-                        op_a,
-                        n,
-                        m,
-                        k,
-                        from_ref(&one).cast(),
-                        y,
-                        T::DATA,
-                        ldb,
-                        step_b,
-                        x,
-                        T::DATA,
-                        lda,
-                        step_a,
-                        from_ref(&zero).cast(),
-                        z,
-                        T::DATA,
-                        ldc,
-                        step_c,
-                        count,
-                        T::COMPUTE,
-                        cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-                    )
-                })?;
+                unsafe { calls.strided(&first, matrices, first.lens(), count) }?;
                 raw.synchronize()
             })
         })
     }
 
-    /// The tables of A, B and C on the device, and the address of each.
-    fn tables(&self, b: &Bench) -> Result<(Buffer<u64>, [usize; 3])> {
+    /// The tables of A, B and C on the device, and their address.
+    fn tables(&self, b: &Bench) -> Result<(Buffer<u64>, u64)> {
         let table =
             |operand: usize| (0..self.count).map(move |index| self.addresses(index)[operand]);
-        let (buffer, at) = b.place(Space::Device, &Vec::from_iter((0..3).flat_map(table)))?;
-        Ok((
-            buffer,
-            [0, 1, 2].map(|operand| at as usize + 8 * operand * self.count),
-        ))
+        b.place(Space::Device, &Vec::from_iter((0..3).flat_map(table)))
     }
 
     /// Times `cublasGemmBatchedEx` with its tables already on the device, on aligned products of one shape.
     pub fn listed(&mut self, b: &Bench) -> Peer {
-        let ([op_b, op_a], [n, m, k, ldb, lda, ldc]) = (self.product)(0).for_cublas();
-        let ([one, zero], count) = (scalars::<T>(), self.count as i32);
+        let (first, count) = ((self.product)(0), self.count);
         b.raw("resident table", |raw| {
-            let ((cublas, handle), (_tables, at)) = (raw.blas(false)?, self.tables(b)?);
-            let [x, y, z] = at.map(without_provenance::<u8>);
+            let (calls, (_tables, at)) = (Calls::<T>::new(raw, 0.0)?, self.tables(b)?);
             b.time(self, |_, _| {
                 // SAFETY: the tables list these matrices, whose buffers are idle.
-                check_blas(unsafe {
-                    cublas.cublasGemmBatchedEx(
-                        handle,
-                        op_b,
-                        op_a,
-                        n,
-                        m,
-                        k,
-                        from_ref(&one).cast(),
-                        y.cast(),
-                        T::DATA,
-                        ldb,
-                        x.cast(),
-                        T::DATA,
-                        lda,
-                        from_ref(&zero).cast(),
-                        z.cast(),
-                        T::DATA,
-                        ldc,
-                        count,
-                        T::COMPUTE,
-                        cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-                    )
-                })?;
+                unsafe { calls.listed(&first, at, count) }?;
                 raw.synchronize()
             })
         })
@@ -263,43 +176,12 @@ impl<'a, T: Number> Results<'a, T> {
 
     /// Times `cublasGemmGroupedBatchedEx`, with its arrays made and its tables on the device.
     pub fn grouped(&mut self, b: &Bench) -> Peer {
-        let all = Vec::from_iter((0..self.count).map(|index| (self.product)(index).for_cublas()));
-        let [op_b, op_a] = [0, 1].map(|at| Vec::from_iter(all.iter().map(|it| it.0[at])));
-        let [n, m, k, ldb, lda, ldc] =
-            [0, 1, 2, 3, 4, 5].map(|at| Vec::from_iter(all.iter().map(|it| it.1[at])));
-        let ([one, zero], each) = (
-            scalars::<T>().map(|it| vec![it; all.len()]),
-            vec![1; all.len()],
-        );
         b.raw("raw grouped", |raw| {
-            let ((cublas, handle), (_tables, at)) = (raw.blas(false)?, self.tables(b)?);
-            let [x, y, z] = at.map(without_provenance::<u8>);
+            let (calls, (_tables, at)) = (Calls::<T>::new(raw, 0.0)?, self.tables(b)?);
+            let groups = calls.groups(&Vec::from_iter((0..self.count).map(&self.product)));
             b.time(self, |_, _| {
-                // SAFETY: as in `listed`, and each array has an entry for each product.
-                check_blas(unsafe {
-                    cublas.cublasGemmGroupedBatchedEx(
-                        handle,
-                        op_b.as_ptr(),
-                        op_a.as_ptr(),
-                        n.as_ptr(),
-                        m.as_ptr(),
-                        k.as_ptr(),
-                        one.as_ptr().cast(),
-                        y.cast(),
-                        T::DATA,
-                        ldb.as_ptr(),
-                        x.cast(),
-                        T::DATA,
-                        lda.as_ptr(),
-                        zero.as_ptr().cast(),
-                        z.cast(),
-                        T::DATA,
-                        ldc.as_ptr(),
-                        all.len() as i32,
-                        each.as_ptr(),
-                        T::COMPUTE,
-                    )
-                })?;
+                // SAFETY: as in `listed`.
+                unsafe { calls.grouped(&groups, at) }?;
                 raw.synchronize()
             })
         })
@@ -327,17 +209,12 @@ impl<T: Number> Rig for Results<'_, T> {
             [0, len - 1].into_iter().chain(others)
         };
         for product in sample(self.count).map(&self.product) {
-            let [m, n, k] = product.mnk;
+            let [m, n, _] = product.mnk;
             let mut found = vec![T::of(0.0); m * n];
             let slice = self.buffer.slice(product.starts[2]..)?.slice(..m * n)?;
             b.setup.stream().read_blocking(&mut found, slice)?;
-            let is_exact = |at: usize| {
-                let term = |i| {
-                    self.inputs.element(0, &product, at / n, i)
-                        * self.inputs.element(1, &product, i, at % n)
-                };
-                found[at] == T::of((0..k).map(term).sum())
-            };
+            let is_exact =
+                |at: usize| found[at] == T::of(self.inputs.sum(&product, [at / n, at % n]));
             if found.iter().any(|it| it.wide().is_nan()) || !sample(m * n).all(is_exact) {
                 return Ok(false);
             }

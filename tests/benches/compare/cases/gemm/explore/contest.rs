@@ -1,0 +1,255 @@
+//! Makes one draw's call through our API and through cuBLAS, checks both, and times them.
+
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use cuda_copy::{Buffer, Fence, MatMut, Queue};
+use cuda_copy_tests::draws::{Draw, Spacing};
+use cuda_copy_tests::product::Product;
+use cuda_copy_tests::real::Real;
+use cuda_rt::cublas::table_alignment;
+use fastrand::Rng;
+
+use super::placement::Placement;
+use crate::bench::Bench;
+use crate::cases::gemm::cublas::Calls;
+use crate::cases::gemm::operands::{Inputs, Number, listed_results};
+use crate::explorer::{Side, alternate};
+
+/// What C holds before a call that adds to it.
+const OLD: f64 = 3.0;
+/// The host adds up about so many terms to check a draw.
+const TERMS: usize = 1 << 16;
+
+/// The memory that all draws of one type use.
+pub struct Arena<T> {
+    inputs: Inputs<T>,
+    out: Buffer<T>,
+    /// Of A, B and C.
+    addresses: [u64; 3],
+    /// The peer's pointer tables, and their address.
+    tables: (Buffer<u64>, u64),
+}
+
+/// An element of C, with its exact sum.
+struct Sample {
+    product: usize,
+    element: [usize; 2],
+    place: usize,
+    sum: f64,
+}
+
+/// Calls the same methods for `Matrices` and for `MatricesMut`.
+macro_rules! even {
+    ($draw:expr, $operand:expr, $buffer:expr, $slice:ident, $matrices:ident) => {{
+        let (first, operand) = (&$draw.product, $operand);
+        let (start, [lines, length]) = (first.starts[operand], first.lines(operand));
+        let slice =
+            $buffer.$slice(start..start + $draw.matrices(operand) * first.lens()[operand])?;
+        let all = slice
+            .$matrices(lines, first.pitch(operand))?
+            .submatrices(.., ..length)?;
+        if first.is_row_major(operand) {
+            all
+        } else {
+            all.transpose()
+        }
+    }};
+}
+
+impl<T: Number> Arena<T> {
+    pub fn new(b: &Bench, draws: &[Draw]) -> Result<Self> {
+        let (mut lens, mut listed) = ([1; 3], 1);
+        for placement in draws.iter().copied().map(Placement::new) {
+            lens = [0, 1, 2].map(|it| placement.ends[it].max(lens[it]));
+            listed = placement.list.len().max(listed);
+        }
+        let inputs = Inputs::new(b, [lens[0], lens[1]])?;
+        let (out, tables) = (b.setup.alloc(lens[2])?, b.setup.alloc(3 * listed)?);
+        let (of_out, of_tables) = (b.address(&out)?, b.address(&tables)?);
+        Ok(Self {
+            addresses: [inputs.addresses[0], inputs.addresses[1], of_out],
+            inputs,
+            out,
+            tables: (tables, of_tables),
+        })
+    }
+
+    /// Our time in seconds, and cuBLAS's or why it has none. The calls that are checked warm both up.
+    pub fn contest(
+        &mut self,
+        b: &Bench,
+        queue: &Queue,
+        draw: &Draw,
+    ) -> Result<(f64, Result<f64, String>)> {
+        let placement = &Placement::new(*draw);
+        let samples = self.samples(placement);
+        self.reset(b, placement)?;
+        self.ours(queue, placement)?;
+        if let Some(fault) = self.fault(b, draw, &samples)? {
+            bail!("{fault}");
+        }
+        self.reset(b, placement)?;
+        let no_peer = match self.theirs(b, placement)? {
+            Ok(_) => self.fault(b, draw, &samples)?,
+            Err(refusal) => Some(format!("{refusal:#}")),
+        };
+        let (ours, theirs) = alternate(no_peer.is_none(), |side| match side {
+            Side::Ours => self.ours(queue, placement),
+            Side::Peer => self.theirs(b, placement)?,
+        })?;
+        Ok((ours, theirs.ok_or_else(|| no_peer.unwrap_or_default())))
+    }
+
+    /// The corners of the first and the last product, and random elements, many of them on an edge.
+    fn samples(&self, placement: &Placement) -> Vec<Sample> {
+        let (draw, mut rng) = (placement.draw, Rng::with_seed(1));
+        let sample = |turn: usize| {
+            let mut choose = |len: usize, bit: usize| match (turn, rng.u8(..8)) {
+                (..8, _) => (turn >> bit & 1) * (len - 1),
+                (_, 0) => len - 1,
+                _ => rng.usize(..len),
+            };
+            let index = choose(draw.count, 2);
+            let product = placement.product(index);
+            let element = [choose(product.mnk[0], 1), choose(product.mnk[1], 0)];
+            Sample {
+                product: index,
+                element,
+                place: product.place(2, element),
+                sum: self.inputs.sum(&product, element),
+            }
+        };
+        (0..(TERMS / draw.product.mnk[2]).clamp(12, 256))
+            .map(sample)
+            .collect()
+    }
+
+    /// Fills C with what the call adds to, or else with NaN.
+    fn reset(&mut self, b: &Bench, placement: &Placement) -> Result<()> {
+        let value = T::of(if placement.draw.adds { OLD } else { f64::NAN });
+        Ok(b.setup
+            .fill(self.out.slice_mut(..placement.ends[2])?, value)?
+            .wait()?)
+    }
+
+    /// Describes the first sample that is wrong after one call, if any is.
+    fn fault(&self, b: &Bench, draw: &Draw, samples: &[Sample]) -> Result<Option<String>> {
+        let elements = samples.iter().map(|it| self.out.slice(it.place..=it.place));
+        let found = b
+            .setup
+            .download_many(elements.collect::<Result<Vec<_>, _>>()?)?
+            .wait()?;
+        let old = if draw.adds { OLD } else { 0.0 };
+        Ok(samples
+            .iter()
+            .zip(found.iter())
+            .find_map(|(sample, found)| {
+                // cuBLAS may round the sum to C's type before it adds.
+                let right = [sample.sum, T::of(sample.sum).wide()].map(|sum| T::of(sum + old));
+                let Sample {
+                    product, element, ..
+                } = sample;
+                (!right.contains(found)).then(|| {
+                    format!(
+                        "element {element:?} of product {product} is {found:?}, not {:?}",
+                        right[0]
+                    )
+                })
+            }))
+    }
+
+    /// The seconds of one call of ours. Its views are made off the clock.
+    fn ours(&mut self, queue: &Queue, Placement { draw, list, .. }: &Placement) -> Result<f64> {
+        let [alpha, beta] = [1.0, draw.adds.into()].map(<T::Scalar as Real>::of);
+        if draw.spacing.is_listed() {
+            let [a, b] = [0, 1]
+                .map(|input| Vec::from_iter(list.iter().map(|it| self.inputs.matrix(input, it))));
+            let mut c = listed_results(&mut self.out, list)?;
+            let (a, b, c) = (
+                a.iter().copied(),
+                b.iter().copied(),
+                c.iter_mut().map(MatMut::reborrow),
+            );
+            return time(|| queue.gemm_batched(alpha, a, b, beta, c));
+        }
+        let mut a = even!(draw, 0, self.inputs.buffers[0], slice, matrices);
+        let mut b = even!(draw, 1, self.inputs.buffers[1], slice, matrices);
+        let mut c = even!(draw, 2, self.out, slice_mut, matrices_mut);
+        if draw.spacing == Spacing::Single
+            && let (Some(a), Some(b), Some(c)) = (a.next(), b.next(), c.next())
+        {
+            return time(|| queue.gemm(alpha, a, b, beta, c));
+        }
+        time(|| queue.gemm_batched(alpha, a, b, beta, c))
+    }
+
+    fn address(&self, product: &Product, operand: usize) -> u64 {
+        self.addresses[operand] + (product.starts[operand] * size_of::<T>()) as u64
+    }
+
+    fn suits_a_table(&self, product: &Product) -> bool {
+        let bytes = |elements: usize| (elements * size_of::<T>()) as u64;
+        (0..3).all(|operand| {
+            let needed = table_alignment(bytes(product.mnk[2]), bytes(product.pitch(operand)));
+            self.address(product, operand).is_multiple_of(needed)
+        })
+    }
+
+    /// The seconds of one call of cuBLAS, whose tables are built and uploaded on the clock. The inner
+    /// error is for a call that cannot be made, and the outer for a fault of the device.
+    fn theirs(&mut self, b: &Bench, placement: &Placement) -> Result<Result<f64>> {
+        let (Placement { draw, list, .. }, raw) = (placement, b.raw_calls());
+        if !list.iter().all(|product| self.suits_a_table(product)) {
+            return Ok(Err(anyhow::anyhow!(
+                "too little alignment for a pointer table"
+            )));
+        }
+        raw.with_context(|| {
+            let (calls, first, tables) = (
+                Calls::<T>::new(raw, draw.adds.into())?,
+                &draw.product,
+                self.tables.1,
+            );
+            let matrices = [0, 1, 2].map(|operand| self.address(first, operand));
+            let start = Instant::now();
+            let mut table = Vec::with_capacity(3 * list.len());
+            for operand in 0..3 {
+                table.extend(list.iter().map(|product| self.address(product, operand)));
+            }
+            if !table.is_empty() {
+                // SAFETY: the buffer has room for the longest list, and `table` outlives the wait.
+                unsafe {
+                    raw.copy(
+                        tables,
+                        table.as_ptr().expose_provenance() as u64,
+                        8 * table.len(),
+                    )
+                }?;
+            }
+            // SAFETY: the buffers are idle and hold the placement, in which no matrices overlap. Those
+            // of a list suit a table.
+            let called = unsafe {
+                match draw.spacing {
+                    Spacing::Single => calls.single(first, matrices),
+                    Spacing::Even | Spacing::Shared(_) => {
+                        calls.strided(first, matrices, placement.steps(), draw.count)
+                    }
+                    Spacing::Listed => calls.listed(first, tables, draw.count),
+                    Spacing::Mixed | Spacing::MixedRows => {
+                        calls.grouped(&calls.groups(list), tables)
+                    }
+                }
+            };
+            raw.synchronize()?;
+            Ok(called.map(|()| start.elapsed().as_secs_f64()))
+        })
+    }
+}
+
+/// The seconds from a call to its completion.
+fn time(call: impl FnOnce() -> cuda_copy::Result<Fence>) -> Result<f64> {
+    let start = Instant::now();
+    call()?.wait()?;
+    Ok(start.elapsed().as_secs_f64())
+}

@@ -1,0 +1,159 @@
+//! The explorer's part that knows nothing of the calls: timing a draw beside its peer, and judging a family.
+
+use std::fmt::Write;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::row::{Figure, Goal, Row};
+
+const TIMINGS: usize = 7;
+/// A call that takes over `SLOW` seconds gets fewer timings.
+const SLOW_TIMINGS: usize = 3;
+const SLOW: f64 = 1e-3;
+/// A slow peer that takes this many times as long as we do gets one.
+const FAR_BEHIND: f64 = 10.0;
+
+/// The worst draws that are listed for a family, and the most that are listed as slower than their peer.
+const WORST_LISTED: usize = 5;
+const SLOWER_LISTED: usize = 10;
+
+/// One draw, and its times in seconds.
+#[derive(Serialize, Deserialize)]
+pub struct Trial {
+    pub case: String,
+    /// What `--call` takes to run it again.
+    pub line: String,
+    pub ours: f64,
+    pub limit: f64,
+    pub peer: Option<f64>,
+    /// Why the peer has no time.
+    pub no_peer: Option<String>,
+}
+
+impl Trial {
+    /// Our speed, as a share of the limit.
+    fn share(&self) -> f64 {
+        self.limit / self.ours
+    }
+
+    /// Our time over the most that the peer's allows.
+    fn excess(&self) -> f64 {
+        self.peer
+            .map_or(0.0, |peer| self.ours / (1.15 * peer + 5e-6))
+    }
+
+    fn is_slower(&self) -> bool {
+        self.excess() > 1.0
+    }
+
+    /// A row that compares it with its limit, and is named after the case and `what`.
+    pub fn row(&self, what: &str, least_share: Option<f64>) -> Row {
+        let mut row = Row {
+            case: format!("{} {what}", self.case),
+            ours: Some(Figure::seconds(vec![self.ours])),
+            peer_name: "the limit".into(),
+            peer: Some(Figure::seconds(vec![self.limit])),
+            ..Row::default()
+        };
+        row.judge(
+            self.ours,
+            self.limit,
+            least_share.map_or(Goal::Record, Goal::Speed),
+        );
+        row
+    }
+}
+
+/// Who makes a call.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Ours,
+    Peer,
+}
+
+/// Our median time and the peer's, if there is one. The sides take turns, and both must be warm.
+pub fn alternate(
+    has_peer: bool,
+    mut time: impl FnMut(Side) -> Result<f64>,
+) -> Result<(f64, Option<f64>)> {
+    let least = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
+    let wants_more = |times: &[f64]| times.len() < SLOW_TIMINGS || least(times) <= SLOW;
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for _ in 0..TIMINGS {
+        if wants_more(&ours) {
+            ours.push(time(Side::Ours)?);
+        }
+        let is_far_behind =
+            !theirs.is_empty() && least(&theirs) > SLOW.max(FAR_BEHIND * least(&ours));
+        if has_peer && wants_more(&theirs) && !is_far_behind {
+            theirs.push(time(Side::Peer)?);
+        }
+    }
+    let median = |times| Figure::seconds(times).value;
+    Ok((median(ours), has_peer.then(|| median(theirs))))
+}
+
+fn worst_first(trials: &[Trial]) -> Vec<&Trial> {
+    let mut sorted = Vec::from_iter(trials);
+    sorted.sort_by(|a, b| a.share().total_cmp(&b.share()));
+    sorted
+}
+
+/// The rows of a family's median, 5th percentile and worst draw. `targets` has their least shares of the limit.
+pub fn quantiles(trials: &[Trial], targets: Option<[f64; 3]>) -> Vec<Row> {
+    let sorted = worst_first(trials);
+    let row = |(index, (name, percent)): (usize, (&str, usize))| {
+        let rank = (sorted.len() * percent).div_ceil(100).saturating_sub(1);
+        Some(sorted.get(rank)?.row(name, targets.map(|it| it[index])))
+    };
+    let quantiles = [("median", 50), ("5th percentile", 5), ("worst", 0)];
+    quantiles.into_iter().enumerate().filter_map(row).collect()
+}
+
+/// The row that counts the draws which took longer than 1.15 times their peer plus 5 µs.
+pub fn slower_than(peer: &str, trials: &[Trial]) -> Option<Row> {
+    let slower = trials.iter().filter(|it| it.is_slower()).count();
+    let compared = trials.iter().filter(|it| it.peer.is_some()).count();
+    let mut row = Row {
+        case: format!("{} slower than {peer}", trials.first()?.case),
+        ours: Some(Figure {
+            value: slower as f64,
+            text: format!("{slower} of {compared}"),
+            ..Figure::default()
+        }),
+        ..Row::default()
+    };
+    row.conclude("0".into(), slower == 0);
+    Some(row)
+}
+
+/// Each family's worst draws and those slower than their peer, with the options that rerun them.
+pub fn findings(trials: &[Trial]) -> Result<String> {
+    let mut text = String::new();
+    for family in trials.chunk_by(|a, b| a.case == b.case) {
+        let mut worst = worst_first(family);
+        let mut slower = Vec::from_iter(family.iter().filter(|it| it.is_slower()));
+        slower.sort_by(|a, b| b.excess().total_cmp(&a.excess()));
+        worst.truncate(WORST_LISTED);
+        slower.truncate(SLOWER_LISTED);
+        writeln!(
+            text,
+            "\n{:<16} share   ours µs  limit µs   peer µs",
+            family[0].case
+        )?;
+        for (label, list) in [("worst", worst), ("slower", slower)] {
+            for trial in list {
+                let micros = |seconds: f64| format!("{:.1}", seconds * 1e6);
+                let (ours, limit) = (micros(trial.ours), micros(trial.limit));
+                let peer = trial.peer.map_or("none".into(), micros);
+                let (share, line) = (trial.share(), &trial.line);
+                writeln!(
+                    text,
+                    "  {label:<14} {share:.3} {ours:>9} {limit:>9} {peer:>9}  --call '{line}'"
+                )?;
+            }
+        }
+    }
+    Ok(text)
+}
