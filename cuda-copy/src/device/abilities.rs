@@ -24,6 +24,34 @@ pub struct Abilities {
 
     pub(crate) max_pitch: usize,
     pub(crate) launches: LaunchLimits,
+    pub(crate) speeds: Speeds,
+}
+
+/// What the time of a product is estimated from. These are the card's ratings, and never change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Speeds {
+    pub(crate) megahertz: u32,
+    /// The peak of its memory, which is also in bytes a microsecond.
+    pub(crate) megabytes_a_second: u32,
+    /// How many times slower `f64` arithmetic is than `f32`.
+    pub(crate) f64_slowdown: u32,
+}
+
+impl Speeds {
+    /// A card that does not state a rate counts as a slow one.
+    fn query(context: &Context) -> Result<Self> {
+        let ask = |attribute| context.attribute(attribute);
+        // Two transfers a clock.
+        let bytes_a_clock = ask(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 4;
+        let memory_megahertz = ask(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? / 1000;
+        Ok(Self {
+            megahertz: (ask(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? / 1000).max(500),
+            megabytes_a_second: memory_megahertz.saturating_mul(bytes_a_clock).max(50_000),
+            f64_slowdown: ask(
+                Attribute::CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO,
+            )?,
+        })
+    }
 }
 
 /// The largest launch that a device takes, and the kinds.
@@ -79,6 +107,7 @@ impl Abilities {
             batch_copy: context.has_memcpy_batch(),
             max_pitch: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH)? as usize,
             launches: LaunchLimits::query(context)?,
+            speeds: Speeds::query(context)?,
         })
     }
 }

@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use cuda_rt::CuDevice;
 
 pub use self::abilities::Abilities;
+pub(crate) use self::abilities::Speeds;
 use self::handles::Handles;
 pub(crate) use self::handles::{BlasHandle, Claim, Turn, Workspace};
 pub use self::platform::Platform;

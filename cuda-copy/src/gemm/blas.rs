@@ -1,6 +1,6 @@
 //! A stream's cuBLAS handle: warming it up, and lending it for other cuBLAS calls.
 
-use super::cublas::Loan;
+use super::cublas::{GemmBatch, GemmShape, Loan};
 use crate::support::{invalid, lock};
 use crate::sys::cublas::cublasHandle_t;
 use crate::{
@@ -47,7 +47,14 @@ impl Blas {
         lock(&queue.stream().blas_turn().claim).is_reserved = true;
         let (input, mut output) = (queue.zeros::<f32>(32 * 32)?, queue.alloc::<f32>(32 * 32)?);
         let (input, output) = (input.matrix(32, 32)?, output.matrix_mut(32, 32)?);
-        queue.gemm(1.0, input, input, 0.0, output)?.wait()
+        // The planner would give so small a product to a kernel of ours.
+        let (shape, mut operation) = (
+            GemmShape::new(0, input, input, &output)?,
+            queue.stream().operation(),
+        );
+        let batch = GemmBatch::strided(shape, operation.product(input, input, output)?, [0; 3], 1);
+        // SAFETY: the operation names the three matrices, and C is borrowed exclusively.
+        unsafe { queue.submit_products(operation, [&[]; 2], [1.0, 0.0], &[batch]) }?.wait()
     }
 
     /// Calls [`Queue::gemm_fused`], and blocks and fails as that does.

@@ -54,6 +54,11 @@ pub(super) fn even(group: &Group) -> Option<Group> {
     }
 }
 
+#[inline]
+fn shares([x, y]: &[Addresses; 2]) -> bool {
+    (x[0] == y[0]) | (x[1] == y[1])
+}
+
 /// Products of one shape, with each run of evenly spaced neighbours that can be one product as one.
 /// `None` if no neighbours share an operand.
 pub(super) fn runs(
@@ -61,8 +66,11 @@ pub(super) fn runs(
     mut list: &[Addresses],
     sizes: ElementBytes,
 ) -> Option<Vec<Product>> {
-    let shares = |[x, y]: &[Addresses; 2]| x[0] == y[0] || x[1] == y[1];
-    list.array_windows().position(shares)?;
+    // With no early exit, this takes half the instructions.
+    (list
+        .array_windows()
+        .fold(false, |any, pair| any | shares(pair)))
+    .then_some(())?;
     // The last run's distances and length, and what it became. The next is likely the same.
     let mut last = ([0; 3], 0, None);
     let mut folded = Vec::new();
@@ -106,8 +114,10 @@ fn append(top: &Product, next: &Product, sizes: ElementBytes) -> Option<Product>
         .then(|| Product::new(shape, top.addresses))
 }
 
-/// Products of many shapes, with each run of neighbours that can be one product as one.
-pub(super) fn neighbours(products: &[Product], sizes: ElementBytes) -> Vec<Product> {
+/// Products of many shapes, with each run of neighbours that can be one product as one. `None` if no
+/// neighbours share an operand.
+pub(super) fn neighbours(products: &[Product], sizes: ElementBytes) -> Option<Vec<Product>> {
+    (products.array_windows()).position(|[x, y]| shares(&[x.addresses, y.addresses]))?;
     let mut folded: Vec<Product> = Vec::new();
     for next in products {
         let joined = |last: &Product| match [0, 1].map(|i| last.addresses[i] == next.addresses[i]) {
@@ -123,5 +133,5 @@ pub(super) fn neighbours(products: &[Product], sizes: ElementBytes) -> Vec<Produ
             None => folded.push(*next),
         }
     }
-    folded
+    Some(folded)
 }

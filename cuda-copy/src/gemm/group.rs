@@ -133,6 +133,18 @@ impl Places {
         }
     }
 
+    /// For each operand, a number with the alignment of its least aligned matrix.
+    pub(super) fn bits(&self, sizes: ElementBytes) -> Addresses {
+        match self {
+            Self::Even { first, steps, .. } => {
+                std::array::from_fn(|it| first[it] | (u64::from(steps[it]) * sizes[it]))
+            }
+            Self::Listed(list) => {
+                (list.iter()).fold([0; 3], |[a, b, c], [x, y, z]| [a | x, b | y, c | z])
+            }
+        }
+    }
+
     /// Lists the products, if they are not listed already.
     pub(super) fn make_list(&mut self, sizes: ElementBytes) -> &mut List {
         if let Self::Even {
@@ -158,11 +170,6 @@ fn list(first: Addresses, distances: [u64; 3], count: usize) -> List {
         [address(0), address(1), address(2)]
     };
     (0..count as u64).map(at).collect()
-}
-
-/// Each operand's addresses or-ed together, which have the alignment of the least aligned.
-pub(super) fn bits(list: &[Addresses]) -> Addresses {
-    (list.iter()).fold([0; 3], |[a, b, c], [x, y, z]| [a | x, b | y, c | z])
 }
 
 /// Products by shape, in order of first appearance.

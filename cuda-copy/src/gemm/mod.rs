@@ -27,33 +27,37 @@
 
 mod blas;
 mod cublas;
+mod cut;
 mod describe;
+mod estimate;
 mod fold;
 mod group;
-mod limits;
+mod obstacles;
 mod operand;
 mod plan;
 mod repack;
 mod respace;
+mod routes;
 mod run;
+mod survey;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod walk;
 
 use bytemuck::Zeroable;
 use cuda_copy_kernels::convert::Format;
-use cuda_copy_kernels::gemm::{Gpu, Input, Kind, Scaling, Table, Uniform};
+use cuda_copy_kernels::gemm::{Gpu, Input, Kind, Panels, Scaling, Table, Uniform};
 
 pub use self::blas::Blas;
-use self::cublas::GemmBatch;
 pub(crate) use self::cublas::describe_faults;
 pub use self::cublas::{Activation, Fusion};
 use self::describe::{describe, drop_sums};
+use self::estimate::Card;
 use self::group::ElementBytes;
 use self::plan::Planner;
 use self::run::Supplies;
 use crate::element::format_of;
-use crate::gemm::cublas::GemmShape;
 use crate::launch::{RawLaunch, kernels};
 use crate::{Element, Fence, LaunchConfig, MatMut, MatRef, Output, Queue, Result, Stream};
 
@@ -79,6 +83,7 @@ fn widen<S: Element>(scalar: S) -> f64 {
 /// not load, products do without it, and `diagnose` says why.
 pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
     let (uniform, scaling, table) = (Uniform::zeroed(), Scaling::zeroed(), Table::at(0));
+    let panels = Panels::zeroed();
     let loaded = kernels::all_products(stream.device());
     let fence = stream.operation().submit(|submission| {
         loaded.iter().try_for_each(|(kind, kernel)| {
@@ -86,6 +91,7 @@ pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
             let launch = RawLaunch::new(kernel, LaunchConfig::new(1, 32));
             let launch = match kind {
                 Kind::Uniform(_) => launch.parameter(&uniform),
+                Kind::Panels(..) => launch.parameter(&panels),
                 Kind::Mixed(_) => launch.parameter(&scaling),
                 Kind::Repack => launch,
             };
@@ -120,17 +126,7 @@ impl Queue {
         beta: I::Scalar,
         c: MatMut<'_, O>,
     ) -> Result<Fence> {
-        let shape = GemmShape::new(0, a, b, &c)?;
-        if shape.suits_cublas() != [true; 3] || widen(alpha) == 0.0 {
-            return self.gemm_batched(alpha, [a], [b], beta, [c]);
-        }
-        let mut operation = self.stream().operation();
-        let batch = GemmBatch::strided(shape, operation.product(a, b, c)?, [0; 3], 1);
-        if widen(beta) != 0.0 {
-            operation.read_destinations();
-        }
-        // SAFETY: the operation names the three matrices, and C is borrowed exclusively.
-        unsafe { self.submit_products(operation, [&[]; 2], [alpha, beta].map(widen), &[batch]) }
+        self.gemm_batched(alpha, [a], [b], beta, [c])
     }
 
     /// Enqueues C = alpha × A × B + beta × C for each matrix of C. A and B each give that many
@@ -197,9 +193,13 @@ impl Queue {
             input: input_of::<I>(),
             scaling: Scaling::new(alpha, beta, size_of::<O>() as u32),
             tf32: self.options().tf32,
-            gpu: Gpu {
-                major: abilities.compute_capability.0,
-                multiprocessors: abilities.multiprocessors,
+            card: Card {
+                gpu: Gpu {
+                    major: abilities.compute_capability.0,
+                    multiprocessors: abilities.multiprocessors,
+                    shared_bytes: abilities.launches.shared_memory,
+                },
+                speeds: abilities.speeds,
             },
         };
         let mut supplies = Supplies::new(self);
@@ -207,7 +207,7 @@ impl Queue {
         plan.respace::<I, O>(self, beta)?;
         crate::support::event!(
             DEBUG,
-            uniform_launches = plan.uniform.len(),
+            kernel = ?plan.ours.map(|it| it.kind(planner.input)),
             mixed_products = plan.mixed.len(),
             cublas_calls = plan.alone.len(),
             grouped_shapes = plan.together.len(),

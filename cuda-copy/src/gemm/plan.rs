@@ -1,16 +1,25 @@
-//! Choosing the routes for a batch. There are no driver calls here.
+//! Choosing the routes for a batch: of those that can be had, the one with the least estimate. There are no
+//! driver calls here.
 
-use std::array::from_fn;
-
-use cuda_copy_kernels::gemm::{Batch, Geometry, Gpu, Input, Kind, Product, Scaling, Spacing};
+use bytemuck::cast_slice;
+use cuda_copy_kernels::gemm::{
+    Geometry, Input, Kind, MOST_THREADS, PanelGeometry, Product, Scaling,
+};
 use smallvec::{SmallVec, smallvec};
 
+use super::estimate::{Card, mixed_steps};
 use super::group::{self, Description, ElementBytes, Group, List, Places};
 use super::repack::Repacking;
-use super::{element_bytes, fold, limits};
-use crate::gemm::cublas::GemmShape;
-use crate::launch::kernels;
-use crate::{Element, Error, ErrorKind, Output, Result};
+use super::survey::Survey;
+use super::{cut, element_bytes, fold, tables};
+use crate::{Element, ErrorKind, Output, Result};
+
+/// A block of the mixed kernel with so many steps takes no longer than a launch of another kernel.
+const LAUNCH_STEPS: u64 = 36;
+/// The same for cuBLAS's grouped call.
+const CALL_STEPS: u64 = 132;
+/// So many small products cost the panel kernel less than a second launch and its table would.
+const FEW_SMALL: usize = 2048;
 
 /// What a plan may use. Each answer can cost a load or an allocation, so it is asked for only when
 /// the plan depends on it.
@@ -24,20 +33,54 @@ pub(super) trait Means {
 }
 
 /// What a plan depends on besides its products.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Planner {
     pub(super) input: Input,
     pub(super) scaling: Scaling,
     pub(super) tf32: bool,
-    pub(super) gpu: Gpu,
+    pub(super) card: Card,
+}
+
+/// A kernel of ours that takes all products of a batch, or all but the small ones.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Ours {
+    Uniform(Geometry),
+    Panels(PanelGeometry),
+}
+
+impl Ours {
+    pub(super) fn kind(&self, input: Input) -> Kind {
+        match self {
+            Self::Uniform(_) => Kind::Uniform(input),
+            Self::Panels(geometry) => Kind::Panels(input, geometry.tile),
+        }
+    }
+}
+
+/// Its table.
+#[derive(Debug, Default)]
+pub(super) enum Entries {
+    #[default]
+    None,
+    Addresses(List),
+    Products(Vec<Product>),
+}
+
+impl Entries {
+    pub(super) fn words(&self) -> &[u64] {
+        match self {
+            Self::None => &[],
+            Self::Addresses(list) => cast_slice(list),
+            Self::Products(products) => cast_slice(products),
+        }
+    }
 }
 
 /// All the work of one operation. Its parts write different matrices.
 #[derive(Debug, Default)]
 pub(super) struct Plan {
-    /// Launches of the uniform kernel, and its table unless the batch is evenly spaced.
-    pub(super) uniform: SmallVec<[Geometry; 2]>,
-    pub(super) listed: List,
+    pub(super) ours: Option<Ours>,
+    pub(super) entries: Entries,
     /// The mixed kernel's table, and the most threads that a product there has work for.
     pub(super) mixed: Vec<Product>,
     pub(super) mixed_threads: u32,
@@ -48,57 +91,26 @@ pub(super) struct Plan {
     pub(super) together: Vec<Group>,
 }
 
+/// The groups that are left to cuBLAS.
+type Groups = SmallVec<[Group; 1]>;
+
 impl Planner {
-    /// Fails if an operand must be repacked, and cannot be.
+    /// Fails if an operand must be repacked and cannot be, or if the device fails to give scratch memory.
     pub(super) fn plan<I: Element, O: Output<I>>(
         &self,
         description: Description,
         means: &mut impl Means,
     ) -> Result<Plan> {
         let (mut plan, sizes) = (Plan::default(), element_bytes::<I, O>());
-        // The grouped call has no `f32` result for 16-bit inputs.
-        let can_group =
-            |means: &mut _| sizes[0] == sizes[2] && Means::grouped_call(means) == Some(true);
-        let mut large: SmallVec<[Group; 1]> = match description {
-            Description::Nothing => return Ok(plan),
-            Description::Uniform(group) => {
-                let folded = fold::even(&group);
-                if let Some(launch) = self.whole::<I, O>(&group, folded.is_some(), means) {
-                    plan.take(smallvec![launch], group);
-                    return Ok(plan);
-                }
-                let runs = match &group.places {
-                    Places::Listed(list) => fold::runs(&group.shape, list, sizes),
-                    Places::Even { .. } => None,
-                };
-                let (count, unfolded) = (group.places.count(), || vec![group.clone()]);
-                match runs {
-                    Some(runs) => {
-                        fewer_calls(&runs, count, unfolded, sizes, || can_group(means)).into()
-                    }
-                    None => smallvec![folded.unwrap_or(group)],
-                }
-            }
-            Description::Mixed(products) => {
-                let large = self.keep_small(products, &mut plan, means);
-                let (folded, unfolded) = (fold::neighbours(&large, sizes), || {
-                    group::by_shape(&large, sizes)
-                });
-                fewer_calls(&folded, large.len(), unfolded, sizes, || can_group(means)).into()
-            }
+        let large = match description {
+            Description::Nothing => Groups::new(),
+            Description::Uniform(group) => self.one_shape::<I, O>(group, &mut plan, means)?,
+            Description::Mixed(products) => self.many_shapes::<I, O>(products, &mut plan, means)?,
         };
-
-        if let [group] = &large[..]
-            && let Some(launches) = self.in_slabs(group, means)
-        {
-            plan.take(launches, large.remove(0));
-            return Ok(plan);
-        }
-        let earns_a_call = |group: &mut Group| {
-            let count = group.places.count();
-            group.shape.mnk[2] == 0 || limits::earns_a_call(&group.shape, count, self.input)
-        };
-        if large.len() > 2 && can_group(means) {
+        if large.len() > 2 && can_group(sizes, means) {
+            let earns_a_call = |group: &mut Group| {
+                group.shape.mnk[2] == 0 || self.card.earns_a_call(&self.work(group))
+            };
             plan.together = large.into_vec();
             plan.alone = plan.together.extract_if(.., earns_a_call).collect();
             if plan.together.len() <= 2 {
@@ -115,124 +127,180 @@ impl Planner {
         Ok(plan)
     }
 
-    fn batch(&self, group: &Group) -> Batch {
-        Batch {
-            input: self.input,
-            shape: group.shape,
-            spacing: match group.places {
-                Places::Even { first, steps, .. } => Spacing::Even { first, steps },
-                Places::Listed(ref list) => Spacing::Listed {
-                    bits: group::bits(list),
-                },
-            },
-            count: group.places.count() as u64,
-            scaling: self.scaling,
-        }
-    }
-
-    /// A launch of the uniform kernel, if it is the fastest route or the only direct one.
-    fn whole<I: Element, O: Output<I>>(
+    /// Products that share an operand are folded for every route but the uniform kernel, which keeps one copy
+    /// of that operand anyway.
+    fn one_shape<I: Element, O: Output<I>>(
         &self,
-        group: &Group,
-        folds: bool,
+        group: Group,
+        plan: &mut Plan,
         means: &mut impl Means,
-    ) -> Option<Geometry> {
-        let batch = self.batch(group);
-        if !batch.may_fit() {
-            return None;
+    ) -> Result<Groups> {
+        let sizes = element_bytes::<I, O>();
+        let mut routes = self.routes::<I, O>(&group)?;
+        let mut uniform = routes.uniform.take();
+        let mut take_uniform = |limit: f32, means: &mut _| {
+            let (_, geometry) = uniform.take_if(|(time, _)| *time <= limit)?;
+            Means::load(means, Kind::Uniform(self.input)).ok()?;
+            Some(Ours::Uniform(geometry))
+        };
+        let folded = match &group.places {
+            Places::Even { .. } => fold::even(&group),
+            Places::Listed(list) => match fold::runs(&group.shape, list, sizes) {
+                Some(runs) if runs.iter().any(|it| it.shape != runs[0].shape) => {
+                    let survey = self.survey(&runs).filter(|_| self.card.gpu.has_panels());
+                    let least = |it: Survey| self.card.least(&it.work) + tables::UPLOAD;
+                    if let Some(ours) = take_uniform(survey.map_or(f32::MAX, least), means) {
+                        return Ok(plan.take(ours, group));
+                    }
+                    let (count, unfolded) = (list.len(), || vec![group.clone()]);
+                    return self.large_shapes(runs, count, unfolded, sizes, plan, means);
+                }
+                runs => runs.and_then(|runs| group::by_shape(&runs, sizes).pop()),
+            },
+        };
+        if let Some(folded) = &folded {
+            routes = self.routes::<I, O>(folded)?;
         }
-        let is_best = limits::uniform_wins(&batch, self.gpu, self.tf32, folds)
-            || Obstacles::of::<I, O>(group).is_ok_and(|it| it.any().contains(&true))
-            || means.grouped_call().is_none();
-        let geometry = is_best.then(|| batch.geometry(self.gpu))??;
-        means
-            .load(Kind::Uniform(self.input))
-            .ok()
-            .map(|()| geometry)
+
+        // Ours go first if they are faster than cuBLAS, and then in any case if there is none.
+        for limit in [routes.cublas, f32::MAX] {
+            let panels = routes.panels.take_if(|(time, _)| *time <= limit);
+            if let Some(ours) = take_uniform(panels.map_or(limit, |(time, _)| time), means) {
+                return Ok(plan.take(ours, group));
+            }
+            let unsliced = || self.panels(folded.as_ref().unwrap_or(&group), false);
+            if let Some((_, geometry)) = panels
+                && let Some(ours) = self.supply(geometry, unsliced, means)?
+            {
+                return Ok(plan.take(ours, folded.unwrap_or(group)));
+            }
+            if let Some(ours) = take_uniform(limit, means) {
+                return Ok(plan.take(ours, group));
+            }
+            if means.grouped_call().is_some() {
+                break;
+            }
+        }
+        Ok(smallvec![folded.unwrap_or(group)])
     }
 
-    /// Gives the mixed kernel those of `products` that suit it, and returns the others.
-    fn keep_small(
+    /// Gets the kernel and the scratch memory for `geometry`. With no room for that, it takes `unsliced`.
+    fn supply(
+        &self,
+        mut geometry: PanelGeometry,
+        unsliced: impl FnOnce() -> Option<(f32, PanelGeometry)>,
+        means: &mut impl Means,
+    ) -> Result<Option<Ours>> {
+        let kind = |geometry: &PanelGeometry| Kind::Panels(self.input, geometry.tile);
+        if means.load(kind(&geometry)).is_err() {
+            return Ok(None);
+        }
+        if let sums @ 1.. = geometry.partial_sums() {
+            match means.scratch(sums.saturating_mul(self.input.sum_bytes().into())) {
+                Ok(address) => geometry.parameter.partials = address,
+                Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+                Err(_) => {
+                    let whole = unsliced().filter(|(_, it)| means.load(kind(it)).is_ok());
+                    return Ok(whole.map(|(_, it)| Ours::Panels(it)));
+                }
+            }
+        }
+        Ok(Some(Ours::Panels(geometry)))
+    }
+
+    fn many_shapes<I: Element, O: Output<I>>(
         &self,
         mut products: Vec<Product>,
         plan: &mut Plan,
         means: &mut impl Means,
-    ) -> Vec<Product> {
-        if !products.iter().any(limits::mixed_wins) || means.load(Kind::Mixed(self.input)).is_err()
-        {
-            return products;
+    ) -> Result<Groups> {
+        let (sizes, has_panels) = (element_bytes::<I, O>(), self.card.gpu.has_panels());
+        let most = if has_panels { LAUNCH_STEPS } else { CALL_STEPS };
+        let small = products.iter().filter(|it| mixed_steps(it) <= most).count();
+        if !has_panels || small == products.len() || small > FEW_SMALL {
+            self.keep_small(&mut products, most, plan, means);
         }
-        let mut large = Vec::new();
-        products.retain_mut(|product| {
-            if !limits::mixed_wins(product) {
-                large.push(*product);
+        if products.is_empty() {
+            return Ok(Groups::new());
+        }
+        let count = products.len();
+        match fold::neighbours(&products, sizes) {
+            Some(folded) => {
+                let unfolded = || group::by_shape(&products, sizes);
+                self.large_shapes(folded, count, unfolded, sizes, plan, means)
+            }
+            None => self.large_shapes(products, count, Vec::new, sizes, plan, means),
+        }
+    }
+
+    /// Gives `products` to the panel kernel, or else the small ones to the mixed kernel and the others to cuBLAS.
+    /// If `count` products were folded into these, `unfolded` gives those by shape.
+    fn large_shapes(
+        &self,
+        mut products: Vec<Product>,
+        count: usize,
+        unfolded: impl FnOnce() -> Vec<Group>,
+        sizes: ElementBytes,
+        plan: &mut Plan,
+        means: &mut impl Means,
+    ) -> Result<Groups> {
+        if let Some(survey) = self.survey(&products)
+            && let Some((time, geometry)) =
+                cut::fastest(&self.card, &survey.work, &survey.batch, true)
+        {
+            let theirs =
+                (self.card).many_shapes(&survey.work, products.len(), survey.is_aligned, self.tf32);
+            if time <= theirs + tables::UPLOAD || means.grouped_call().is_none() {
+                let unsliced = || cut::fastest(&self.card, &survey.work, &survey.batch, false);
+                plan.ours = self.supply(geometry, unsliced, means)?;
+            }
+            if plan.ours.is_some() {
+                if survey.is_transposed {
+                    products.iter_mut().for_each(|it| *it = it.transpose());
+                }
+                plan.entries = Entries::Products(products);
+                return Ok(Groups::new());
+            }
+        }
+        if products.len() == count {
+            self.keep_small(&mut products, CALL_STEPS, plan, means);
+            return Ok(group::by_shape(&products, sizes).into());
+        }
+        // Folding is no gain if it makes more calls.
+        let groups = group::by_shape(&products, sizes);
+        if groups.len() == 1 || products.len() <= count / 2 && can_group(sizes, means) {
+            return Ok(groups.into());
+        }
+        Ok(std::cmp::min_by_key(groups, unfolded(), Vec::len).into())
+    }
+
+    /// Moves to the mixed kernel those of `products` that take it at most so many steps.
+    fn keep_small(
+        &self,
+        products: &mut Vec<Product>,
+        most_steps: u64,
+        plan: &mut Plan,
+        means: &mut impl Means,
+    ) {
+        let is_small = |product: &Product| mixed_steps(product) <= most_steps;
+        if !products.iter().any(is_small) || means.load(Kind::Mixed(self.input)).is_err() {
+            return;
+        }
+        let mut small = std::mem::take(products);
+        small.retain_mut(|product| {
+            if !is_small(product) {
+                products.push(*product);
                 return false;
             }
             // Neighbouring threads should write neighbouring elements.
             if product.shape.strides[2][1] != 1 {
                 *product = product.transpose();
             }
-            plan.mixed_threads = plan.mixed_threads.max(product.threads());
+            plan.mixed_threads = product.threads().clamp(plan.mixed_threads, MOST_THREADS);
             true
         });
-        plan.mixed = products;
-        large
-    }
-
-    fn in_slabs(&self, group: &Group, means: &mut impl Means) -> Option<SmallVec<[Geometry; 2]>> {
-        let batch = Some(self.batch(group)).filter(|batch| limits::slabs_win(batch, self.gpu))?;
-        let (whole, rest) = batch.slabs(self.gpu)?;
-        means.load(Kind::Uniform(self.input)).ok()?;
-        Some([whole].into_iter().chain(rest).collect())
-    }
-
-    /// Leaves only operands that cuBLAS can take.
-    fn repack<I: Element, O: Output<I>>(
-        &self,
-        plan: &mut Plan,
-        means: &mut impl Means,
-    ) -> Result<()> {
-        let (sizes, reads_c) = (element_bytes::<I, O>(), self.scaling.reads_c != 0);
-        let mut stuck = Vec::new();
-        for group in plan.alone.iter_mut().chain(&mut plan.together) {
-            let obstacles = Obstacles::of::<I, O>(group)?;
-            if obstacles.any().contains(&true) {
-                stuck.push((group, obstacles));
-            }
-        }
-        if stuck.is_empty() {
-            return Ok(());
-        }
-        let mut trial = Repacking::at(0);
-        for (group, obstacles) in &stuck {
-            trial.pack(group, obstacles.any(), sizes, reads_c);
-        }
-        let is_needed = stuck.iter().any(|(_, it)| it.strides.contains(&true));
-        let base = match means.load(Kind::Repack).map(|()| means.scratch(trial.end)) {
-            Ok(Ok(base)) => Some(base),
-            Ok(Err(error)) if is_needed || error.kind() != ErrorKind::OutOfMemory => {
-                return Err(error);
-            }
-            Err(error) if is_needed => return Err(cannot_repack(error)),
-            Ok(Err(_)) | Err(_) => None,
-        };
-        match base {
-            Some(base) => {
-                plan.repacking = Repacking::at(base);
-                for (group, obstacles) in stuck {
-                    *group = plan.repacking.pack(group, obstacles.any(), sizes, reads_c);
-                }
-            }
-            // The last resort needs neither a kernel nor memory: a call for each misaligned product.
-            None => {
-                let singles = stuck
-                    .into_iter()
-                    .flat_map(|(group, _)| group.take_singles(sizes));
-                let singles = singles.collect();
-                plan.replace_emptied(singles);
-            }
-        }
-        Ok(())
+        small.append(&mut plan.mixed);
+        plan.mixed = small;
     }
 }
 
@@ -244,65 +312,19 @@ impl Plan {
         self.alone.extend(singles);
     }
 
-    /// Gives `group` to the uniform kernel.
-    fn take(&mut self, launches: SmallVec<[Geometry; 2]>, group: Group) {
-        self.uniform = launches;
+    /// Gives all of `group` to a kernel of ours, which leaves nothing.
+    fn take(&mut self, ours: Ours, group: Group) -> Groups {
+        self.ours = Some(ours);
         if let Places::Listed(list) = group.places {
-            self.listed = list;
+            self.entries = Entries::Addresses(list);
         }
+        Groups::new()
     }
 }
 
-fn cannot_repack(error: Error) -> Error {
-    if !kernels::is_for_good(&error) {
-        return error;
-    }
-    let message = format!(
-        "cuBLAS takes only matrices with a stride of 1 and lines that do not overlap, and the kernel that repacks others did not load: {error}"
-    );
-    Error::new(ErrorKind::Unsupported, message)
-}
-
-/// Which operands of a group cuBLAS cannot take, and why.
-struct Obstacles {
-    strides: [bool; 3],
-    alignment: [bool; 3],
-}
-
-impl Obstacles {
-    fn of<I: Element, O: Output<I>>(group: &Group) -> Result<Self> {
-        let shape = GemmShape::<I, O>::from_strides(group.shape.mnk, group.shape.strides)?;
-        let mut alignment = [false; 3];
-        if let Places::Listed(list) = &group.places {
-            let (bits, needed) = (group::bits(list), shape.table_alignment());
-            let elements = group.shape.elements();
-            alignment = from_fn(|i| elements[i] > 0 && bits[i] & (needed[i] - 1) != 0);
-        }
-        let [a, b, c] = shape.suits_cublas();
-        Ok(Self {
-            strides: [!a, !b, !c],
-            alignment,
-        })
-    }
-
-    fn any(&self) -> [bool; 3] {
-        from_fn(|operand| self.strides[operand] || self.alignment[operand])
-    }
-}
-
-/// The `folded` form of `count` products by shape, unless that would take more calls.
-fn fewer_calls(
-    folded: &[Product],
-    count: usize,
-    unfolded: impl FnOnce() -> Vec<Group>,
-    sizes: ElementBytes,
-    can_group: impl FnOnce() -> bool,
-) -> Vec<Group> {
-    let groups = group::by_shape(folded, sizes);
-    if folded.len() == count || groups.len() == 1 || folded.len() <= count / 2 && can_group() {
-        return groups;
-    }
-    std::cmp::min_by_key(groups, unfolded(), Vec::len)
+/// The grouped call has no `f32` result for 16-bit inputs.
+fn can_group(sizes: ElementBytes, means: &mut impl Means) -> bool {
+    sizes[0] == sizes[2] && means.grouped_call() == Some(true)
 }
 
 /// One grouped call needs every C in the same order.

@@ -1,7 +1,7 @@
 //! Giving cuBLAS a batch by tables in place of strides, or the reverse, to keep clear of its faults.
 
 use super::element_bytes;
-use super::group::{Group, Places, bits};
+use super::group::{Group, Places};
 use super::plan::Plan;
 use crate::gemm::cublas::{GemmBatch, GemmShape};
 use crate::{Element, Output, Queue, Result};
@@ -35,7 +35,8 @@ impl Plan {
                 continue;
             }
             let mut listed = places.clone();
-            let found = bits(listed.make_list(sizes));
+            listed.make_list(sizes);
+            let found = listed.bits(sizes);
             if (0..3).all(|it| found[it].is_multiple_of(checked.table_alignment()[it])) {
                 *places = listed;
             }

@@ -5,19 +5,14 @@ use cuda_copy_kernels::gemm::{Kind, MOST_THREADS, Repack, Table};
 use smallvec::SmallVec;
 
 use super::group::{Group, Places};
-use super::plan::{Means, Plan, Planner};
+use super::plan::{Means, Ours, Plan, Planner};
+use super::tables::MOST_READS;
 use crate::gemm::cublas::{GemmBatch, GemmShape};
 use crate::launch::{RawLaunch, kernels};
 use crate::support::invalid;
 use crate::transfer::Source;
 use crate::{Buffer, Element, Fence, Kernel, LaunchConfig, Operation, Output, Queue, Result};
 
-/// A table that is read once is left in pinned memory up to this size, which saves a copy.
-const PINNED_TABLE_BYTES: usize = 64 << 10;
-/// Each of cuBLAS's blocks reads its pointers over the link, so that suits only so many products,
-/// of a few blocks each.
-const PINNED_TABLE_PRODUCTS: usize = 256;
-const PINNED_TABLE_ELEMENTS: u64 = 128 * 128;
 /// The blocks that repack, for each multiprocessor.
 const REPACK_BLOCKS: u32 = 16;
 
@@ -59,28 +54,6 @@ impl Means for Supplies<'_> {
 }
 
 impl Queue {
-    /// Puts `words` where the device can read them, names that in `operation`, and returns the address.
-    fn place<'q: 'o, 'o>(
-        &'q self,
-        words: &[u64],
-        may_be_pinned: bool,
-        holder: &'o mut Option<Source<'q, u64>>,
-        operation: &mut Operation<'o>,
-    ) -> Result<u64> {
-        let is_short = size_of_val(words) <= PINNED_TABLE_BYTES;
-        let fill = |table: &mut [u64]| table.copy_from_slice(words);
-        let staged = match may_be_pinned && is_short {
-            true => self.source_if_room(self.stream(), words.len(), fill)?,
-            false => None,
-        };
-        let held = match staged {
-            Some(held) => held,
-            // An upload makes do with less staging.
-            None => Source::OnDevice(self.constant(words)?),
-        };
-        operation.read(holder.insert(held).slice()?)
-    }
-
     /// Enqueues `plan`.
     ///
     /// # Safety
@@ -109,15 +82,29 @@ impl Queue {
             None => (self.place(words, is_read_once, holder, &mut operation)).map(Table::at),
         };
 
-        let (listed, mixed, packing, unpacking);
+        let (listed, collection, mixed, packing, unpacking);
         let mut before: SmallVec<[RawLaunch<'_>; 2]> = SmallVec::new();
-        if let Some(first) = plan.uniform.first() {
-            listed = table(cast_slice(&plan.listed), first.grid[1] == 1, for_listed)?;
-            for geometry in &plan.uniform {
-                let config = LaunchConfig::new(geometry.grid, geometry.threads);
+        match &plan.ours {
+            None => {}
+            Some(ours @ Ours::Uniform(geometry)) => {
+                listed = table(plan.entries.words(), true, for_listed)?;
+                let config = LaunchConfig::new(geometry.blocks, geometry.threads);
                 let config = config.shared_memory(geometry.shared_bytes);
-                let launch = RawLaunch::new(kernel(Kind::Uniform(planner.input)), config);
+                let launch = RawLaunch::new(kernel(ours.kind(planner.input)), config);
                 before.push(launch.parameter(&geometry.parameter).parameter(&listed));
+            }
+            Some(ours @ Ours::Panels(first)) => {
+                let ([down, across], [blocks, slices]) = (first.parameter.panels, first.grid);
+                let reads = u64::from(blocks) * u64::from(slices);
+                let is_read_once = reads <= MOST_READS || [down, across, slices] == [1; 3];
+                listed = table(plan.entries.words(), is_read_once, for_listed)?;
+                collection = first.collection();
+                for geometry in [first].into_iter().chain(&collection) {
+                    let config = LaunchConfig::new(geometry.grid, geometry.threads);
+                    let config = config.shared_memory(geometry.shared_bytes);
+                    let launch = RawLaunch::new(kernel(ours.kind(planner.input)), config);
+                    before.push(launch.parameter(&geometry.parameter).parameter(&listed));
+                }
             }
         }
         if !plan.mixed.is_empty() {
@@ -128,7 +115,7 @@ impl Queue {
             before.push(launch.parameter(&planner.scaling).parameter(&mixed));
         }
         let repack = |jobs| -> Result<_> {
-            let config = repack_config(jobs, planner.gpu.multiprocessors)?;
+            let config = repack_config(jobs, planner.card.gpu.multiprocessors)?;
             Ok(RawLaunch::new(kernel(Kind::Repack), config))
         };
         if let jobs @ [_, ..] = &plan.repacking.before[..] {
@@ -140,8 +127,9 @@ impl Queue {
             unpacking = table(cast_slice(jobs), false, for_after)?;
             after = Some(repack(jobs)?.parameter(&unpacking));
         }
-        let batches = cublas_batches::<I, O>(plan, |words, may_be_pinned| {
-            self.place(words, may_be_pinned, for_cublas, &mut operation)
+        let batches = cublas_batches::<I, O>(plan, |words| {
+            // Each of cuBLAS's blocks reads its table, and in some kernels each thread.
+            self.place(words, false, for_cublas, &mut operation)
         })?;
 
         // SAFETY: the operation names every matrix, the scratch and the tables. Each launch has the
@@ -171,34 +159,26 @@ fn repack_config(jobs: &[Repack], multiprocessors: u32) -> Result<LaunchConfig> 
     Ok(LaunchConfig::new([columns, rows], MOST_THREADS))
 }
 
-/// The plan's cuBLAS calls. `place` gets their tables, and whether those may be in pinned memory.
+/// The plan's cuBLAS calls. `place` gets their tables.
 fn cublas_batches<I: Element, O: Output<I>>(
     plan: &Plan,
-    place: impl FnOnce(&[u64], bool) -> Result<u64>,
+    place: impl FnOnce(&[u64]) -> Result<u64>,
 ) -> Result<SmallVec<[GemmBatch<I, O>; 2]>> {
     let alone = plan.alone.iter().map(|group| (group, false));
     let groups = alone.chain(plan.together.iter().map(|group| (group, true)));
     let lists = groups.clone().filter_map(|(group, _)| match &group.places {
-        Places::Listed(list) => Some((group.shape, list)),
+        Places::Listed(list) => Some(list),
         Places::Even { .. } => None,
     });
     // All the addresses of A, then those of B, then those of C.
-    let mut words =
-        Vec::with_capacity(3 * lists.clone().map(|(_, list)| list.len()).sum::<usize>());
+    let mut words = Vec::with_capacity(3 * lists.clone().map(|list| list.len()).sum::<usize>());
     for operand in 0..3 {
-        for (_, list) in lists.clone() {
+        for list in lists.clone() {
             words.extend(list.iter().map(|addresses| addresses[operand]));
         }
     }
-    let (listed, mut shapes) = (words.len() / 3, lists.map(|(shape, _)| shape));
-    let mut next = match listed {
-        0 => 0,
-        1..=PINNED_TABLE_PRODUCTS if plan.together.is_empty() => place(
-            &words,
-            shapes.all(|it| it.elements()[2] <= PINNED_TABLE_ELEMENTS),
-        )?,
-        _ => place(&words, false)?,
-    };
+    let listed = words.len() / 3;
+    let mut next = if listed == 0 { 0 } else { place(&words)? };
 
     let batch = |(Group { shape, places }, is_grouped): (&Group, bool)| -> Result<_> {
         let (shape, count) = (

@@ -9,6 +9,18 @@ use crate::{Element, Output, Result, bf16};
 
 const FIRST: [u64; 3] = [1 << 40, 2 << 40, 3 << 40];
 const SCRATCH: u64 = 4 << 40;
+const H200: Card = Card {
+    gpu: Gpu {
+        major: 9,
+        multiprocessors: 132,
+        shared_bytes: 227 << 10,
+    },
+    speeds: Speeds {
+        megahertz: 1980,
+        megabytes_a_second: 4_814_000,
+        f64_slowdown: 2,
+    },
+};
 
 /// Everything loads, and cuBLAS is as given.
 struct Machine(Option<bool>);
@@ -32,10 +44,7 @@ fn plan_on<T: Element + Output<T>>(cublas: Option<bool>, description: Descriptio
         input: input_of::<T>(),
         scaling: Scaling::new(1.0, 0.0, size_of::<T>() as u32),
         tf32: false,
-        gpu: Gpu {
-            major: 9,
-            multiprocessors: 132,
-        },
+        card: H200,
     };
     planner
         .plan::<T, T>(description, &mut Machine(cublas))

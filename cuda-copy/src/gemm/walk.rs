@@ -1,5 +1,7 @@
 //! Describing a batch product by product. The host's time for a long list is all spent here.
 
+use std::hint::black_box;
+
 use cuda_copy_kernels::gemm::{Product, Shape};
 
 use super::element_bytes;
@@ -13,38 +15,43 @@ const MOST_SURPLUS: usize = 1 << 24;
 /// An iterator's word on its length is believed only this far.
 const MOST_EXPECTED: usize = 1 << 20;
 
-/// `==` would store both sides and call `memcmp`.
-#[inline(always)]
-fn is_same(x: [usize; 5], y: [usize; 5]) -> bool {
-    (x[0] ^ y[0]) | (x[1] ^ y[1]) | (x[2] ^ y[2]) | (x[3] ^ y[3]) | (x[4] ^ y[4]) == 0
+/// The allocation and layout of an operand's latest matrix.
+struct Like<'a, T>(MatRef<'a, T>);
+
+impl<'a, T: Element> Like<'a, T> {
+    /// The offset of `matrix`, which becomes the latest. Sets `changed` if it is not like the one before.
+    #[inline(always)]
+    fn offset_of(&mut self, matrix: MatRef<'a, T>, changed: &mut bool) -> u64 {
+        let ((x, offset), (y, _)) = (matrix.identify(), self.0.identify());
+        // `==` would store both sides and call `memcmp`.
+        if x[0] != y[0] || x[1] != y[1] || x[2] != y[2] || x[3] != y[3] || x[4] != y[4] {
+            (self.0, *changed) = (matrix, true);
+            // Otherwise the compiler moves each word between registers and the stack, for every product.
+            black_box(self);
+        }
+        offset
+    }
 }
 
 /// A or B, from its third matrix on.
 struct Input<'a, T, M> {
     /// `None` if there is one matrix for all products.
     rest: Option<M>,
-    /// A matrix with the allocation and layout of the latest.
-    like: MatRef<'a, T>,
+    shared: MatRef<'a, T>,
 }
 
 impl<'a, T: Element, M: Iterator<Item = MatRef<'a, T>>> Input<'a, T, M> {
     #[inline(always)]
     fn next(&mut self) -> Option<MatRef<'a, T>> {
-        (self.rest.as_mut()).map_or(Some(self.like), Iterator::next)
+        (self.rest.as_mut()).map_or(Some(self.shared), Iterator::next)
     }
 
-    /// The next matrix's offset. Sets `changed` if it is not like the one before.
     #[inline(always)]
-    fn next_offset(&mut self, changed: &mut bool) -> Option<u64> {
-        let Some(rest) = &mut self.rest else {
-            return Some(self.like.identify().1);
-        };
-        let matrix = rest.next()?;
-        let (identity, offset) = matrix.identify();
-        if !is_same(identity, self.like.identify().0) {
-            (self.like, *changed) = (matrix, true);
+    fn next_offset(&mut self, like: &mut Like<'a, T>, changed: &mut bool) -> Option<u64> {
+        match &mut self.rest {
+            Some(rest) => Some(like.offset_of(rest.next()?, changed)),
+            None => Some(self.shared.identify().1),
         }
-        Some(offset)
     }
 
     /// The number of matrices, if it has given one for each of `products`.
@@ -69,46 +76,46 @@ pub(super) fn walk<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
         return batch_size(in_a, in_b, count, first_is_empty).map(|_| Description::Nothing);
     };
     let (left, right) = (second_a.unwrap_or(first_a), second_b.unwrap_or(first_b));
-    let mut count = 0;
+    let (mut count, mut like_c) = (0, None);
     for (output, (left, right)) in
         (c.ahead.into_iter().flatten()).zip([(first_a, first_b), (left, right)])
     {
+        like_c = Some(Like(output.0));
         found.add_these(operation, count, left, right, output)?;
         count += 1;
     }
 
     let mut a = Input {
         rest: second_a.map(|_| a.rest),
-        like: left,
+        shared: left,
     };
     let mut b = Input {
         rest: second_b.map(|_| b.rest),
-        like: right,
+        shared: right,
     };
-    // No allocation is at address 0, so the first of these is checked too.
-    let (mut like_c, mut lacking) = ([0; 5], [false; 2]);
+    let mut lacking = [false; 2];
     // While there is one shape, most products are like the one before.
-    while found.mixed.is_empty()
-        && let Some(output) = c.rest.next()
-    {
-        let (identity, at_c) = output.as_matrix().identify();
-        let mut changed = !is_same(identity, like_c);
-        let (at_a, at_b) = (a.next_offset(&mut changed), b.next_offset(&mut changed));
-        count += 1;
-        let (Some(at_a), Some(at_b)) = (at_a, at_b) else {
-            lacking = [at_a.is_none(), at_b.is_none()];
-            break;
-        };
-        if changed {
-            like_c = identity;
-            found.add(
-                operation,
-                count - 1,
-                (a.like, b.like, output),
-                [at_a, at_b, at_c],
-            )?;
-        } else if !found.last_was_empty {
-            found.uniform.push(found.addresses([at_a, at_b, at_c]));
+    if let Some(mut like_c) = like_c {
+        let (mut like_a, mut like_b) = (Like(left), Like(right));
+        while found.mixed.is_empty()
+            && let Some(output) = c.rest.next()
+        {
+            let mut changed = false;
+            let at_c = like_c.offset_of(output.0, &mut changed);
+            let at_a = a.next_offset(&mut like_a, &mut changed);
+            let at_b = b.next_offset(&mut like_b, &mut changed);
+            count += 1;
+            let (Some(at_a), Some(at_b)) = (at_a, at_b) else {
+                lacking = [at_a.is_none(), at_b.is_none()];
+                break;
+            };
+            if changed {
+                // The iterator gave that matrix of C for writing.
+                let likes = (like_a.0, like_b.0, MatMut(like_c.0));
+                found.add(operation, count - 1, likes, [at_a, at_b, at_c])?;
+            } else if !found.last_was_empty {
+                found.uniform.push(found.addresses([at_a, at_b, at_c]));
+            }
         }
     }
     while !found.mixed.is_empty()

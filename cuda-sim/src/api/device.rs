@@ -24,6 +24,10 @@ fn attribute_of(profile: Profile, device: i32, attribute: Attribute) -> i32 {
             (profile.compute_capability().0 >= 9).into()
         }
         Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => MULTIPROCESSORS as i32,
+        Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE => 1_980_000,
+        Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE => 2_619_000,
+        Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH => 5120,
+        Attribute::CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO => 2,
         Attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE => 32,
         Attribute::CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT => 3,
         Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID => device + 1,

@@ -1,6 +1,7 @@
 //! Kernels as Rust closures, and those of `cuda-copy`, which every machine has.
 
 mod convert;
+mod panels;
 mod products;
 mod uniform;
 

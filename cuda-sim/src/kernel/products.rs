@@ -7,7 +7,7 @@ use cuda_copy_kernels::gemm::{
     IMAGES, Input, Kind, MOST_THREADS, Place, Product, Repack, Scaling, Table,
 };
 
-use super::{Kernel, Launch, uniform};
+use super::{Kernel, Launch, panels, uniform};
 use crate::machine::{Access, Element};
 
 /// Each kernel, by name.
@@ -20,6 +20,7 @@ pub(super) fn all() -> impl Iterator<Item = (&'static str, Kernel)> {
             launch.run.parts_are_unordered();
             match image.kind {
                 Kind::Uniform(input) => uniform::run(launch, input),
+                Kind::Panels(input, tile) => panels::run(launch, input, tile),
                 Kind::Mixed(input) => mixed(launch, input),
                 Kind::Repack => repack(launch),
             }
@@ -60,7 +61,7 @@ impl Launch<'_, '_> {
     }
 
     /// Checks an access to each element of a line, and visits its bytes.
-    fn each_element(
+    pub(super) fn each_element(
         &mut self,
         (address, size): (u64, u64),
         (len, step): (u32, u32),

@@ -11,19 +11,17 @@ use super::Launch;
 use super::products::{elements, finish};
 use crate::machine::Access;
 
-/// The products of one block, in one slab.
+/// The products of one block.
 struct Share<'a> {
     first: u64,
     count: u32,
-    slab: u64,
     /// Their addresses, if the batch is listed.
     list: Option<&'a [[u64; 3]]>,
 }
 
 impl Share<'_> {
     fn far(&self, operand: &Operand) -> u64 {
-        let slab = self.slab * u64::from(operand.slab_step);
-        let elements = slab + self.first * u64::from(operand.matrix_step);
+        let elements = self.first * u64::from(operand.matrix_step);
         operand.address + elements * u64::from(operand.element_bytes)
     }
 
@@ -94,22 +92,16 @@ impl Share<'_> {
 
 pub(super) fn run(launch: &mut Launch<'_, '_>, input: Input) {
     let batch = launch.arg::<Uniform>(0);
-    let ([m, n, _], [rows, columns]) = (batch.mnk, Tile::ALL[batch.tile as usize].extents());
+    let ([m, n, _], [rows, columns]) = (batch.mnk, Tile::UNIFORM[batch.tile as usize].extents());
     let (down, across) = (batch.tiles_down, batch.tiles_across.value);
     assert!(down * rows >= m && across * columns >= n && down * across == batch.tiles.value);
     let list = (batch.listed != 0).then(|| launch.table::<[u64; 3]>(1, batch.count as usize));
 
-    let [blocks, slabs, _] = launch.grid().map(u64::from);
-    for (block, slab) in (0..blocks).flat_map(|block| (0..slabs).map(move |slab| (block, slab))) {
+    for block in 0..u64::from(launch.grid()[0]) {
         let first = block * u64::from(batch.block_products);
         let count = (batch.count - first).min(batch.block_products.into()) as u32;
         let list = (list.as_ref()).map(|list| &list[first as usize..][..count as usize]);
-        let share = Share {
-            first,
-            count,
-            slab,
-            list,
-        };
+        let share = Share { first, count, list };
         run_block(launch, &batch, input, &share);
     }
 }

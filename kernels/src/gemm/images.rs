@@ -1,5 +1,7 @@
 //! The table of kernels: the PTX of each, and the GPUs that it loads on.
 
+use super::Tile;
+
 /// The type of A and B.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -12,12 +14,19 @@ pub enum Input {
 
 impl Input {
     /// The size of an element.
+    #[inline]
     pub fn bytes(self) -> u32 {
         match self {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
             Self::F64 => 8,
         }
+    }
+
+    /// The size of a sum.
+    #[inline]
+    pub fn sum_bytes(self) -> u32 {
+        self.bytes().max(4)
     }
 }
 
@@ -26,6 +35,7 @@ impl Input {
 #[allow(missing_docs)]
 pub enum Kind {
     Uniform(Input),
+    Panels(Input, Tile),
     Mixed(Input),
     Repack,
 }
@@ -55,11 +65,16 @@ macro_rules! image {
 }
 
 macro_rules! images {
-    ($($input:ident $name:literal),*) => {
+    ($($input:ident $name:literal: $($tile:ident $sides:literal),*;)*) => {
         [
             $(
                 image!(Kind::Uniform(Input::$input), concat!("uniform_", $name), 5),
                 image!(Kind::Uniform(Input::$input), concat!("uniform_", $name), 8),
+                $(image!(
+                    Kind::Panels(Input::$input, Tile::$tile),
+                    concat!("panels_", $sides, "_", $name),
+                    8
+                ),)*
                 image!(Kind::Mixed(Input::$input), concat!("mixed_", $name), 5),
             )*
             image!(Kind::Repack, "repack", 5),
@@ -68,7 +83,12 @@ macro_rules! images {
 }
 
 /// Every image. Those of one kind are neighbours, and the later ones are better.
-pub static IMAGES: [Image; 13] = images!(F16 "f16", Bf16 "bf16", F32 "f32", F64 "f64");
+pub static IMAGES: [Image; 27] = images! {
+    F16 "f16": Thread4x2 "4x2", Warp32x8 "32x8", Warp16x16 "16x16", Warp32x16 "32x16", Warp64x32 "64x32";
+    Bf16 "bf16": Thread4x2 "4x2", Warp32x8 "32x8", Warp16x16 "16x16", Warp32x16 "32x16", Warp64x32 "64x32";
+    F32 "f32": Thread4x2 "4x2", Thread4x4 "4x4";
+    F64 "f64": Thread4x2 "4x2", Warp32x16 "32x16";
+};
 
 impl Kind {
     /// The index in [`IMAGES`] of the best image for a GPU of this major compute capability.
@@ -84,7 +104,7 @@ mod tests {
     use std::format;
 
     use super::*;
-    use crate::gemm::{MOST_THREADS, Scaling, Table, Uniform};
+    use crate::gemm::{MOST_THREADS, Panels, Scaling, Table, Uniform};
 
     #[test]
     fn the_table_describes_the_ptx() {
@@ -92,6 +112,7 @@ mod tests {
             let (entry, table) = (image.entry, size_of::<Table>());
             let parameters: &[usize] = match image.kind {
                 Kind::Uniform(_) => &[size_of::<Uniform>(), table],
+                Kind::Panels(..) => &[size_of::<Panels>(), table],
                 Kind::Mixed(_) => &[size_of::<Scaling>(), table],
                 Kind::Repack => &[table],
             };
@@ -106,6 +127,19 @@ mod tests {
             let ptx = image.ptx.replace("\r\n", "\n");
             for phrase in phrases {
                 assert!(ptx.contains(&phrase), "{entry} lacks {phrase}");
+            }
+        }
+    }
+
+    #[test]
+    fn each_tile_of_the_panel_kernel_has_an_image_with_its_registers() {
+        for input in [Input::F16, Input::Bf16, Input::F32, Input::F64] {
+            for &tile in Tile::of_panels(input) {
+                let image = IMAGES[Kind::Panels(input, tile).image_for(8).unwrap()];
+                let [rows, columns] = tile.extents();
+                assert!(image.entry.contains(&format!("_{rows}x{columns}_")));
+                let blocks = 256 / tile.registers();
+                assert!(image.ptx.contains(&format!(".minnctapersm {blocks}")));
             }
         }
     }

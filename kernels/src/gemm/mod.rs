@@ -6,6 +6,7 @@
 //! | Kernel | Parameters | Does |
 //! |---|---|---|
 //! | [`Kind::Uniform`] | [`Uniform`], [`Table`] of `[u64; 3]` | small products of one shape |
+//! | [`Kind::Panels`] | [`Panels`], [`Table`] as its [`Listing`] says | a panel of a product of any size in each block |
 //! | [`Kind::Mixed`] | [`Scaling`], [`Table`] of [`Product`] | a product of any shape in each block |
 //! | [`Kind::Repack`] | [`Table`] of [`Repack`] | a strided copy in each column of the grid |
 //!
@@ -13,6 +14,8 @@
 //! multiple of 32 threads up to [`MOST_THREADS`].
 
 mod images;
+mod panels;
+mod region;
 mod staging;
 mod tile;
 mod uniform;
@@ -22,6 +25,8 @@ use core::hash::{Hash, Hasher};
 use bytemuck::{Pod, Zeroable};
 
 pub use self::images::{IMAGES, Image, Input, Kind};
+pub use self::panels::{Cut, Listing, PanelBatch, PanelGeometry, Panels, STAGES};
+pub use self::region::Region;
 pub use self::staging::{Divisor, Operand};
 pub use self::tile::Tile;
 pub use self::uniform::{Batch, Geometry, Gpu, Spacing, Uniform};
@@ -86,6 +91,20 @@ impl Shape {
         usize::from(distance(1) <= distance(0))
     }
 
+    /// Whether an operand is lines of neighbouring elements that run along `axis`, and do not overlap.
+    #[inline]
+    pub fn has_lines_along(&self, operand: usize, axis: usize) -> bool {
+        let (extents, strides) = (self.extents()[operand], self.strides[operand]);
+        (extents[axis] <= 1 || strides[axis] == 1)
+            && (extents[1 - axis] <= 1 || strides[1 - axis] >= extents[axis])
+    }
+
+    /// The axis of an operand's lines, if it has any. A vector's is the longer, where it can be.
+    pub fn line_axis(&self, operand: usize) -> Option<usize> {
+        let inner = self.inner_axis(operand);
+        ([inner, 1 - inner].into_iter()).find(|&axis| self.has_lines_along(operand, axis))
+    }
+
     /// The same product as Cᵀ = Bᵀ × Aᵀ.
     #[inline]
     #[must_use]
@@ -98,7 +117,8 @@ impl Shape {
     }
 }
 
-/// One product: an entry of the mixed kernel's table. Neighbouring threads take neighbouring columns.
+/// One product: an entry of a table of many shapes. In the mixed kernel, neighbouring threads take
+/// neighbouring columns.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Product {

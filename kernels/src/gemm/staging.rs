@@ -47,8 +47,6 @@ pub struct Operand {
     /// The size of one copy. With 0 the block's matrices are one run of elements, which goes to
     /// `offset` plus its own distance from a 16-byte boundary.
     pub unit_bytes: u32,
-    /// From one row of the grid to the next.
-    pub slab_step: u32,
     /// From one matrix to the next, or 0 if the batch is listed.
     pub matrix_step: u32,
     /// From one line to the next.
@@ -69,7 +67,6 @@ pub struct Operand {
     pub row_pitch: u32,
     /// From one column to the next.
     pub column_pitch: u32,
-    unused: u32,
 }
 
 /// An operand in global memory. Pairs are rows and columns.
@@ -83,7 +80,6 @@ pub(super) struct Source {
     pub(super) inner: usize,
     /// As in [`Operand`].
     pub(super) address: u64,
-    pub(super) slab_step: u32,
     /// A list's addresses, or-ed together.
     pub(super) listed_bits: u64,
     /// From one matrix to the next, unless they are listed.
@@ -124,7 +120,7 @@ impl Operand {
         let is_dense = element_step == 1 && line_step == length;
 
         // Only the low bits matter, so a step may wrap.
-        let steps = source.step.unwrap_or(0) | source.slab_step;
+        let steps = source.step.unwrap_or(0);
         let starts = (source.address | source.listed_bits) as u32 | steps.wrapping_mul(size);
         let widest = |bits: u32| 1_u32 << (starts | bits | WIDEST).trailing_zeros();
         let line_unit = match element_step {
@@ -168,7 +164,6 @@ impl Operand {
             element_bytes: size as u16,
             entry: source.entry,
             unit_bytes,
-            slab_step: source.slab_step,
             matrix_step: source.step.unwrap_or(0),
             line_step,
             unit_step: element_step * (unit / size),
@@ -179,7 +174,6 @@ impl Operand {
             line_pitch,
             row_pitch: pitches[0],
             column_pitch: pitches[1],
-            unused: 0,
         }
     }
 

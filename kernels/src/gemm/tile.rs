@@ -1,9 +1,11 @@
-//! The tiles that the uniform kernel cuts C into, and which is cheapest for a shape.
+//! The tiles that the kernels cut C into, and what each costs.
+
+use super::Input;
 
 /// The threads that keep a multiprocessor busy.
 const BUSY_THREADS: u64 = 256;
 
-/// The part of C that one thread sums, or one warp on the tensor cores. The numbers are the kernel's.
+/// The part of C that one thread sums, or one warp on the tensor cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Tile {
@@ -13,11 +15,15 @@ pub enum Tile {
     Thread4x4,
     Warp16x16,
     Warp16x32,
+    Thread4x2,
+    Warp32x8,
+    Warp32x16,
+    Warp64x32,
 }
 
 impl Tile {
-    /// Every tile, in the order of their numbers.
-    pub const ALL: [Self; 6] = [
+    /// The tiles of the uniform kernel, in the order of its numbers for them.
+    pub const UNIFORM: [Self; 6] = [
         Self::Thread1x1,
         Self::Thread1x4,
         Self::Thread2x2,
@@ -26,61 +32,119 @@ impl Tile {
         Self::Warp16x32,
     ];
 
-    /// Its rows and columns.
-    pub fn extents(self) -> [u32; 2] {
-        [[1, 1], [1, 4], [2, 2], [4, 4], [16, 16], [16, 32]][self as usize]
-    }
-
-    /// The threads that sum it.
-    pub fn threads(self) -> u32 {
-        match self {
-            Self::Warp16x16 | Self::Warp16x32 => 32,
-            _ => 1,
+    /// The tiles that have a panel kernel for `input`, from the smallest.
+    pub fn of_panels(input: Input) -> &'static [Self] {
+        match input {
+            Input::F16 | Input::Bf16 => &[
+                Self::Thread4x2,
+                Self::Warp32x8,
+                Self::Warp16x16,
+                Self::Warp32x16,
+                Self::Warp64x32,
+            ],
+            Input::F32 => &[Self::Thread4x2, Self::Thread4x4],
+            Input::F64 => &[Self::Thread4x2, Self::Warp32x16],
         }
     }
 
-    /// Whether it suits the transpose of an m × n result better. A thread's tile is wide, and a
-    /// warp wastes less on missing columns than on missing rows.
-    pub(super) fn transposes(self, m: u32, n: u32) -> bool {
+    /// Its rows and columns.
+    #[inline]
+    pub fn extents(self) -> [u32; 2] {
+        match self {
+            Self::Thread1x1 => [1, 1],
+            Self::Thread1x4 => [1, 4],
+            Self::Thread2x2 => [2, 2],
+            Self::Thread4x2 => [4, 2],
+            Self::Thread4x4 => [4, 4],
+            Self::Warp16x16 => [16, 16],
+            Self::Warp16x32 => [16, 32],
+            Self::Warp32x8 => [32, 8],
+            Self::Warp32x16 => [32, 16],
+            Self::Warp64x32 => [64, 32],
+        }
+    }
+
+    /// The threads that sum it.
+    #[inline]
+    pub fn threads(self) -> u32 {
+        if self.extents()[0] < 16 { 1 } else { 32 }
+    }
+
+    /// The terms that it adds to each sum in one step.
+    #[inline]
+    pub fn terms(self, input: Input) -> u32 {
         match self.threads() {
-            1 => m > n,
-            _ => m < n && m <= 8,
+            1 => 1,
+            _ => 32 / input.bytes(),
+        }
+    }
+
+    /// The most registers that a thread of its panel kernel has.
+    #[inline]
+    pub fn registers(self) -> u32 {
+        match self.extents()[0] {
+            ..16 => 64,
+            16..=32 => 80,
+            _ => 128,
+        }
+    }
+
+    /// The instructions that a warp spends on each step, and on starting and storing the tile. They are
+    /// fitted to times on an H200, so a wait for shared memory counts too. `is_aligned` says for A and B whether
+    /// their lines start at multiples of 16 bytes.
+    #[inline]
+    pub fn instructions(self, input: Input, is_aligned: [bool; 2]) -> [u32; 2] {
+        let [rows, columns] = self.extents();
+        let (sums, loads) = (rows * columns, rows + columns);
+        let [a, b] = is_aligned.map(|is_aligned| if is_aligned { 9 } else { 20 });
+        match (self.threads(), input) {
+            (1, Input::F32) => [sums + loads * 7 / 4 + 2, 50 + 8 * sums],
+            (1, Input::F64) => [sums + loads * 9 / 4 + 2, 66 + 9 * sums],
+            (1, _) => [sums + loads * 11 / 4 + 2, 66 + 9 * sums],
+            (_, Input::F64) => [106, 150],
+            _ => [
+                38 + (a * rows + b * columns) / 8 + sums / 100,
+                90 + sums * 3 / 10,
+            ],
+        }
+    }
+
+    /// The bytes that it may read past the end of a matrix in shared memory.
+    pub fn overreach(self, input: Input) -> u32 {
+        let [rows, columns] = self.extents();
+        match self.threads() {
+            1 => 0,
+            _ => rows.max(columns) * input.bytes(),
         }
     }
 
     /// The tiles in a column and in a row of an m × n result.
-    pub(super) fn counts(self, m: u32, n: u32) -> [u32; 2] {
+    #[inline]
+    pub fn counts(self, m: u32, n: u32) -> [u32; 2] {
         let [rows, columns] = self.extents();
         [m.div_ceil(rows), n.div_ceil(columns)]
     }
 
-    /// The tile that takes the fewest instructions for so many products, which fit in shared memory. The
-    /// weights are fitted to a sweep of 1,400 shapes on an H200, where the choice reaches 97% of
-    /// the best on average.
+    /// The uniform kernel's tile that takes the fewest instructions for so many products, which fit in shared
+    /// memory.
     pub(super) fn cheapest(
+        input: Input,
         [m, n, k]: [u32; 3],
         has_warp_tiles: bool,
         for_each_multiprocessor: u64,
     ) -> Self {
         let cost = |tile: &Self| {
-            let (m, n) = if tile.transposes(m, n) {
-                (n, m)
-            } else {
-                (m, n)
-            };
-            let ([down, across], [rows, columns]) = (tile.counts(m, n), tile.extents());
-            let (sums, loads) = (rows * columns, rows + columns);
-            let each = match tile.threads() {
-                1 => k * (sums + 3 * loads) + 5 * sums + 60,
-                lanes => k.div_ceil(16) * 40 * loads + 12 * sums + 60 * lanes,
-            };
+            let ([down, across], [step, fixed]) = (
+                tile.counts(m.min(n), m.max(n)),
+                tile.instructions(input, [false; 2]),
+            );
+            let threads = u64::from(down * across * tile.threads());
             // With fewer threads than this, a multiprocessor is no faster.
-            let least = BUSY_THREADS / u64::from(tile.threads());
-            (u64::from(down * across) * for_each_multiprocessor.min(BUSY_THREADS)).max(least)
-                * u64::from(each)
+            (threads * for_each_multiprocessor.min(BUSY_THREADS)).max(BUSY_THREADS)
+                * u64::from(k.div_ceil(tile.terms(input)) * step + fixed)
         };
         let usable = |tile: &Self| has_warp_tiles || tile.threads() == 1;
-        let tiles = Self::ALL.into_iter().filter(usable);
+        let tiles = Self::UNIFORM.into_iter().filter(usable);
         tiles.min_by_key(cost).unwrap_or(Self::Thread4x4)
     }
 }

@@ -5,14 +5,10 @@ use bytemuck::{Pod, Zeroable};
 use super::staging::{Access, Divisor, Operand, Source};
 use super::{Input, MOST_THREADS, Scaling, Shape, Tile};
 
-/// The shared memory that every GPU gives a block without being asked.
-const SHARED_BYTES: u32 = 48 << 10;
+/// The most shared memory that a block takes, which leaves room for a second.
+const MOST_SHARED_BYTES: u32 = 110 << 10;
 /// The shared memory for one product's addresses.
 const LIST_BYTES: u32 = 24;
-/// The elements of the long operand in one slab.
-const SLAB_ELEMENTS: u32 = 8192;
-/// The most rows of a grid.
-const MOST_SLABS: u32 = 65_535;
 
 /// The first parameter of the uniform kernel.
 #[repr(C)]
@@ -28,7 +24,7 @@ pub struct Uniform {
     pub block_products: u32,
     /// As in [`Shape`].
     pub mnk: [u32; 3],
-    /// The number of a [`Tile`].
+    /// The place of a tile in [`Tile::UNIFORM`].
     pub tile: u32,
     /// The tiles in a column of C.
     pub tiles_down: u32,
@@ -46,8 +42,8 @@ pub struct Uniform {
 pub struct Geometry {
     /// The kernel's first parameter.
     pub parameter: Uniform,
-    /// The blocks that share the products out, and the slabs that each product is cut into.
-    pub grid: [u32; 2],
+    /// The blocks that share the products out.
+    pub blocks: u32,
     /// The threads of a block.
     pub threads: u32,
     /// Its dynamic shared memory.
@@ -55,15 +51,22 @@ pub struct Geometry {
 }
 
 /// What a launch depends on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Gpu {
     /// The major compute capability.
     pub major: u32,
     pub multiprocessors: u32,
+    /// The most shared memory for a block.
+    pub shared_bytes: u32,
 }
 
 impl Gpu {
+    /// Whether it has the asynchronous copies and the tensor cores of the panel kernel.
+    pub fn has_panels(self) -> bool {
+        self.major >= 8
+    }
+
     /// Whether its image of the uniform kernel multiplies `input` on the tensor cores.
     pub fn has_warp_tiles(self, input: Input) -> bool {
         self.major >= 8 && input.bytes() == 2
@@ -98,77 +101,28 @@ pub struct Batch {
     pub scaling: Scaling,
 }
 
-/// Which pieces of each product a launch computes.
-#[derive(Clone, Copy)]
-struct Slabs {
-    first: u32,
-    count: u32,
-    steps: [u32; 3],
-}
-
 impl Batch {
-    /// Whether one product fits in shared memory before any padding.
-    pub fn may_fit(&self) -> bool {
-        self.shape.elements().iter().sum::<u64>() <= (SHARED_BYTES / self.input.bytes()).into()
-    }
-
     /// The launch, unless one product is too large for shared memory.
     pub fn geometry(&self, gpu: Gpu) -> Option<Geometry> {
-        let whole = Slabs {
-            first: 0,
-            count: 1,
-            steps: [0; 3],
-        };
-        self.launch(gpu, self.shape, whole)
-    }
-
-    /// The launches for products that are long and thin, cut across the longer side of C: one for
-    /// the whole slabs, and one for what is left. `None` if they are not thin enough.
-    pub fn slabs(&self, gpu: Gpu) -> Option<(Geometry, Option<Geometry>)> {
-        let ([m, n, k], [a, b, c]) = (self.shape.mnk, self.shape.strides);
-        let (axis, strides) = match m > n {
-            true => (0, [a[0], 0, c[0]]),
-            false => (1, [0, b[1], c[1]]),
-        };
-        let width = (SLAB_ELEMENTS / k.max(32) / 32 * 32).max(32);
-        let (count, rest) = (m.max(n) / width, m.max(n) % width);
-        let [a, b, c] = strides.map(|stride| stride.checked_mul(width));
-        let steps = [a?, b?, c?];
-        let launch = |first, count, width| {
-            let mut shape = self.shape;
-            shape.mnk[axis] = width;
-            let slabs = Slabs {
-                first,
-                count,
-                steps,
-            };
-            self.launch(gpu, shape, slabs)
-        };
-        let count = Some(count).filter(|count| (1..=MOST_SLABS).contains(count))?;
-        let whole = launch(0, count, width)?;
-        match rest {
-            0 => Some((whole, None)),
-            _ => Some((whole, Some(launch(count, 1, rest)?))),
-        }
-    }
-
-    fn launch(&self, gpu: Gpu, mut shape: Shape, slabs: Slabs) -> Option<Geometry> {
+        let mut shape = self.shape;
         let mut scaling = self.scaling;
         // An infinite alpha times an empty sum is still nothing.
         if scaling.alpha == 0.0 || shape.mnk[2] == 0 {
             (shape.mnk[2], scaling.alpha) = (0, 0.0);
         }
-        if !(Self { shape, ..*self }).may_fit() {
+        let shared_bytes = gpu.shared_bytes.min(MOST_SHARED_BYTES);
+        if shape.elements().iter().sum::<u64>() > (shared_bytes / self.input.bytes()).into() {
             return None;
         }
-        let for_each_multiprocessor = (self.count.saturating_mul(slabs.count.into()))
-            .div_ceil(gpu.multiprocessors.max(1).into());
+        let for_each_multiprocessor = self.count.div_ceil(gpu.multiprocessors.max(1).into());
         let tile = Tile::cheapest(
+            self.input,
             shape.mnk,
             gpu.has_warp_tiles(self.input),
             for_each_multiprocessor,
         );
-        let swapped = tile.transposes(shape.mnk[0], shape.mnk[1]);
+        // The tiles are wide.
+        let swapped = shape.mnk[0] > shape.mnk[1];
         if swapped {
             shape = shape.transpose();
         }
@@ -183,17 +137,23 @@ impl Batch {
                 },
                 spans_matrices: threads_each < 32,
             };
-            Operand::new(self.source(&shape, role, entry, slabs), access)
+            Operand::new(self.source(&shape, role, entry), access)
         });
 
         let listed = matches!(self.spacing, Spacing::Listed { .. });
         let list_bytes = if listed { LIST_BYTES } else { 0 };
-        let fixed = [0, 1, 2].map(|role| operands[role].fixed_bytes(shape.extents()[role]));
+        let mut fixed = [0, 1, 2].map(|role| operands[role].fixed_bytes(shape.extents()[role]));
+        fixed[1] += tile.overreach(self.input);
         let bytes_each = list_bytes + operands.iter().map(|it| it.matrix_pitch).sum::<u32>();
-        let room = SHARED_BYTES.checked_sub(fixed.iter().sum())?;
-        let most = Some(room / bytes_each.max(1)).filter(|&most| most > 0)?;
-        let block = Block::choose(bytes_each, threads_each, most, for_each_multiprocessor);
-        let products = u64::from(block.products).min(self.count) as u32;
+        let common = fixed.iter().sum();
+        let most = u64::from(shared_bytes.checked_sub(common)? / bytes_each.max(1)).min(self.count);
+        let most = Some(most as u32).filter(|&most| most > 0)?;
+        let Block { threads, products } = Block::choose(
+            [common, bytes_each],
+            threads_each,
+            most,
+            for_each_multiprocessor,
+        );
 
         let mut end = products * list_bytes;
         for (operand, fixed) in operands.iter_mut().zip(fixed) {
@@ -215,14 +175,14 @@ impl Batch {
                 tiles_across: Divisor::new(across),
                 operands,
             },
-            grid: [blocks.unsigned_abs(), slabs.count],
-            threads: block.threads,
+            blocks: blocks.unsigned_abs(),
+            threads,
             shared_bytes: end,
         })
     }
 
     /// Operand `role` of `shape`, which is operand `entry` of the batch.
-    fn source(&self, shape: &Shape, role: usize, entry: usize, slabs: Slabs) -> Source {
+    fn source(&self, shape: &Shape, role: usize, entry: usize) -> Source {
         let element_bytes = match role {
             2 => self.scaling.c_bytes,
             _ => self.input.bytes(),
@@ -231,15 +191,13 @@ impl Batch {
             Spacing::Even { first, steps } => (first[entry], 0, Some(steps[entry])),
             Spacing::Listed { bits } => (0, bits[entry], None),
         };
-        let skipped = u64::from(slabs.first) * u64::from(slabs.steps[entry]);
         Source {
             entry: entry as u16,
             extents: shape.extents()[role],
             strides: shape.strides[role],
             element_bytes,
             inner: shape.inner_axis(role),
-            address: address + skipped * u64::from(element_bytes),
-            slab_step: slabs.steps[entry],
+            address,
             listed_bits,
             step,
         }
@@ -255,9 +213,14 @@ struct Block {
 
 impl Block {
     /// Small blocks overlap their loads, sums and stores best, so long as each has about 400 bytes
-    /// a thread and its rounds of tiles are nearly full. The sizes come from the same sweep as the
-    /// tiles' weights.
-    fn choose(bytes_each: u32, threads_each: u32, most: u32, for_each_multiprocessor: u64) -> Self {
+    /// a thread and its rounds of tiles are nearly full. One that first reads `common` bytes for all its
+    /// products has to be large, to make up for that. The sizes come from a sweep on an H200.
+    fn choose(
+        [common, bytes_each]: [u32; 2],
+        threads_each: u32,
+        most: u32,
+        for_each_multiprocessor: u64,
+    ) -> Self {
         let sized = |threads: u32, bytes: u32| {
             let fitting = (bytes / bytes_each.max(1)).clamp(1, most);
             let in_full_rounds = fitting * threads_each / threads * threads / threads_each;
@@ -276,9 +239,11 @@ impl Block {
                 24 << 10
             },
         );
-        let large = sized(128, SHARED_BYTES);
+        let large = sized(128, 48 << 10);
         let is_fuller = large.percent_busy(threads_each) > small.percent_busy(threads_each) + 6;
-        let block = if bytes_each > 5000 || is_fuller {
+        let block = if common > 12 << 10 {
+            sized(MOST_THREADS, 48 << 10)
+        } else if common > 4 << 10 || bytes_each > 5000 || is_fuller {
             large
         } else {
             small

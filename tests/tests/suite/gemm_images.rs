@@ -22,6 +22,7 @@ fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
     let gpu = Gpu {
         major: 5,
         multiprocessors: 2,
+        shared_bytes: 48 << 10,
     };
     let image = IMAGES[Kind::Uniform(input)
         .image_for(gpu.major)
@@ -74,8 +75,8 @@ fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
             scaling: Scaling::new(1.0, 0.5, input.bytes()),
         };
         let (geometry, table) = (batch.geometry(gpu).context("too large")?, Table::at(0));
-        let config =
-            LaunchConfig::new(geometry.grid, geometry.threads).shared_memory(geometry.shared_bytes);
+        let config = LaunchConfig::new(geometry.blocks, geometry.threads)
+            .shared_memory(geometry.shared_bytes);
         let arguments = (
             ByValue(geometry.parameter),
             ByValue(table),

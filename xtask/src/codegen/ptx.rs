@@ -32,6 +32,13 @@ const GEMM_TYPES: [&str; 4] = ["f16", "bf16", "f32", "f64"];
 /// The kernels that get an image for each type, and their architectures. 8.0 adds asynchronous
 /// copies and bf16 tensor cores.
 const GEMM_KERNELS: [(&str, u32); 3] = [("uniform", OLDEST), ("uniform", 80), ("mixed", OLDEST)];
+/// The tiles of the panel kernel for each type, as `Tile::of_panels` has them.
+const PANEL_TILES: [&[[u32; 2]]; 4] = [
+    &[[4, 2], [32, 8], [16, 16], [32, 16], [64, 32]],
+    &[[4, 2], [32, 8], [16, 16], [32, 16], [64, 32]],
+    &[[4, 2], [4, 4]],
+    &[[4, 2], [32, 16]],
+];
 
 /// The host that conda-forge's nvcc is fetched for.
 const HOST: &str = "x86_64-unknown-linux-gnu";
@@ -49,7 +56,24 @@ pub fn run(check: bool) -> Result<()> {
     let gemm = Path::new(GEMM);
     let image = gemm.join(format!("ptx/repack_sm{OLDEST}.ptx"));
     generate(&gemm.join("cuda/repack.cu"), OLDEST, &[], image)?;
-    for element in GEMM_TYPES {
+    for (element, tiles) in GEMM_TYPES.into_iter().zip(PANEL_TILES) {
+        for &[height, width] in tiles {
+            let name = format!("panels_{height}x{width}_{element}");
+            let tile = if height < 16 {
+                "ThreadTile"
+            } else {
+                "WarpTile"
+            };
+            let macros = [
+                format!("-DENTRY=cuda_copy_{name}"),
+                format!("-DELEMENT={element}"),
+                format!("-DTILE={tile}"),
+                format!("-DTILE_HEIGHT={height}"),
+                format!("-DTILE_WIDTH={width}"),
+            ];
+            let image = gemm.join(format!("ptx/{name}_sm80.ptx"));
+            generate(&gemm.join("cuda/panels.cu"), 80, &macros, image)?;
+        }
         for (kernel, architecture) in GEMM_KERNELS {
             generate(
                 &gemm.join(format!("cuda/{kernel}.cu")),

@@ -7,10 +7,22 @@
 constexpr unsigned LANES = 32;
 constexpr unsigned MOST_THREADS = 256;
 
-// Tells the compiler that an address is global memory, which spares a look-up on each access.
+// Tells the compiler that an address is global memory, which spares a look-up on each access. Given
+// `__cvta_global_to_generic` in its place, nvcc 12.0 may never finish.
 template <typename T> __device__ __forceinline__ T *global(uint64_t address) {
-    return static_cast<T *>(__cvta_global_to_generic(address));
+    T *pointer;
+    asm("cvta.global.u64 %0, %1;" : "=l"(pointer) : "l"(address));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
 }
+
+// Mirrors `Product` in gemm/mod.rs.
+struct Product {
+    uint64_t a, b, c;
+    uint32_t m, n, k;
+    uint32_t strides[3][2];
+    uint32_t unused;
+};
 
 // A table that is in the launch's own parameters if it fits there. Mirrors `Table` in gemm/mod.rs.
 struct Table {

@@ -4,14 +4,6 @@
 #include "elements.cuh"
 #include "launch.cuh"
 
-// Mirrors `Product` in gemm/mod.rs.
-struct Product {
-    uint64_t a, b, c;
-    uint32_t m, n, k;
-    uint32_t strides[3][2];
-    uint32_t unused;
-};
-
 using In = ELEMENT;
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)

@@ -61,3 +61,10 @@ template <typename T> __device__ __forceinline__ T peek(uint32_t address) {
     load(value, address);
     return value;
 }
+
+// Zero if not `wanted`.
+template <typename T> __device__ __forceinline__ T peek_if(bool wanted, uint32_t address) {
+    T value{};
+    load_if(wanted, value, address);
+    return value;
+}

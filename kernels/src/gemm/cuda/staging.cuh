@@ -5,20 +5,7 @@
 
 #pragma once
 
-#include "shared.cuh"
-
-// Mirrors `Divisor` in gemm/staging.rs.
-struct Divisor {
-    uint32_t value;
-    uint32_t reciprocal;
-
-    // Returns the quotient, and leaves the remainder in `number`.
-    __device__ __forceinline__ uint32_t split(uint32_t &number) const {
-        const uint32_t quotient = __umulhi(2 * number, reciprocal);
-        number -= quotient * value;
-        return quotient;
-    }
-};
+#include "moves.cuh"
 
 // Mirrors `Operand` in gemm/staging.rs.
 struct Operand {
@@ -26,7 +13,6 @@ struct Operand {
     uint16_t element_bytes;
     uint16_t entry;
     uint32_t unit_bytes;
-    uint32_t slab_step;
     uint32_t matrix_step;
     uint32_t line_step;
     uint32_t unit_step;
@@ -37,7 +23,6 @@ struct Operand {
     uint32_t line_pitch;
     uint32_t row_pitch;
     uint32_t column_pitch;
-    uint32_t unused;
 };
 
 // The products of one block.
@@ -50,8 +35,7 @@ struct Share {
     bool listed;
 
     __device__ __forceinline__ uint64_t far(const Operand &operand) const {
-        const uint64_t slab = uint64_t{blockIdx.y} * operand.slab_step;
-        return operand.address + (slab + first * operand.matrix_step) * operand.element_bytes;
+        return operand.address + first * operand.matrix_step * operand.element_bytes;
     }
 
     // Where the first matrix is in shared memory. A run keeps its distance from a 16-byte boundary.
@@ -64,24 +48,6 @@ struct Share {
         return (operand.matrix_pitch == 0 ? 1 : count) * operand.matrix_units.value;
     }
 };
-
-enum Way { IN, OUT };
-
-template <Way WAY, typename Unit>
-__device__ __forceinline__ void move(uint32_t near, uint64_t far) {
-    if constexpr (WAY == OUT) {
-        *global<Unit>(far) = peek<Unit>(near);
-#if __CUDA_ARCH__ >= 800
-    } else if constexpr (sizeof(Unit) == 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(near), "l"(far));
-    } else if constexpr (sizeof(Unit) >= 4) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(near), "l"(far),
-                     "n"(sizeof(Unit)));
-#endif
-    } else {
-        store(near, *global<const Unit>(far));
-    }
-}
 
 template <Way WAY, typename In>
 __device__ __forceinline__ void move_narrow(uint32_t bytes, uint32_t near, uint64_t far) {
@@ -133,8 +99,8 @@ __device__ __forceinline__ void move_all(const Operand operand, Share share) {
         const uint64_t elements = uint64_t{matrix} * operand.matrix_step +
                                   uint64_t{line} * operand.line_step +
                                   uint64_t{unit} * operand.unit_step;
-        uint64_t listed = 0;
-        load_if(share.listed, listed, share.base + 8 * (3 * matrix + operand.entry));
+        const uint32_t entry = share.base + 8 * (3 * matrix + operand.entry);
+        const uint64_t listed = peek_if<uint64_t>(share.listed, entry);
         return first + listed + elements * (sizeof(In) == 2 ? operand.element_bytes : sizeof(In));
     };
 

@@ -1,167 +1,132 @@
 // Multiplies one tile of a product whose matrices are in shared memory.
 //
-// A tile past the edge of C repeats the last row or column, and does not store it.
+// Elements are gathered one by one, so any pitch and alignment will do. What a tile sums past the edge
+// of C is not stored.
 
 #pragma once
 
 #include "shared.cuh"
 
-// One matrix in shared memory.
+// One matrix in shared memory. One of its pitches is the size of an element.
 struct Staged {
     uint32_t address;
     uint32_t row_pitch;
     uint32_t column_pitch;
 };
 
-// A tile's product, and its place there.
-struct Work {
-    Staged a, b, c;
-    uint32_t m, n, k;
+// A tile's place in a result of m × n.
+struct Place {
+    uint32_t m, n;
     uint32_t down, across;
     uint32_t tiles_down, tiles_across;
     // If not, the thread has run past the block's last tile, and only keeps its warp together.
     bool wanted;
 };
 
-// Scales `sums` and stores them in the given rows and columns of C.
-template <typename In, unsigned ROWS, unsigned COLUMNS>
-__device__ __forceinline__ void finish(const Work &work, const Scaling &scaling,
-                                       Sum<In> (&sums)[ROWS][COLUMNS], const uint32_t (&rows)[ROWS],
-                                       const uint32_t (&columns)[COLUMNS]) {
-    const Sum<In> alpha = scaling.alpha, beta = scaling.beta;
-    const uint32_t m = work.wanted ? work.m : 0;
-    const auto each = [&](auto visit) {
+// The terms that one part of a sum takes, out of `depth`: a step at `first`, and at each `stride` from
+// there. Every part has `steps` whole ones, and some have one more, which may be short.
+struct Terms {
+    uint32_t depth;
+    uint32_t first, stride, steps;
+};
+
+// A thread sums HEIGHT × WIDTH elements, in the order of k. The threads of a product take rows and
+// columns in turn, so that neighbours read neighbouring banks, and repeat the last.
+template <typename In, unsigned HEIGHT_, unsigned WIDTH_> struct ThreadTile {
+    static constexpr unsigned THREADS = 1, STEP = 1, HEIGHT = HEIGHT_, WIDTH = WIDTH_;
+    // A thread's sums.
+    static constexpr unsigned ROWS = HEIGHT, COLUMNS = WIDTH;
+    Sum<In> sums[ROWS][COLUMNS] = {};
+
+    __device__ __forceinline__ static uint32_t row(const Place &place, unsigned i) {
+        return place.down + i * place.tiles_down;
+    }
+
+    __device__ __forceinline__ static uint32_t column(const Place &place, unsigned j) {
+        return place.across + j * place.tiles_across;
+    }
+
+    __device__ __forceinline__ void add(Staged a, Staged b, const Place &place, Terms terms) {
+        uint32_t lefts[ROWS], rights[COLUMNS];
+        a.address += terms.first * a.column_pitch;
+        b.address += terms.first * b.row_pitch;
 #pragma unroll
         for (unsigned i = 0; i < ROWS; ++i) {
-            const uint32_t row = work.c.address + rows[i] * work.c.row_pitch;
-#pragma unroll
-            for (unsigned j = 0; j < COLUMNS; ++j) {
-                visit(rows[i] < m && columns[j] < work.n, row + columns[j] * work.c.column_pitch,
-                      sums[i][j]);
-            }
-        }
-    };
-    each([&](bool, uint32_t, Sum<In> &sum) { sum *= alpha; });
-    with_output<In>(scaling.c_bytes, [&](auto zero) {
-        if (scaling.reads_c) {
-            each([&](bool inside, uint32_t cell, Sum<In> &sum) {
-                auto old = zero;
-                load_if(inside, old, cell);
-                sum = fma(beta, widen(old), sum);
-            });
-        }
-        each([&](bool inside, uint32_t cell, Sum<In> sum) {
-            store_if(inside, cell, narrow<decltype(zero)>(sum));
-        });
-    });
-}
-
-// A thread sums ROWS × COLUMNS elements, in the order of k. The threads of a product take rows and
-// columns in turn, so that neighbours read neighbouring banks.
-template <typename In, unsigned ROWS, unsigned COLUMNS> struct ThreadTile {
-    static constexpr unsigned THREADS = 1;
-
-    __device__ __forceinline__ static void multiply(const Work &work, const Scaling &scaling) {
-        uint32_t rows[ROWS], columns[COLUMNS], a[ROWS], b[COLUMNS];
-#pragma unroll
-        for (unsigned i = 0; i < ROWS; ++i) {
-            rows[i] = work.down + i * work.tiles_down;
-            a[i] = work.a.address + min(rows[i], work.m - 1) * work.a.row_pitch;
+            lefts[i] = a.address + min(row(place, i), place.m - 1) * a.row_pitch;
         }
 #pragma unroll
         for (unsigned j = 0; j < COLUMNS; ++j) {
-            columns[j] = work.across + j * work.tiles_across;
-            b[j] = work.b.address + min(columns[j], work.n - 1) * work.b.column_pitch;
+            rights[j] = b.address + min(column(place, j), place.n - 1) * b.column_pitch;
         }
 
-        Sum<In> sums[ROWS][COLUMNS] = {};
         uint32_t along_a = 0, along_b = 0;
-#pragma unroll 2
-        for (uint32_t left = work.k; left != 0; --left) {
+        const auto step = [&] {
             Sum<In> right[COLUMNS];
 #pragma unroll
-            for (unsigned j = 0; j < COLUMNS; ++j) right[j] = widen(peek<In>(b[j] + along_b));
+            for (unsigned j = 0; j < COLUMNS; ++j) right[j] = widen(peek<In>(rights[j] + along_b));
 #pragma unroll
             for (unsigned i = 0; i < ROWS; ++i) {
-                const Sum<In> value = widen(peek<In>(a[i] + along_a));
+                const Sum<In> value = widen(peek<In>(lefts[i] + along_a));
 #pragma unroll
                 for (unsigned j = 0; j < COLUMNS; ++j) sums[i][j] = fma(value, right[j], sums[i][j]);
             }
-            along_a += work.a.column_pitch;
-            along_b += work.b.row_pitch;
-        }
-        finish<In>(work, scaling, sums, rows, columns);
-    }
-};
-
-#if __CUDA_ARCH__ >= 800
-
-// A warp sums 16 × COLUMNS elements on the tensor cores. Its lanes gather their halves one by one,
-// so any strides will do.
-template <typename In, unsigned COLUMNS> struct WarpTile {
-    static constexpr unsigned THREADS = LANES;
-
-    // Adds the product of 16 × 16 by 16 × 8 halves to two rows of two sums in each lane.
-    __device__ __forceinline__ static void multiply_add(f32 *upper, f32 *lower,
-                                                        const uint32_t (&a)[4], uint32_t b_front,
-                                                        uint32_t b_back) {
-#define MULTIPLY_ADD(TYPE)                                                                         \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                    \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-                 : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                  \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_front), "r"(b_back))
-        if constexpr (IS_BF16<In>) {
-            MULTIPLY_ADD("bf16");
-        } else {
-            MULTIPLY_ADD("f16");
-        }
-#undef MULTIPLY_ADD
-    }
-
-    __device__ __forceinline__ static void multiply(const Work &work, const Scaling &scaling) {
-        const uint32_t line = threadIdx.x % LANES / 4, pair = threadIdx.x % 4 * 2;
-        const uint32_t rows[2] = {work.down * 16 + line, work.down * 16 + line + 8};
-        uint32_t columns[COLUMNS / 4], a[2], b[COLUMNS / 8];
-#pragma unroll
-        for (unsigned i = 0; i < 2; ++i) {
-            a[i] = work.a.address + min(rows[i], work.m - 1) * work.a.row_pitch +
-                   pair * work.a.column_pitch;
-        }
-#pragma unroll
-        for (unsigned j = 0; j < COLUMNS / 8; ++j) {
-            const uint32_t first = work.across * COLUMNS + 8 * j;
-            b[j] = work.b.address + min(first + line, work.n - 1) * work.b.column_pitch +
-                   pair * work.b.row_pitch;
-            columns[2 * j] = first + pair;
-            columns[2 * j + 1] = first + pair + 1;
-        }
-        // Two halves of a row of A or a column of B, with zeros past its end.
-        const auto gather = [&](uint32_t start, uint32_t pitch, uint32_t k) {
-            uint16_t low = 0, high = 0;
-            load_if(k + pair < work.k, low, start + k * pitch);
-            load_if(k + pair + 1 < work.k, high, start + (k + 1) * pitch);
-            uint32_t both;
-            asm("mov.b32 %0, {%1, %2};" : "=r"(both) : "h"(low), "h"(high));
-            return both;
+            along_a += terms.stride * a.column_pitch;
+            along_b += terms.stride * b.row_pitch;
         };
+#pragma unroll 2
+        for (uint32_t left = terms.steps; left != 0; --left) step();
+        if (terms.first + terms.steps * terms.stride < terms.depth) step();
+    }
 
-        f32 sums[2][COLUMNS / 4] = {};
-#pragma unroll 1
-        for (uint32_t k = 0; k < work.k; k += 16) {
-            uint32_t left[4];
+    // Calls `visit` for each sum, with whether it is inside the result, and its cell in a `c` of `Out`.
+    template <typename Out, typename Visit>
+    __device__ __forceinline__ void each_sum(Staged c, const Place &place, Visit visit) {
 #pragma unroll
-            for (unsigned part = 0; part < 4; ++part) {
-                left[part] = gather(a[part % 2], work.a.column_pitch, k + part / 2 * 8);
-            }
+        for (unsigned i = 0; i < ROWS; ++i) {
+            const uint32_t start = c.address + row(place, i) * c.row_pitch;
+            const uint32_t n = place.wanted && row(place, i) < place.m ? place.n : 0;
 #pragma unroll
-            for (unsigned j = 0; j < COLUMNS / 8; ++j) {
-                const uint32_t front = gather(b[j], work.b.row_pitch, k);
-                const uint32_t back = gather(b[j], work.b.row_pitch, k + 8);
-                multiply_add(&sums[0][2 * j], &sums[1][2 * j], left, front, back);
+            for (unsigned j = 0; j < COLUMNS; ++j) {
+                visit(column(place, j) < n, start + column(place, j) * c.column_pitch, sums[i][j]);
             }
         }
-        finish<In>(work, scaling, sums, rows, columns);
     }
 };
 
-#endif
+// Which of the block's tiles of one round this thread works on. The shuffle shows the compiler that a warp's
+// lanes agree, and so that it never diverges.
+template <typename Tile> __device__ __forceinline__ uint32_t slot_of() {
+    return Tile::THREADS == 1 ? threadIdx.x : __shfl_sync(~0u, threadIdx.x / LANES, 0);
+}
+
+// `Scaling`, in the type of the sums.
+template <typename In> struct Factors {
+    Sum<In> alpha, beta;
+    bool reads_c;
+    uint32_t c_bytes;
+
+    __device__ __forceinline__ explicit Factors(const Scaling &scaling)
+        : alpha(scaling.alpha), beta(scaling.beta), reads_c(scaling.reads_c != 0),
+          c_bytes(sizeof(In) == 2 ? scaling.c_bytes : sizeof(In)) {}
+};
+
+// Scales a tile's sums and stores them in C.
+template <typename In, typename Tile>
+__device__ __forceinline__ void finish(Tile &tile, Staged c, const Place &place,
+                                       const Factors<In> &factors) {
+#pragma unroll
+    for (unsigned at = 0; at < Tile::ROWS * Tile::COLUMNS; ++at) {
+        tile.sums[at / Tile::COLUMNS][at % Tile::COLUMNS] *= factors.alpha;
+    }
+    with_output<In>(factors.c_bytes, [&](auto zero) {
+        using Out = decltype(zero);
+        if (factors.reads_c) {
+            tile.template each_sum<Out>(c, place, [&](bool inside, uint32_t cell, Sum<In> &sum) {
+                sum = fma(factors.beta, widen(peek_if<Out>(inside, cell)), sum);
+            });
+        }
+        tile.template each_sum<Out>(c, place, [&](bool inside, uint32_t cell, Sum<In> sum) {
+            store_if(inside, cell, narrow<Out>(sum));
+        });
+    });
+}

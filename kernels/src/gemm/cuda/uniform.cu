@@ -3,6 +3,9 @@
 
 #include "staging.cuh"
 #include "tiles.cuh"
+#if __CUDA_ARCH__ >= 800
+#include "warp_tile.cuh"
+#endif
 
 // Mirrors `Uniform` in gemm/uniform.rs.
 struct Uniform {
@@ -20,13 +23,15 @@ struct Uniform {
 };
 
 // Every thread makes every round, which lets the compiler keep one copy of the loop's state a warp.
-template <typename Tile>
+template <typename In, typename Tile>
 __device__ __forceinline__ void multiply_tiles(const Uniform &batch, Share share,
                                                const uint32_t (&firsts)[3]) {
+    const Factors<In> factors(batch.scaling);
     const uint32_t tiles = share.count * batch.tiles.value;
+    const uint32_t slot = slot_of<Tile>();
 #pragma unroll 1
     for (uint32_t done = 0; done < tiles; done += blockDim.x / Tile::THREADS) {
-        const uint32_t next = done + threadIdx.x / Tile::THREADS;
+        const uint32_t next = done + slot;
         uint32_t across = min(next, tiles - 1);
         const uint32_t product = batch.tiles.split(across), down = batch.tiles_across.split(across);
         const auto staged = [&](unsigned which) {
@@ -34,9 +39,11 @@ __device__ __forceinline__ void multiply_tiles(const Uniform &batch, Share share
             return Staged{firsts[which] + product * operand.matrix_pitch, operand.row_pitch,
                           operand.column_pitch};
         };
-        Tile::multiply({staged(0), staged(1), staged(2), batch.m, batch.n, batch.k, down, across,
-                        batch.tiles_down, batch.tiles_across.value, next < tiles},
-                       batch.scaling);
+        const Place place = {
+            batch.m, batch.n, down, across, batch.tiles_down, batch.tiles_across.value, next < tiles};
+        Tile tile;
+        tile.add(staged(0), staged(1), place, {batch.k, 0, Tile::STEP, batch.k / Tile::STEP});
+        finish<In>(tile, staged(2), place, factors);
     }
 }
 
@@ -63,14 +70,14 @@ __device__ __forceinline__ void multiply(const Uniform &batch, const Table &tabl
     await_moves();
 
     // The numbers are those of `Tile` in gemm/tile.rs.
-    if (batch.tile == 0) multiply_tiles<ThreadTile<In, 1, 1>>(batch, share, firsts);
-    if (batch.tile == 1) multiply_tiles<ThreadTile<In, 1, 4>>(batch, share, firsts);
-    if (batch.tile == 2) multiply_tiles<ThreadTile<In, 2, 2>>(batch, share, firsts);
-    if (batch.tile == 3) multiply_tiles<ThreadTile<In, 4, 4>>(batch, share, firsts);
+    if (batch.tile == 0) multiply_tiles<In, ThreadTile<In, 1, 1>>(batch, share, firsts);
+    if (batch.tile == 1) multiply_tiles<In, ThreadTile<In, 1, 4>>(batch, share, firsts);
+    if (batch.tile == 2) multiply_tiles<In, ThreadTile<In, 2, 2>>(batch, share, firsts);
+    if (batch.tile == 3) multiply_tiles<In, ThreadTile<In, 4, 4>>(batch, share, firsts);
 #if __CUDA_ARCH__ >= 800
     if constexpr (sizeof(In) == 2) {
-        if (batch.tile == 4) multiply_tiles<WarpTile<In, 16>>(batch, share, firsts);
-        if (batch.tile == 5) multiply_tiles<WarpTile<In, 32>>(batch, share, firsts);
+        if (batch.tile == 4) multiply_tiles<In, WarpTile<In, 16, 16>>(batch, share, firsts);
+        if (batch.tile == 5) multiply_tiles<In, WarpTile<In, 16, 32>>(batch, share, firsts);
     }
 #endif
     __syncthreads();

@@ -67,7 +67,7 @@ fn routes_and_growth_are_told(env: &Env) -> Result<()> {
         queue.copy_blocks(&mut c, &a, 1, (0..8).map(|it| (it, 2 * it)))
     });
     emits(
-        &["batch of products", "uniform_launches=1", "cublas_calls=0"],
+        &["batch of products", "Uniform(F32)", "cublas_calls=0"],
         || {
             queue.gemm_batched(
                 1.0,

@@ -1,0 +1,186 @@
+//! The routes for products of one shape, each with its estimate.
+//!
+//! Working them out takes longer than a launch, and programs repeat a few shapes. So each thread remembers its
+//! latest. They depend on no address but for its alignment, so that changes no plan.
+
+use std::cell::RefCell;
+use std::hash::BuildHasher;
+
+use cuda_copy_kernels::gemm::{
+    Batch, Geometry, Listing, PanelBatch, PanelGeometry, Product, Scaling, Shape, Spacing,
+};
+use rustc_hash::FxBuildHasher;
+
+use super::estimate::Work;
+use super::group::{Addresses, Group, Places};
+use super::plan::Planner;
+use super::{cut, element_bytes, tables};
+use crate::{Element, Output, Result};
+
+/// No route depends on more alignment.
+const ALIGNMENT: u64 = 16;
+/// The shapes that a thread remembers, in sets of `WAYS`.
+const SETS: usize = 32;
+const WAYS: usize = 4;
+
+/// The microseconds of each route, and the launches of ours.
+#[derive(Clone, Copy)]
+pub(super) struct Routes {
+    pub(super) uniform: Option<(f32, Geometry)>,
+    pub(super) panels: Option<(f32, PanelGeometry)>,
+    pub(super) cublas: f32,
+}
+
+/// All that the routes depend on.
+#[derive(Clone, Copy, PartialEq)]
+struct Question {
+    /// With an alpha and a beta of 1, or a beta of 0.
+    planner: Planner,
+    shape: Shape,
+    /// With its addresses modulo the alignment.
+    spacing: Spacing,
+    count: usize,
+}
+
+thread_local! {
+    /// The newest of each set is its first.
+    static REMEMBERED: RefCell<[Vec<(Question, Routes)>; SETS]> = const { RefCell::new([const { Vec::new() }; SETS]) };
+}
+
+fn remembered(question: Question, answer: impl Fn() -> Result<Routes>) -> Result<Routes> {
+    let hash = FxBuildHasher.hash_one((question.shape.mnk, question.count));
+    let look_up = |sets: &RefCell<[Vec<(Question, Routes)>; SETS]>| {
+        let set = &mut sets.borrow_mut()[hash as usize % SETS];
+        if let Some(&(_, routes)) = set.iter().find(|(asked, _)| *asked == question) {
+            return Ok(routes);
+        }
+        let routes = answer()?;
+        set.truncate(WAYS - 1);
+        set.insert(0, (question, routes));
+        Ok(routes)
+    };
+    // A thread that is ending remembers nothing.
+    REMEMBERED.try_with(look_up).unwrap_or_else(|_| answer())
+}
+
+impl Planner {
+    pub(super) fn work(&self, group: &Group) -> Work {
+        let is_shared = match group.places {
+            Places::Even { steps, .. } => steps.map(|step| step == 0),
+            Places::Listed(_) => [false; 3],
+        };
+        let count = group.places.count() as f32;
+        Work::new(self.input, &group.shape, count, is_shared, &self.scaling)
+    }
+
+    pub(super) fn routes<I: Element, O: Output<I>>(&self, group: &Group) -> Result<Routes> {
+        let bits = group.places.bits(element_bytes::<I, O>());
+        let low = |addresses: Addresses| addresses.map(|it| it % ALIGNMENT);
+        let (first, spacing) = match group.places {
+            Places::Even { first, steps, .. } => (
+                first,
+                Spacing::Even {
+                    first: low(first),
+                    steps,
+                },
+            ),
+            Places::Listed(_) => ([0; 3], Spacing::Listed { bits: low(bits) }),
+        };
+        let scaling = Scaling::new(1.0, self.scaling.reads_c.into(), self.scaling.c_bytes);
+        let question = Question {
+            planner: Self { scaling, ..*self },
+            shape: group.shape,
+            spacing,
+            count: group.places.count(),
+        };
+        let mut routes = remembered(question, || {
+            let work = self.work(group);
+            let uniform = self.uniform(&question, &work);
+            // No other kernel could gain enough to pay for its estimate.
+            let is_settled = uniform.is_some_and(|(time, _)| time <= 1.1 * self.card.least(&work));
+            Ok(Routes {
+                uniform,
+                panels: if is_settled {
+                    None
+                } else {
+                    self.panels(group, true)
+                },
+                cublas: self.obstacles::<I, O>(group, &work, bits)?.time,
+            })
+        })?;
+
+        if let Some((_, Geometry { parameter, .. })) = &mut routes.uniform {
+            parameter.scaling = self.scaling;
+            // An infinite alpha times an empty sum is still nothing.
+            if parameter.mnk[2] == 0 {
+                parameter.scaling.alpha = 0.0;
+            }
+            for operand in &mut parameter.operands {
+                operand.address = first[usize::from(operand.entry)];
+            }
+        }
+        if let Some((_, PanelGeometry { parameter, .. })) = &mut routes.panels {
+            parameter.scaling = self.scaling;
+            parameter.first.addresses = upright(Product::new(group.shape, first)).addresses;
+        }
+        Ok(routes)
+    }
+
+    fn uniform(&self, question: &Question, work: &Work) -> Option<(f32, Geometry)> {
+        let batch = Batch {
+            input: self.input,
+            shape: question.shape,
+            spacing: question.spacing,
+            count: question.count as u64,
+            scaling: question.planner.scaling,
+        };
+        let geometry = batch.geometry(self.card.gpu)?;
+        let words = 3 * question.count * geometry.parameter.listed as usize;
+        let time = self.card.uniform(work, &geometry) + tables::time(words, true);
+        Some((time, geometry))
+    }
+
+    /// The panel kernel's fastest launch, if the card has that kernel and each operand has lines. With
+    /// `may_slice`, it may need scratch memory.
+    pub(super) fn panels(&self, group: &Group, may_slice: bool) -> Option<(f32, PanelGeometry)> {
+        let is_transposed = group.shape.mnk[0] < group.shape.mnk[1];
+        let (first, steps, listing) = match (&group.places, is_transposed) {
+            (&Places::Even { first, steps, .. }, false) => (first, steps, Listing::Even),
+            (
+                &Places::Even {
+                    first,
+                    steps: [a, b, c],
+                    ..
+                },
+                true,
+            ) => (first, [b, a, c], Listing::Even),
+            // The kernel takes the addresses from its table, and the estimate wants only their alignment.
+            (listed, false) => (listed.bits([0; 3]), [0; 3], Listing::Addresses),
+            (listed, true) => (listed.bits([0; 3]), [0; 3], Listing::SwappedAddresses),
+        };
+        let first = upright(Product::new(group.shape, first));
+        let [a, b, c] = [0, 1, 2].map(|operand| first.shape.line_axis(operand));
+        let batch = PanelBatch {
+            input: self.input,
+            scaling: self.scaling,
+            first,
+            inner: [a?, b?, c?],
+            listing,
+            steps,
+            count: group.places.count() as u64,
+        };
+        let work = Work {
+            mnk: first.shape.mnk,
+            ..self.work(group)
+        };
+        cut::fastest(&self.card, &work, &batch, may_slice)
+    }
+}
+
+/// `product` or its transpose, whichever has m as the longer side. The panel kernel's tiles are tall.
+fn upright(product: Product) -> Product {
+    match product.shape.mnk[0] < product.shape.mnk[1] {
+        true => product.transpose(),
+        false => product,
+    }
+}
