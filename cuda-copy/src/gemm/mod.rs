@@ -2,26 +2,26 @@
 //!
 //! 1. Describe. `Matrices` is recognised by its type, and two products give its spacing. Any other iterator
 //!    is walked.
-//! 2. Plan. That makes no driver call, and its thresholds come from sweeps on an H200.
+//! 2. Plan. That makes no driver call and times nothing, but goes by [estimates](estimate), so the same
+//!    call gets the same plan. First it folds products that share an operand, with the others end to end, into one.
 //! 3. Run, as one operation whatever the routes. A route changes the driver call and never the memory
 //!    named, so a strided call may span several allocations.
 //!
-//! | Products | Route |
-//! |---|---|
-//! | small, of one shape | the uniform kernel. So are thin 16-bit products against a long operand, in slabs, where its length would slow cuBLAS down |
-//! | small, of many shapes | the mixed kernel, with a block for each |
-//! | larger, sharing an operand, with the others end to end | folded into one, and then as below |
-//! | larger, of one shape | a strided cuBLAS call if they are evenly spaced, and otherwise one over pointer tables |
-//! | larger, of many shapes | cuBLAS's grouped call. A shape with much work gets a call of its own, as each does before CUDA 12.5, or for an `f32` result of 16-bit inputs |
-//! | larger, with strides or an alignment that cuBLAS cannot take | copied to scratch memory by the repacking kernel, and C back again |
+//! | Route | Takes | Usually wins for |
+//! |---|---|---|
+//! | the uniform kernel | one shape that fits in shared memory, with any strides | products of up to a few KiB |
+//! | the mixed kernel | many shapes, with a block for each | sides up to 32 |
+//! | the panel kernel | one shape or many, of any size, where each matrix has a stride of 1; from compute capability 8.0 | long sums, tall products, few rows times a large matrix, and odd sizes |
+//! | cuBLAS | a strided call for an even batch, one over pointer tables for a list, and the grouped call for many shapes. A shape with much work gets a call of its own, as each does before CUDA 12.5, or for an `f32` result of 16-bit inputs | products that are large both ways |
+//! | the same, with the repacking kernel | strides or an alignment that cuBLAS cannot take. They are copied to scratch memory, and C back again | what no kernel of ours takes |
 //!
-//! The uniform kernel copies a block's matrices into shared memory as they are, up to 16 bytes at a time,
-//! and sums there in tiles: on the tensor cores, for 16-bit inputs from compute capability 8.0. Sizes and
-//! strides are run-time values, so one kernel serves a type, and the host picks the tile, the copies' width
-//! and the padding. A table travels in the launch's parameters up to 1.5 KB, since every launch pays for
-//! their size. Beyond that it is read from pinned staging, and from 64 KiB it is uploaded.
+//! The uniform and the panel kernel copy matrices into shared memory as they are, up to 16 bytes at a time, and
+//! sum there in tiles: on the tensor cores for 16-bit inputs, and in the panel kernel for `f64` too. Sizes and
+//! strides are run-time values, and the host picks the tile, the block and the padding. A block of the uniform kernel
+//! takes several whole products. One of the panel kernel takes a part of one C, and its terms in chunks. Where that
+//! leaves too few threads or blocks, several share each sum, and their parts are added in a fixed order.
 //!
-//! Each kernel is a module of its own, loaded on first need. Where one does not load, cuBLAS does its work.
+//! Each kernel is a module of its own, loaded on first need. Where one does not load, the next route does its work.
 //! Without the repacking kernel or its scratch memory, misaligned products take a call each, and strides
 //! that cuBLAS cannot take are an error.
 
@@ -103,10 +103,8 @@ pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
 }
 
 impl Queue {
-    /// Enqueues C = alpha × A × B + beta × C, through cuBLAS. With an alpha of zero, or an input with strides
-    /// that cuBLAS cannot take, it goes as in [`gemm_batched`](Self::gemm_batched).
-    ///
-    /// Blocks and fails as that does.
+    /// Enqueues C = alpha × A × B + beta × C. It is [`gemm_batched`](Self::gemm_batched) with one product, and blocks
+    /// and fails as that does.
     ///
     /// ```
     /// # use cuda_copy::*;
@@ -133,10 +131,10 @@ impl Queue {
     /// matrices, or exactly one for all to share.
     ///
     /// The matrices may come from any buffers, with any strides and alignments, and shapes may differ
-    /// from one product to the next. Small products run on this crate's own kernels, and sides of up
-    /// to 32 need no cuBLAS. Larger ones go to cuBLAS, as one product where they share an operand and
-    /// their layout allows. Those that it cannot take as they are get copied to scratch memory, with
-    /// every repeated row and column written out.
+    /// from one product to the next. A batch runs on this crate's own kernels or on cuBLAS, whichever is
+    /// estimated to be faster, and as one product where it shares an operand and its layout allows. Sides of
+    /// up to 32 need no cuBLAS. A large input with no stride of 1, or whose lines overlap, is copied to scratch
+    /// memory, with every repeated row and column written out.
     ///
     /// If each operand is a [`Matrices`](crate::Matrices) or one matrix, the host's time does not
     /// grow with the batch. Any other iterator is walked.

@@ -1,4 +1,5 @@
-//! Where a table goes: in a launch's parameters, in pinned memory, or on the device.
+//! Where a table goes. Up to 1.5 KB it travels in the launch's parameters. A longer one stays in pinned memory if
+//! few blocks read it, and is otherwise uploaded.
 
 use cuda_copy_kernels::gemm::Table;
 

@@ -2,10 +2,12 @@
 
 use cuda_copy_kernels::gemm::{Gpu, Kind, Product, Scaling, Shape};
 
+use super::estimate::Card;
 use super::group::{Description, Group, Places};
-use super::plan::{Means, Plan, Planner};
+use super::plan::{Entries, Means, Ours, Plan, Planner};
 use super::{element_bytes, fold, input_of};
-use crate::{Element, Output, Result, bf16};
+use crate::device::Speeds;
+use crate::{Element, Output, Result, bf16, f16};
 
 const FIRST: [u64; 3] = [1 << 40, 2 << 40, 3 << 40];
 const SCRATCH: u64 = 4 << 40;
@@ -39,12 +41,26 @@ impl Means for Machine {
     }
 }
 
-fn plan_on<T: Element + Output<T>>(cublas: Option<bool>, description: Description) -> Plan {
+/// A card without the panel kernel.
+const VOLTA: Card = Card {
+    gpu: Gpu {
+        major: 7,
+        multiprocessors: 80,
+        shared_bytes: 96 << 10,
+    },
+    ..H200
+};
+
+fn plan_on<T: Element + Output<T>>(
+    card: Card,
+    cublas: Option<bool>,
+    description: Description,
+) -> Plan {
     let planner = Planner {
         input: input_of::<T>(),
         scaling: Scaling::new(1.0, 0.0, size_of::<T>() as u32),
         tf32: false,
-        card: H200,
+        card,
     };
     planner
         .plan::<T, T>(description, &mut Machine(cublas))
@@ -52,7 +68,7 @@ fn plan_on<T: Element + Output<T>>(cublas: Option<bool>, description: Descriptio
 }
 
 fn plan<T: Element + Output<T>>(description: Description) -> Plan {
-    plan_on::<T>(Some(true), description)
+    plan_on::<T>(H200, Some(true), description)
 }
 
 fn dense(mnk @ [_, n, k]: [u32; 3]) -> Shape {
@@ -70,29 +86,80 @@ fn spaced(shape: Shape, steps: [u32; 3], count: usize) -> Description {
 }
 
 fn cubes(side: u32, count: usize) -> Description {
-    spaced(dense([side; 3]), [side * side; 3], count)
+    even([side; 3], count)
+}
+
+fn one(mnk: [u32; 3]) -> Description {
+    spaced(dense(mnk), [0; 3], 1)
+}
+
+fn even(mnk @ [m, n, k]: [u32; 3], count: usize) -> Description {
+    spaced(dense(mnk), [m * k, k * n, m * n], count)
+}
+
+#[derive(Debug, PartialEq)]
+enum Route {
+    Uniform,
+    Panels,
+    Slices,
+    Cublas,
+}
+
+fn route(plan: Plan) -> Route {
+    assert_eq!(
+        plan.ours.is_none(),
+        plan.alone.len() + plan.together.len() > 0
+    );
+    match plan.ours {
+        Some(Ours::Uniform(_)) => Route::Uniform,
+        Some(Ours::Panels(it)) if it.partial_sums() > 0 => Route::Slices,
+        Some(Ours::Panels(_)) => Route::Panels,
+        None => Route::Cublas,
+    }
+}
+
+/// In each of these, the route is several times faster than the next on an H200.
+#[test]
+fn each_kind_of_batch_takes_its_route() {
+    let routes = |batch: &dyn Fn() -> Description| {
+        [plan::<f16>, plan::<bf16>, plan::<f32>, plan::<f64>].map(|plan| route(plan(batch())))
+    };
+    assert_eq!(routes(&|| cubes(3, 1 << 20)), [const { Route::Uniform }; 4]);
+    assert_eq!(
+        routes(&|| even([5, 3, 3001], 4000)),
+        [const { Route::Panels }; 4]
+    );
+    assert_eq!(
+        routes(&|| one([1 << 25, 2, 1])),
+        [const { Route::Panels }; 4]
+    );
+    assert_eq!(
+        routes(&|| one([2, 1 << 25, 1])),
+        [const { Route::Panels }; 4]
+    );
+    assert_eq!(
+        routes(&|| even([5, 7, 100_001], 3)),
+        [const { Route::Slices }; 4]
+    );
+    for side in [2048, 4097, 16_384] {
+        assert_eq!(routes(&|| one([side; 3])), [const { Route::Cublas }; 4]);
+    }
 }
 
 #[test]
-fn cublas_gets_the_sides_where_it_is_faster() {
-    let is_ours = |plan: Plan| (plan.uniform.len(), plan.alone.len()) == (1, 0);
-    let large = |sides: [u32; 4]| sides.map(|side| cubes(side, 1 << 20));
+fn a_route_that_cannot_be_had_leaves_the_next() {
+    let tall = || one([1 << 25, 2, 1]);
     assert_eq!(
-        large([1, 32, 43, 48]).map(plan::<f32>).map(is_ours),
-        [true, true, true, false]
+        route(plan_on::<f16>(VOLTA, Some(true), tall())),
+        Route::Cublas
     );
     assert_eq!(
-        large([25, 32, 33, 40]).map(plan::<f64>).map(is_ours),
-        [true, false, true, false]
+        route(plan_on::<f16>(H200, None, one([4096; 3]))),
+        Route::Panels
     );
     assert_eq!(
-        large([32, 40, 47, 64]).map(plan::<bf16>).map(is_ours),
-        [true, false, true, false]
-    );
-    assert!(is_ours(plan::<f64>(cubes(32, 64))), "a short batch");
-    assert!(
-        is_ours(plan_on::<f64>(None, cubes(32, 1 << 20))),
-        "no cuBLAS"
+        route(plan_on::<f64>(VOLTA, None, cubes(32, 1 << 20))),
+        Route::Uniform
     );
 }
 
@@ -101,23 +168,98 @@ fn a_shared_operand_folds_only_where_that_is_faster_and_within_31_bits() {
     let rows = |[m, n, k]: [u32; 3], count| {
         plan::<bf16>(spaced(dense([m, n, k]), [m * k, 0, m * n], count))
     };
-    assert_eq!(rows([4, 4, 4], 1 << 20).uniform.len(), 1);
-    assert_eq!(
-        rows([1, 64, 64], 1 << 20).alone[0].shape,
-        dense([1 << 20, 64, 64])
-    );
+    let Some(Ours::Panels(geometry)) = rows([1, 45, 301], 1 << 18).ours else {
+        panic!("the panel kernel does not take the rows");
+    };
+    assert_eq!(geometry.parameter.first.shape, dense([1 << 18, 45, 301]));
     assert_eq!(
         rows([2, 15_360, 5120], 384).alone[0].shape,
         dense([768, 15_360, 5120])
     );
     assert_eq!(
-        rows([2, 15_360, 5120], 100_000).alone[0].places.count(),
+        rows([16, 15_360, 5120], 100_000).alone[0].places.count(),
         100_000
     );
 }
 
+/// Sides, strides and counts go up to what a call accepts, and the arithmetic is checked.
 #[test]
-fn runs_of_unequal_length_fold_only_into_the_grouped_call() {
+fn any_batch_gets_a_plan_that_fits_the_card() {
+    let (mut rng, mut panels) = (fastrand::Rng::with_seed(2), 0);
+    for _ in 0..20_000 {
+        let mut size = |bits: u32| {
+            let (bits, is_odd) = (rng.u32(..=bits), rng.bool());
+            (rng.u32(..1 << 31) >> (31 - bits)).max(1) | u32::from(is_odd)
+        };
+        let bits = [8, 14, 31][size(4) as usize % 3];
+        let mut product = || {
+            let mut shape = dense([size(bits), size(bits), size(bits) - size(1)]);
+            for operand in 0..3 {
+                let [rows, columns] = shape.extents()[operand].map(|it| it.max(1));
+                let padded =
+                    |length: u32, padding: u32| (length + padding - 1).min(i32::MAX as u32);
+                shape.strides[operand] = match size(2) % 2 {
+                    0 => [padded(columns, size(4)), 1],
+                    _ => [1, padded(rows, size(bits))],
+                };
+            }
+            Product::new(shape, FIRST.map(|at| at + 8 * u64::from(size(3))))
+        };
+        let (first, second) = (product(), product());
+        let description = match size(3) % 4 {
+            0 => Description::Mixed(vec![first, second]),
+            _ => spaced(
+                first.shape,
+                [size(31), size(31), size(31)],
+                (size(bits) as usize) << size(1),
+            ),
+        };
+        let mut card = H200;
+        card.gpu.multiprocessors = size(8);
+        card.gpu.shared_bytes = [99 << 10, 227 << 10][size(2) as usize % 2];
+        let plan = [plan_on::<f16>, plan_on::<f32>, plan_on::<f64>][size(4) as usize % 3];
+        let (threads, shared_bytes) = match plan(card, None, description).ours {
+            Some(Ours::Uniform(it)) => (it.threads, it.shared_bytes),
+            Some(Ours::Panels(it)) => {
+                panels += 1;
+                assert!(
+                    it.grid[0] <= i32::MAX as u32 && it.grid[1] <= 65_535,
+                    "{it:?}"
+                );
+                (it.threads, it.shared_bytes)
+            }
+            None => continue,
+        };
+        assert!(threads <= 256 && shared_bytes <= card.gpu.shared_bytes);
+    }
+    assert!(panels > 5000, "only {panels} went to the panel kernel");
+}
+
+#[test]
+fn a_remembered_route_is_the_one_that_a_new_thread_finds() {
+    let launch = |mnk @ [m, n, k]: [u32; 3], first| {
+        let places = Places::Even {
+            first,
+            steps: [m * k, k * n, m * n],
+            count: 500,
+        };
+        let shape = dense(mnk);
+        format!(
+            "{:?}",
+            plan::<f16>(Description::Uniform(Group { shape, places })).ours
+        )
+    };
+    for mnk in [[4, 8, 8], [8, 4, 8], [3, 200, 900], [200, 3, 900]] {
+        for offset in [0, 2, 16, 18, 4096] {
+            let first = FIRST.map(|at| at + offset);
+            let fresh = std::thread::spawn(move || launch(mnk, first));
+            assert_eq!(launch(mnk, first), fresh.join().unwrap());
+        }
+    }
+}
+
+#[test]
+fn runs_of_unequal_length_fold_only_into_one_launch_or_call() {
     let tokens = || {
         let experts = [0, 0, 0, 1, 1, 2, 2, 2, 2].into_iter().zip(0..);
         let at = |(expert, row): (u64, u64)| {
@@ -133,14 +275,19 @@ fn runs_of_unequal_length_fold_only_into_the_grouped_call() {
         );
         Description::Uniform(Group { shape, places })
     };
+    let Entries::Products(products) = plan_on::<bf16>(H200, None, tokens()).entries else {
+        panic!("the runs are not folded");
+    };
+    let rows = products.iter().map(|it| it.shape.mnk[1]);
+    assert_eq!(Vec::from_iter(rows), [3, 2, 4]);
     let rows = Vec::from_iter(
-        plan::<bf16>(tokens())
+        plan_on::<bf16>(VOLTA, Some(true), tokens())
             .together
             .iter()
             .map(|it| it.shape.mnk[0]),
     );
     assert_eq!(rows, [3, 2, 4]);
-    let without = plan_on::<bf16>(Some(false), tokens());
+    let without = plan_on::<bf16>(VOLTA, Some(false), tokens());
     assert_eq!(
         (without.alone.len(), without.alone[0].places.count()),
         (1, 9)
@@ -169,7 +316,8 @@ fn a_matrix_that_is_listed_often_is_repacked_once() {
         ]
     };
     let (shape, places) = (dense([256; 3]), Places::Listed((0..50).map(at).collect()));
-    let repacking = plan::<f32>(Description::Uniform(Group { shape, places })).repacking;
+    let listed = Description::Uniform(Group { shape, places });
+    let repacking = plan_on::<f32>(VOLTA, Some(true), listed).repacking;
     assert_eq!((repacking.before.len(), repacking.after.len()), (2, 0));
     assert_eq!(repacking.end - SCRATCH, 2 * 256 * 256 * 4);
 }
@@ -246,7 +394,7 @@ fn folding_keeps_every_multiplication() {
         assert_eq!(terms(&runs), terms(&products));
         products[1].shape.mnk[small(1) as usize] = 1 + small(1);
         products[2].shape.strides[small(2) as usize] = [2, 1];
-        let neighbours = fold::neighbours(&products, sizes);
+        let neighbours = fold::neighbours(&products, sizes).unwrap_or(products.clone());
         assert_eq!(terms(&neighbours), terms(&products));
         folds = [folds[0] + 4 - runs.len(), folds[1] + 4 - neighbours.len()];
     }
