@@ -6,6 +6,9 @@ use smallvec::SmallVec;
 use super::estimate::{Card, Work};
 use super::tables::{self, MOST_READS};
 
+/// Every product of many shapes gets the scratch memory of the largest, so that needs a cap.
+const MOST_PARTIAL_SUMS: u64 = 1 << 24;
+
 /// A kind of block.
 #[derive(Clone, Copy)]
 struct Block {
@@ -138,7 +141,10 @@ pub(super) fn fastest(
     }
     cuts.sort_by(|a, b| a.0.total_cmp(&b.0));
     cuts.into_iter().find_map(|(time, cut)| {
-        let fits = |it: &PanelGeometry| it.shared_bytes + 1024 <= card.gpu.shared_bytes;
+        let fits = |it: &PanelGeometry| {
+            it.shared_bytes + 1024 <= card.gpu.shared_bytes
+                && it.partial_sums() <= MOST_PARTIAL_SUMS
+        };
         Some((time, batch.geometry(cut).filter(fits)?))
     })
 }

@@ -32,6 +32,7 @@ mod describe;
 mod estimate;
 mod fold;
 mod group;
+mod mixed;
 mod obstacles;
 mod operand;
 mod plan;

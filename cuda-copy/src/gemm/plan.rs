@@ -2,24 +2,18 @@
 //! driver calls here.
 
 use bytemuck::cast_slice;
-use cuda_copy_kernels::gemm::{
-    Geometry, Input, Kind, MOST_THREADS, PanelGeometry, Product, Scaling,
-};
+use cuda_copy_kernels::gemm::{Geometry, Input, Kind, PanelGeometry, Product, Scaling};
 use smallvec::{SmallVec, smallvec};
 
-use super::estimate::{Card, mixed_steps};
+use super::estimate::Card;
 use super::group::{self, Description, ElementBytes, Group, List, Places};
 use super::repack::Repacking;
 use super::survey::Survey;
-use super::{cut, element_bytes, fold, tables};
+use super::{element_bytes, fold, tables};
 use crate::{Element, ErrorKind, Output, Result};
 
-/// A block of the mixed kernel with so many steps takes no longer than a launch of another kernel.
-const LAUNCH_STEPS: u64 = 36;
-/// The same for cuBLAS's grouped call.
-const CALL_STEPS: u64 = 132;
-/// So many small products cost the panel kernel less than a second launch and its table would.
-const FEW_SMALL: usize = 2048;
+/// Products with no longer side never load cuBLAS, which waits for the whole device.
+const TINY_SIDE: u32 = 32;
 
 /// What a plan may use. Each answer can cost a load or an allocation, so it is asked for only when
 /// the plan depends on it.
@@ -92,7 +86,7 @@ pub(super) struct Plan {
 }
 
 /// The groups that are left to cuBLAS.
-type Groups = SmallVec<[Group; 1]>;
+pub(super) type Groups = SmallVec<[Group; 1]>;
 
 impl Planner {
     /// Fails if an operand must be repacked and cannot be, or if the device fails to give scratch memory.
@@ -143,11 +137,14 @@ impl Planner {
             Means::load(means, Kind::Uniform(self.input)).ok()?;
             Some(Ours::Uniform(geometry))
         };
+        let is_tiny = group.shape.mnk.iter().all(|&side| side <= TINY_SIDE);
         let folded = match &group.places {
             Places::Even { .. } => fold::even(&group),
             Places::Listed(list) => match fold::runs(&group.shape, list, sizes) {
                 Some(runs) if runs.iter().any(|it| it.shape != runs[0].shape) => {
-                    let survey = self.survey(&runs).filter(|_| self.card.gpu.has_panels());
+                    let survey = self
+                        .survey(&runs)
+                        .filter(|_| self.card.gpu.has_panels() && !is_tiny);
                     let least = |it: Survey| self.card.least(&it.work) + tables::UPLOAD;
                     if let Some(ours) = take_uniform(survey.map_or(f32::MAX, least), means) {
                         return Ok(plan.take(ours, group));
@@ -163,7 +160,7 @@ impl Planner {
         }
 
         // Ours go first if they are faster than cuBLAS, and then in any case if there is none.
-        for limit in [routes.cublas, f32::MAX] {
+        for limit in [if is_tiny { f32::MAX } else { routes.cublas }, f32::MAX] {
             let panels = routes.panels.take_if(|(time, _)| *time <= limit);
             if let Some(ours) = take_uniform(panels.map_or(limit, |(time, _)| time), means) {
                 return Ok(plan.take(ours, group));
@@ -185,7 +182,7 @@ impl Planner {
     }
 
     /// Gets the kernel and the scratch memory for `geometry`. With no room for that, it takes `unsliced`.
-    fn supply(
+    pub(super) fn supply(
         &self,
         mut geometry: PanelGeometry,
         unsliced: impl FnOnce() -> Option<(f32, PanelGeometry)>,
@@ -206,101 +203,6 @@ impl Planner {
             }
         }
         Ok(Some(Ours::Panels(geometry)))
-    }
-
-    fn many_shapes<I: Element, O: Output<I>>(
-        &self,
-        mut products: Vec<Product>,
-        plan: &mut Plan,
-        means: &mut impl Means,
-    ) -> Result<Groups> {
-        let (sizes, has_panels) = (element_bytes::<I, O>(), self.card.gpu.has_panels());
-        let most = if has_panels { LAUNCH_STEPS } else { CALL_STEPS };
-        let small = products.iter().filter(|it| mixed_steps(it) <= most).count();
-        if !has_panels || small == products.len() || small > FEW_SMALL {
-            self.keep_small(&mut products, most, plan, means);
-        }
-        if products.is_empty() {
-            return Ok(Groups::new());
-        }
-        let count = products.len();
-        match fold::neighbours(&products, sizes) {
-            Some(folded) => {
-                let unfolded = || group::by_shape(&products, sizes);
-                self.large_shapes(folded, count, unfolded, sizes, plan, means)
-            }
-            None => self.large_shapes(products, count, Vec::new, sizes, plan, means),
-        }
-    }
-
-    /// Gives `products` to the panel kernel, or else the small ones to the mixed kernel and the others to cuBLAS.
-    /// If `count` products were folded into these, `unfolded` gives those by shape.
-    fn large_shapes(
-        &self,
-        mut products: Vec<Product>,
-        count: usize,
-        unfolded: impl FnOnce() -> Vec<Group>,
-        sizes: ElementBytes,
-        plan: &mut Plan,
-        means: &mut impl Means,
-    ) -> Result<Groups> {
-        if let Some(survey) = self.survey(&products)
-            && let Some((time, geometry)) =
-                cut::fastest(&self.card, &survey.work, &survey.batch, true)
-        {
-            let theirs =
-                (self.card).many_shapes(&survey.work, products.len(), survey.is_aligned, self.tf32);
-            if time <= theirs + tables::UPLOAD || means.grouped_call().is_none() {
-                let unsliced = || cut::fastest(&self.card, &survey.work, &survey.batch, false);
-                plan.ours = self.supply(geometry, unsliced, means)?;
-            }
-            if plan.ours.is_some() {
-                if survey.is_transposed {
-                    products.iter_mut().for_each(|it| *it = it.transpose());
-                }
-                plan.entries = Entries::Products(products);
-                return Ok(Groups::new());
-            }
-        }
-        if products.len() == count {
-            self.keep_small(&mut products, CALL_STEPS, plan, means);
-            return Ok(group::by_shape(&products, sizes).into());
-        }
-        // Folding is no gain if it makes more calls.
-        let groups = group::by_shape(&products, sizes);
-        if groups.len() == 1 || products.len() <= count / 2 && can_group(sizes, means) {
-            return Ok(groups.into());
-        }
-        Ok(std::cmp::min_by_key(groups, unfolded(), Vec::len).into())
-    }
-
-    /// Moves to the mixed kernel those of `products` that take it at most so many steps.
-    fn keep_small(
-        &self,
-        products: &mut Vec<Product>,
-        most_steps: u64,
-        plan: &mut Plan,
-        means: &mut impl Means,
-    ) {
-        let is_small = |product: &Product| mixed_steps(product) <= most_steps;
-        if !products.iter().any(is_small) || means.load(Kind::Mixed(self.input)).is_err() {
-            return;
-        }
-        let mut small = std::mem::take(products);
-        small.retain_mut(|product| {
-            if !is_small(product) {
-                products.push(*product);
-                return false;
-            }
-            // Neighbouring threads should write neighbouring elements.
-            if product.shape.strides[2][1] != 1 {
-                *product = product.transpose();
-            }
-            plan.mixed_threads = product.threads().clamp(plan.mixed_threads, MOST_THREADS);
-            true
-        });
-        small.append(&mut plan.mixed);
-        plan.mixed = small;
     }
 }
 
@@ -323,7 +225,7 @@ impl Plan {
 }
 
 /// The grouped call has no `f32` result for 16-bit inputs.
-fn can_group(sizes: ElementBytes, means: &mut impl Means) -> bool {
+pub(super) fn can_group(sizes: ElementBytes, means: &mut impl Means) -> bool {
     sizes[0] == sizes[2] && means.grouped_call() == Some(true)
 }
 

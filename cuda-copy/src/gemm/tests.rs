@@ -1,6 +1,6 @@
 //! Plans for batches too large for the simulator to run.
 
-use cuda_copy_kernels::gemm::{Gpu, Kind, Product, Scaling, Shape};
+use cuda_copy_kernels::gemm::{Gpu, Kind, Product, Scaling, Shape, Uniform};
 
 use super::estimate::Card;
 use super::group::{Description, Group, Places};
@@ -158,7 +158,7 @@ fn a_route_that_cannot_be_had_leaves_the_next() {
         Route::Panels
     );
     assert_eq!(
-        route(plan_on::<f64>(VOLTA, None, cubes(32, 1 << 20))),
+        route(plan_on::<f64>(VOLTA, None, cubes(48, 1 << 20))),
         Route::Uniform
     );
 }
@@ -180,6 +180,75 @@ fn a_shared_operand_folds_only_where_that_is_faster_and_within_31_bits() {
         rows([16, 15_360, 5120], 100_000).alone[0].places.count(),
         100_000
     );
+}
+
+/// The last unit of a block is where the kernel's division would go wrong first.
+fn assert_divisions_are_exact(batch: &Uniform) {
+    for operand in batch.operands.iter().filter(|it| it.unit_bytes > 0) {
+        let (units, matrices) = (operand.matrix_units, batch.block_products);
+        let matrices = if operand.matrix_pitch == 0 {
+            1
+        } else {
+            matrices
+        };
+        if let Some(last) = (matrices * units.value).checked_sub(1) {
+            assert_eq!(units.split(last), (matrices - 1, units.value - 1));
+        }
+    }
+}
+
+#[test]
+fn the_uniform_kernel_divides_exactly_up_to_its_largest_matrix() {
+    let taken = (150..260).filter_map(|k| {
+        let mut shape = dense([1, 243, k]);
+        shape.strides[1] = [486, 2];
+        match plan_on::<bf16>(H200, None, spaced(shape, [k, 486 * k, 243], 200)).ours? {
+            Ours::Uniform(it) => Some(it.parameter),
+            Ours::Panels(_) => panic!("B has no lines"),
+        }
+    });
+    let count = taken.inspect(assert_divisions_are_exact).count();
+    assert!((1..110).contains(&count), "it took {count}");
+}
+
+#[test]
+fn the_largest_sides_of_many_shapes_may_be_of_different_products() {
+    let most = i32::MAX as u32;
+    let products = [[1, 1, most - 1], [most, 2, 1]].map(|mnk| Product::new(dense(mnk), FIRST));
+    if let Some(Ours::Panels(it)) =
+        plan_on::<f64>(H200, None, Description::Mixed(products.into())).ours
+    {
+        assert!(it.partial_sums() <= 1 << 24);
+    }
+}
+
+#[test]
+fn sides_of_up_to_32_never_go_to_cublas() {
+    for (card, count) in [H200, VOLTA]
+        .into_iter()
+        .flat_map(|it| [(it, 1), (it, 1 << 20)])
+    {
+        for steps in [[1024; 3], [1024, 0, 1024]] {
+            let batch = spaced(dense([32; 3]), steps, count);
+            assert_ne!(
+                route(plan_on::<f64>(card, Some(true), batch)),
+                Route::Cublas
+            );
+        }
+    }
+}
+
+#[test]
+fn small_shapes_stay_in_one_launch_beside_a_fold_and_a_large_product() {
+    let at = |index: u32| FIRST.map(|at| at + (u64::from(index) << 20));
+    let small = |it| Product::new(dense([2 + it % 10, 2 + it / 10 % 10, 2 + it / 100]), at(it));
+    let mut products = Vec::from_iter((0..1000).map(small));
+    let [a, b, c] = at(1000);
+    products.extend([0, 32].map(|it| Product::new(dense([4; 3]), [a + it, b, c + it])));
+    products.push(Product::new(dense([256; 3]), at(1001)));
+    products[1002].shape.strides[0] = [1, 256];
+    let plan = plan::<bf16>(Description::Mixed(products));
+    assert_eq!((plan.mixed.len(), plan.alone.len()), (1001, 1));
 }
 
 /// Sides, strides and counts go up to what a call accepts, and the arithmetic is checked.
@@ -219,7 +288,10 @@ fn any_batch_gets_a_plan_that_fits_the_card() {
         card.gpu.shared_bytes = [99 << 10, 227 << 10][size(2) as usize % 2];
         let plan = [plan_on::<f16>, plan_on::<f32>, plan_on::<f64>][size(4) as usize % 3];
         let (threads, shared_bytes) = match plan(card, None, description).ours {
-            Some(Ours::Uniform(it)) => (it.threads, it.shared_bytes),
+            Some(Ours::Uniform(it)) => {
+                assert_divisions_are_exact(&it.parameter);
+                (it.threads, it.shared_bytes)
+            }
             Some(Ours::Panels(it)) => {
                 panels += 1;
                 assert!(

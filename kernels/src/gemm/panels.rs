@@ -187,9 +187,10 @@ impl PanelBatch {
         };
 
         let is_hot = |operand: usize| {
-            let bytes = self.first.shape.elements()[operand] * u64::from(self.input.bytes());
+            let is_small =
+                self.first.shape.elements()[operand] <= HOT_BYTES / u64::from(self.input.bytes());
             let is_shared = self.listing == Listing::Even && self.steps[operand] == 0;
-            u16::from(is_shared && bytes <= HOT_BYTES && blocks > 1000)
+            u16::from(is_shared && is_small && blocks > 1000)
         };
         Some(PanelGeometry {
             parameter: Panels {

@@ -9,7 +9,7 @@ const BANK_ROW: u32 = 128;
 const WIDEST: u32 = 16;
 
 /// A number that the kernel divides by with one multiplication. That is exact while the product of
-/// dividend and divisor is below 2³¹, which holds for anything that counts parts of shared memory.
+/// dividend and divisor is below 2³¹.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Divisor {

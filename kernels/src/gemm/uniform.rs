@@ -7,6 +7,9 @@ use super::{Input, MOST_THREADS, Scaling, Shape, Tile};
 
 /// The most shared memory that a block takes, which leaves room for a second.
 const MOST_SHARED_BYTES: u32 = 110 << 10;
+/// The most elements of one product. A [`Divisor`] then splits the units of one matrix exactly. Those of several
+/// are exact too, since each has at most half of the shared memory.
+const MOST_ELEMENTS: u32 = (1_u32 << 31).isqrt();
 /// The shared memory for one product's addresses.
 const LIST_BYTES: u32 = 24;
 
@@ -111,7 +114,8 @@ impl Batch {
             (shape.mnk[2], scaling.alpha) = (0, 0.0);
         }
         let shared_bytes = gpu.shared_bytes.min(MOST_SHARED_BYTES);
-        if shape.elements().iter().sum::<u64>() > (shared_bytes / self.input.bytes()).into() {
+        let most_elements = (shared_bytes / self.input.bytes()).min(MOST_ELEMENTS);
+        if shape.elements().iter().sum::<u64>() > most_elements.into() {
             return None;
         }
         let for_each_multiprocessor = self.count.div_ceil(gpu.multiprocessors.max(1).into());
