@@ -19,7 +19,7 @@ struct Block {
     busy_warps: u32,
 }
 
-/// The five that together did best, out of 24 in a sweep on an H200.
+/// The five that together did best, out of 24 in a sweep on an H200, from the most useful.
 const BLOCKS: [Block; 5] = [
     Block::new(4, 4096, 16),
     Block::new(1, 7168, 8),
@@ -128,9 +128,14 @@ pub(super) fn fastest(
     may_slice: bool,
 ) -> Option<(f32, PanelGeometry)> {
     let tiles = card.gpu.has_panels().then(|| Tile::of_panels(work.input))?;
+    // Many shapes are cut anew in each call, so they try fewer.
+    let blocks = match batch.listing {
+        Listing::Products => &BLOCKS[..3],
+        _ => &BLOCKS,
+    };
     let mut cuts = SmallVec::<[(f32, Cut); 20]>::new();
     for &tile in tiles.iter().filter(|&&it| suits(it, tiles, work.mnk)) {
-        for block in BLOCKS {
+        for &block in blocks {
             let mut cut = cut(card, work, batch, tile, block);
             cut.slices = if may_slice { cut.slices } else { 1 };
             if cuts.iter().all(|(_, other)| *other != cut) {

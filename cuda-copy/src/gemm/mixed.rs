@@ -58,7 +58,7 @@ impl Planner {
                 cut::fastest(&self.card, &survey.work, &survey.batch, true)
         {
             let theirs =
-                (self.card).many_shapes(&survey.work, products.len(), survey.is_aligned, self.tf32);
+                (self.card).many_shapes(&survey.work, products.len(), survey.starts, self.tf32);
             if time <= theirs + tables::UPLOAD || means.grouped_call().is_none() {
                 let unsliced = || cut::fastest(&self.card, &survey.work, &survey.batch, false);
                 plan.ours = self.supply(geometry, unsliced, means)?;

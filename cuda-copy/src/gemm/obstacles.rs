@@ -14,52 +14,54 @@ use crate::gemm::cublas::GemmShape;
 use crate::launch::kernels;
 use crate::{Element, Error, ErrorKind, Output, Result};
 
-/// cuBLAS's fastest kernels need lines that start at multiples of this.
-const FAST_ALIGNMENT: u64 = 16;
-
-/// Which operands of a group get copied for cuBLAS, and why.
-pub(super) struct Obstacles {
+/// Which operands of a group cuBLAS cannot take, and why.
+struct Obstacles {
     strides: [bool; 3],
     /// A pointer table needs more alignment than it has.
     alignment: [bool; 3],
-    /// The estimate for cuBLAS, with the copies and the tables.
-    pub(super) time: f32,
 }
 
 impl Obstacles {
+    fn of<I: Element, O: Output<I>>(group: &Group) -> Result<Self> {
+        let shape = GemmShape::<I, O>::from_strides(group.shape.mnk, group.shape.strides)?;
+        let mut alignment = [false; 3];
+        if let Places::Listed(_) = group.places {
+            let (bits, needed) = (group.places.bits([0; 3]), shape.table_alignment());
+            let elements = group.shape.elements();
+            alignment = from_fn(|it| elements[it] > 0 && bits[it] & (needed[it] - 1) != 0);
+        }
+        let [a, b, c] = shape.suits_cublas();
+        Ok(Self {
+            strides: [!a, !b, !c],
+            alignment,
+        })
+    }
+
     fn any(&self) -> [bool; 3] {
         from_fn(|it| self.strides[it] || self.alignment[it])
     }
 }
 
 impl Planner {
-    /// `bits` has the alignment of each operand's matrices, as [`Places::bits`] gives it.
-    pub(super) fn obstacles<I: Element, O: Output<I>>(
+    /// The estimate for cuBLAS, with its tables and the copies that it needs.
+    pub(super) fn cublas<I: Element, O: Output<I>>(
         &self,
         group: &Group,
         work: &Work,
-        bits: [u64; 3],
-    ) -> Result<Obstacles> {
-        let shape = GemmShape::<I, O>::from_strides(group.shape.mnk, group.shape.strides)?;
-        let (elements, sizes) = (group.shape.elements(), element_bytes::<I, O>());
-        let (mut alignment, mut table, mut jobs) = ([false; 3], 0.0, 1);
-        if let Places::Listed(list) = &group.places {
-            let needed = shape.table_alignment();
-            alignment = from_fn(|it| elements[it] > 0 && bits[it] & (needed[it] - 1) != 0);
-            (table, jobs) = (tables::time_for_cublas(list.len()), list.len());
-        }
-        let strides = shape.suits_cublas().map(|suits| !suits);
-        let chosen = from_fn(|it| strides[it] || alignment[it]);
-        let is_aligned = (0..3).all(|it| {
-            let pitch = u64::from(group.shape.strides[it][0].max(group.shape.strides[it][1]));
-            chosen[it] || (bits[it] | (pitch * sizes[it])).is_multiple_of(FAST_ALIGNMENT)
-        });
-        let (card, tf32) = (&self.card, self.tf32);
-        Ok(Obstacles {
-            strides,
-            alignment,
-            time: table + card.repacking(work, chosen, jobs) + card.cublas(work, is_aligned, tf32),
-        })
+    ) -> Result<f32> {
+        let (copied, sizes) = (Obstacles::of::<I, O>(group)?.any(), element_bytes::<I, O>());
+        let (table, jobs) = match &group.places {
+            Places::Listed(list) => (tables::time_for_cublas(list.len()), list.len()),
+            Places::Even { .. } => (0.0, 1),
+        };
+        let (bits, strides) = (group.places.bits(sizes), group.shape.strides);
+        let starts =
+            |it: usize| bits[it] | (u64::from(strides[it][0].max(strides[it][1])) * sizes[it]);
+        let starts = (0..3)
+            .filter(|&it| !copied[it])
+            .fold(0, |all, it| all | starts(it));
+        let call = self.card.cublas(work, starts as u32, self.tf32);
+        Ok(table + self.card.repacking(work, copied, jobs) + call)
     }
 
     /// Leaves only operands that cuBLAS can take.
@@ -71,8 +73,7 @@ impl Planner {
         let (sizes, reads_c) = (element_bytes::<I, O>(), self.scaling.reads_c != 0);
         let mut stuck = Vec::new();
         for group in plan.alone.iter_mut().chain(&mut plan.together) {
-            let obstacles =
-                self.obstacles::<I, O>(group, &self.work(group), group.places.bits(sizes))?;
+            let obstacles = Obstacles::of::<I, O>(group)?;
             if obstacles.any().contains(&true) {
                 stuck.push((group, obstacles));
             }

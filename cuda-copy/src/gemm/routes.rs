@@ -105,7 +105,7 @@ impl Planner {
                 } else {
                     self.panels(group, true)
                 },
-                cublas: self.obstacles::<I, O>(group, &work, bits)?.time,
+                cublas: self.cublas::<I, O>(group, &work)?,
             })
         })?;
 

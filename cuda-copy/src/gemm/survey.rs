@@ -12,8 +12,8 @@ pub(super) struct Survey {
     pub(super) work: Work,
     /// Whether the batch is of their transposes, so that m is typically the longer side.
     pub(super) is_transposed: bool,
-    /// Whether all their lines start at multiples of 16 bytes.
-    pub(super) is_aligned: bool,
+    /// A number with the alignment of their least aligned line.
+    pub(super) starts: u32,
 }
 
 impl Planner {
@@ -72,7 +72,7 @@ impl Planner {
             },
             work: Work::new(self.input, &dense(mnk), count, [false; 3], &self.scaling),
             is_transposed,
-            is_aligned: bits.iter().all(|it| it.is_multiple_of(16)),
+            starts: bits[0] | bits[1] | bits[2],
         })
     }
 }

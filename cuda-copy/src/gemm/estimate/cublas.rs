@@ -8,7 +8,7 @@ use super::{Card, LAUNCH, NEXT_LAUNCH, Work, overlapped};
 /// A call takes so much longer than a launch of ours.
 const CALL: f32 = 2.5;
 /// A lone product has its sums split into parts of about so many terms. A batch has not.
-const SPLIT_TERMS: u32 = 512;
+const SPLIT_TERMS: u32 = 384;
 /// The clocks for each term in the grouped call, which takes a whole sum in one large tile. Aligned 16-bit
 /// floats have a kernel there that keeps up with memory.
 const GROUPED_TERM: f32 = 150.0;
@@ -34,14 +34,19 @@ const ALIGNED_HALVES: Kernels = Kernels {
     ],
     alone: 3.1,
 };
-const OTHER_HALVES: Kernels = Kernels {
+/// The same for 4 bytes.
+const EVEN_HALVES: Kernels = Kernels {
     of_peak: [3.1, 2.5],
     tiles: [
         ([32, 8], [380.0, 1.8]),
         ([32, 32], [510.0, 11.0]),
         ([128, 64], [2800.0, 26.0]),
     ],
-    alone: 14.0,
+    alone: 18.0,
+};
+const ODD_HALVES: Kernels = Kernels {
+    alone: 50.0,
+    ..EVEN_HALVES
 };
 const SINGLES: Kernels = Kernels {
     of_peak: [1.7, 1.55],
@@ -63,12 +68,13 @@ const DOUBLES: Kernels = Kernels {
 };
 
 impl Card {
-    /// One call, on operands that it can take. With `is_aligned`, their lines start at multiples of 16 bytes.
-    pub(in crate::gemm) fn cublas(&self, work: &Work, is_aligned: bool, tf32: bool) -> f32 {
+    /// One call, on operands that it can take. `starts` has the alignment of their least aligned line.
+    pub(in crate::gemm) fn cublas(&self, work: &Work, starts: u32, tf32: bool) -> f32 {
         let has_tensor_cores = self.gpu.major >= if work.input == Input::F16 { 7 } else { 8 };
-        let halves = match is_aligned {
-            true => &ALIGNED_HALVES,
-            false => &OTHER_HALVES,
+        let halves = match starts.trailing_zeros() {
+            4.. => &ALIGNED_HALVES,
+            2.. => &EVEN_HALVES,
+            _ => &ODD_HALVES,
         };
         let (kernels, slowdown) = match work.input {
             Input::F64 => (&DOUBLES, self.slowdown(work.input)),
@@ -100,7 +106,7 @@ impl Card {
         &self,
         work: &Work,
         count: usize,
-        is_aligned: bool,
+        starts: u32,
         tf32: bool,
     ) -> f32 {
         let one = Work {
@@ -110,10 +116,10 @@ impl Card {
         };
         let more = match self.earns_a_call(&one) {
             true => work.count * (LAUNCH + CALL),
-            false if is_aligned && work.input.bytes() == 2 => LAUNCH + CALL,
+            false if starts.is_multiple_of(16) && work.input.bytes() == 2 => LAUNCH + CALL,
             false => self.lasting(GROUPED_TERM * work.mnk[2] as f32),
         };
-        self.cublas(work, is_aligned, tf32) + more + 0.2 * count as f32
+        self.cublas(work, starts, tf32) + more + 0.2 * count as f32
     }
 
     /// Whether one of many shapes keeps the whole GPU busy for longer than a call costs. A call of its own has
