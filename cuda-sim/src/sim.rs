@@ -141,6 +141,42 @@ impl Sim {
         let _replaced = self.lock().kernels.insert(name.to_owned(), kernel);
     }
 
+    /// Shows `watcher` each launch of the entry point `name` from now on, just before it runs. The machine
+    /// is locked meanwhile, as for a [kernel](Sim::register_kernel).
+    ///
+    /// # Panics
+    ///
+    /// If `name` has no closure.
+    pub fn watch_kernel(
+        &self,
+        name: &str,
+        watcher: impl Fn(&Launch<'_, '_>) + Send + Sync + 'static,
+    ) {
+        let known = self.lock().kernels.get(name).cloned();
+        let mut kernel = known.unwrap_or_else(|| panic!("the simulator has no kernel {name:?}"));
+        let body = kernel.body;
+        kernel.body = Arc::new(move |launch| {
+            watcher(launch);
+            body(launch);
+        });
+        self.register(name, kernel);
+    }
+
+    /// From now on, PTX that has the entry point `name` does not load, as if it were for another GPU.
+    pub fn refuse_kernel(&self, name: &str) {
+        self.lock().refused_kernels.insert(name.to_owned());
+    }
+
+    /// Makes the machine one on which `library` is not installed.
+    ///
+    /// # Panics
+    ///
+    /// If the program has loaded it already.
+    pub fn uninstall(&self, library: Library) {
+        assert!(!self.is_loaded(library), "{library} is loaded already");
+        self.0.machine.uninstall(library);
+    }
+
     /// Claims the reports made so far, so that they cause no panic. Queued work is judged when it
     /// runs, so synchronize or call [`Sim::run_queued`] first.
     #[must_use = "dropping the reports hides the mistakes that they describe"]

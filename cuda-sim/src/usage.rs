@@ -23,6 +23,7 @@ pub struct Usage {
     pub(crate) graphs: usize,
     pub(crate) blocked_threads: usize,
     pub(crate) pageable_async_copies: u64,
+    pub(crate) pinned_reads_by_kernels: u64,
 }
 
 impl Usage {
@@ -66,5 +67,10 @@ impl Usage {
     /// How many asynchronous copies have been given ordinary host memory so far.
     pub fn pageable_async_copies(&self) -> u64 {
         self.pageable_async_copies
+    }
+
+    /// How many reads of pinned memory kernels and products have made so far. On a GPU, each crosses the link.
+    pub fn pinned_reads_by_kernels(&self) -> u64 {
+        self.pinned_reads_by_kernels
     }
 }

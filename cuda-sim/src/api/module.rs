@@ -35,16 +35,14 @@ fn read_image(
     if BINARY_MAGIC.iter().any(|magic| image.starts_with(magic)) {
         return Ok(None);
     }
-    let text = image
-        .text()
-        .map_err(|code| (code, String::new()))?
-        .to_string_lossy();
-    let code = if text.contains(".version") {
-        code::INVALID_PTX
-    } else {
-        code::INVALID_IMAGE
-    };
-    let ptx = parse_ptx(&text).map_err(|why| (code, format!("ptxas fatal: {why}")))?;
+    let text = image.text().map_err(|code| (code, String::new()))?;
+    let ptx = parse_ptx(text.to_bytes()).map_err(|why| {
+        let code = match text.to_string_lossy().contains(".version") {
+            true => code::INVALID_PTX,
+            false => code::INVALID_IMAGE,
+        };
+        (code, format!("ptxas fatal: {why}"))
+    })?;
     let ((major, minor), newest) = (ptx.version, newest_isa(driver_version));
     if ptx.version > newest {
         let why = format!("ptxas fatal: unsupported .version {major}.{minor}");
@@ -96,6 +94,10 @@ export!(
             image.as_ref().err().map_or("", |it| &it.1),
         );
         let entries = image.map_err(|(code, _)| code)?;
+        let mut names = entries.iter().flat_map(Entries::keys);
+        if names.any(|name| call.refused_kernels.contains(name)) {
+            return Err(code::NO_BINARY_FOR_GPU);
+        }
         call.require_headroom(context)?;
         call.stall(Some(call.contexts[context].device))?;
         out.set(call.modules.insert(Module {

@@ -151,11 +151,8 @@ fn run_block(launch: &mut Launch<'_, '_>, batch: &Uniform, input: Input, share: 
         for (row, column) in (0..m * n).map(|at| (at / n, at % n)) {
             let [left, right] = [(&left, row), (&right, column)]
                 .map(|(values, line)| &values[(line * k) as usize..][..k as usize]);
-            let sum = left
-                .iter()
-                .zip(right)
-                .map(|(x, y)| x * y)
-                .reduce(|x, y| x + y);
+            // This kernel scales an empty sum too, so the host must give it an alpha of zero.
+            let sum = Some(left.iter().zip(right).fold(0.0, |sum, (x, y)| sum + x * y));
             finish(&batch.scaling, output, sum, &mut shared[in_c(row, column)]);
         }
     }

@@ -71,6 +71,8 @@ pub struct Machine {
     state: Mutex<State>,
     /// One bit for each library.
     loaded: AtomicU8,
+    /// The same for each that cannot be.
+    uninstalled: AtomicU8,
 }
 
 impl Machine {
@@ -79,7 +81,13 @@ impl Machine {
             state: Mutex::new(State::new(settings.clone())),
             settings,
             loaded: AtomicU8::new(0),
+            uninstalled: AtomicU8::new(0),
         }
+    }
+
+    pub fn uninstall(&self, library: Library) {
+        self.uninstalled
+            .fetch_or(1 << library as u8, Ordering::Relaxed);
     }
 
     pub fn is_loaded(&self, library: Library) -> bool {
@@ -89,6 +97,9 @@ impl Machine {
 
 impl Resolver for Machine {
     fn open(&self, library: Library) -> Result<(), String> {
+        if self.uninstalled.load(Ordering::Relaxed) & 1 << library as u8 != 0 {
+            return Err("it is not installed on this simulated machine".into());
+        }
         self.loaded.fetch_or(1 << library as u8, Ordering::Relaxed);
         Ok(())
     }

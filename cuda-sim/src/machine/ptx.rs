@@ -1,10 +1,14 @@
 //! Reads the entry points of PTX text, and the sizes of their parameters. Bodies are not checked.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use cuda_copy_kernels::gemm::IMAGES;
 
 /// The size of each parameter of each entry point.
 pub type Entries = BTreeMap<String, Vec<usize>>;
 
+#[derive(Clone)]
 pub struct Ptx {
     /// The ISA version, as major and minor.
     pub version: (u32, u32),
@@ -12,7 +16,17 @@ pub struct Ptx {
 }
 
 /// Fails with a line for the JIT's error log.
-pub fn parse(text: &str) -> Result<Ptx, String> {
+pub fn parse(text: &[u8]) -> Result<Ptx, String> {
+    // The product kernels take megabytes, and a sweep loads them on thousands of machines.
+    static OF_IMAGES: [OnceLock<Result<Ptx, String>>; IMAGES.len()] =
+        [const { OnceLock::new() }; IMAGES.len()];
+    match IMAGES.iter().position(|it| it.ptx.as_bytes() == text) {
+        Some(at) => OF_IMAGES[at].get_or_init(|| read(IMAGES[at].ptx)).clone(),
+        None => read(&String::from_utf8_lossy(text)),
+    }
+}
+
+fn read(text: &str) -> Result<Ptx, String> {
     let text = without_comments(text);
     let version = text.trim_start().strip_prefix(".version").and_then(|rest| {
         let (major, minor) = rest.split_whitespace().next()?.split_once('.')?;

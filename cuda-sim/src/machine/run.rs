@@ -9,7 +9,7 @@ use cuda_sys::driver::CUresult;
 use super::clock::{Actor, Stamp};
 use super::history::{self, Conflict};
 use super::{Access, Block, State, code};
-use crate::ReportKind;
+use crate::{MemoryKind, ReportKind};
 
 pub struct Run<'a> {
     pub state: &'a mut State,
@@ -90,6 +90,7 @@ impl<'a> Run<'a> {
             let what = format!("{access} {block}, which is on a GPU that it has no access to");
             return self.stray(ReportKind::WrongContext, bytes, what);
         }
+        let is_pinned = block.origin.kind == MemoryKind::Pinned;
         if block.mapped.is_none() {
             // A GPU rarely faults on this, so the access goes ahead and meets junk.
             let what = match block.freed_by.filter(|_| !block.owned || block.is_orphaned) {
@@ -101,6 +102,9 @@ impl<'a> Run<'a> {
                 Some(bytes.clone()),
                 format_args!("{what}"),
             );
+        }
+        if self.is_kernel && is_pinned && access == Access::Read {
+            self.state.pinned_reads_by_kernels += 1;
         }
         if let Some(parts) = &mut self.parts {
             parts[access as usize].push(bytes.clone());

@@ -1,6 +1,6 @@
 //! Everything that a machine remembers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::Range;
 
@@ -42,6 +42,7 @@ pub struct State {
     pub calls_by_name: BTreeMap<&'static str, u64>,
     pub blocked_threads: usize,
     pub pageable_async_copies: u64,
+    pub pinned_reads_by_kernels: u64,
 
     pub lanes: Vec<Lane>,
     pub lanes_opened: u32,
@@ -71,6 +72,8 @@ pub struct State {
     pub blas: Table<BlasHandle>,
     pub descriptors: Table<Descriptor>,
     pub kernels: BTreeMap<String, Kernel>,
+    /// The entry points whose images do not load.
+    pub refused_kernels: BTreeSet<String>,
 }
 
 impl State {
@@ -93,6 +96,7 @@ impl State {
             calls_by_name: BTreeMap::new(),
             blocked_threads: 0,
             pageable_async_copies: 0,
+            pinned_reads_by_kernels: 0,
             lanes: Vec::new(),
             lanes_opened: 0,
             captures: 0,
@@ -113,6 +117,7 @@ impl State {
             blas: Table::new("cuBLAS handle"),
             descriptors: Table::new("cuBLASLt object"),
             kernels: Kernel::built_in(),
+            refused_kernels: BTreeSet::new(),
             settings,
         }
     }
@@ -175,6 +180,7 @@ impl State {
             graphs: self.graphs.len() + self.executables.len(),
             blocked_threads: self.blocked_threads + self.spinning_threads(),
             pageable_async_copies: self.pageable_async_copies,
+            pinned_reads_by_kernels: self.pinned_reads_by_kernels,
         }
     }
 
