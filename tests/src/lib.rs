@@ -20,6 +20,8 @@ pub mod pieces;
 pub mod product;
 pub mod raw;
 pub mod real;
+pub mod routes;
+pub mod stand_in;
 pub mod threads;
 
 pub use harness::{Env, Hold, Kind, Test, main, simulate, skip};

@@ -2,12 +2,14 @@
 
 use std::sync::OnceLock;
 
+use anyhow::{Context, Result};
 use cuda_copy::{Device, Platform, Stream};
 use cuda_sim::Sim;
 use cuda_sys::Libraries;
 use cuda_sys::driver::CUstream;
 
 use super::gpu::{Gate, Gpu};
+use super::lack::Lack;
 
 /// The machine that a test runs on.
 #[derive(Debug)]
@@ -16,9 +18,11 @@ pub struct Env {
     platform: Platform,
     machine: Machine,
     holding: bool,
+    /// The same machine with each [`Lack`].
+    lacking: [OnceLock<Box<Env>>; 2],
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Machine {
     Sim(Sim),
     Gpu(&'static Gpu),
@@ -39,7 +43,52 @@ impl Env {
             platform,
             machine,
             holding,
+            lacking: Default::default(),
         }
+    }
+
+    /// Switches holds on. The devices stay open.
+    pub(super) fn start_holding(&mut self) {
+        self.holding = true;
+        let others = self.lacking.iter_mut().filter_map(OnceLock::get_mut);
+        others.for_each(|other| other.start_holding());
+    }
+
+    fn lacking(&self, lack: Lack) -> &Self {
+        self.lacking[lack as usize].get_or_init(|| {
+            let libraries = match &self.machine {
+                Machine::Sim(sim) => lack.on_sim(sim),
+                Machine::Gpu(_) => lack.on_gpu(),
+            };
+            let platform = Platform::new(libraries);
+            Box::new(Self::new(platform, self.machine.clone(), self.holding))
+        })
+    }
+
+    /// The same machine through a platform of its own, on which the uniform and the panel kernel do not load.
+    /// So cuBLAS gets every product whatever the estimates, apart from the small ones among many shapes. The
+    /// repacking kernel still serves it.
+    ///
+    /// The simulator refuses those kernels to `self` too from then on, so use that first.
+    pub fn through_cublas(&self) -> &Self {
+        self.lacking(Lack::Kernels)
+    }
+
+    /// The same machine through a platform of its own, on which cuBLAS does not load. So our kernels get every
+    /// product, whatever the estimates.
+    ///
+    /// # Panics
+    ///
+    /// On a simulator that has loaded cuBLAS. It refuses that to `self` too from then on.
+    pub fn without_cublas(&self) -> &Self {
+        self.lacking(Lack::Cublas)
+    }
+
+    /// Runs `body` by the planner's own choice of routes, and then [through cuBLAS](Self::through_cublas).
+    pub fn also_through_cublas(&self, body: impl Fn(&Self) -> Result<()>) -> Result<()> {
+        body(self)?;
+        println!("through cuBLAS");
+        body(self.through_cublas()).context("through cuBLAS")
     }
 
     /// Lets go of the device and gives the simulator back.

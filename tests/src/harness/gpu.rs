@@ -53,15 +53,19 @@ pub(super) fn run(test: &Test) -> Result<Verdict> {
     } else {
         Platform::system()
     };
+    let mut env = Env::on_gpu(gpu, platform.clone(), test.kind != Kind::Held);
     if test.kind == Kind::Held {
         println!("on the GPU, warming up with holds switched off");
         // It keeps what the first pass has warmed.
         let _device = platform.device(0)?;
-        gpu.run_once(test, &platform, false)?;
+        gpu.judge(test, (test.body)(&env))?;
         println!("on the GPU, with holds");
-        return gpu.run_once(test, &platform, true);
+        env.start_holding();
+        return gpu.judge(test, (test.body)(&env));
     }
-    gpu.run_once(test, &platform, true)
+    let result = (test.body)(&env);
+    drop(env);
+    gpu.judge(test, result)
 }
 
 /// Opens the GPU, and names it and its driver.
@@ -111,8 +115,8 @@ impl Gpu {
         })
     }
 
-    fn run_once(&'static self, test: &Test, platform: &Platform, holding: bool) -> Result<Verdict> {
-        let result = (test.body)(&Env::on_gpu(self, platform.clone(), holding));
+    /// Waits for the work of one pass of `test`, which gave `result`.
+    fn judge(&self, test: &Test, result: Result<()>) -> Result<Verdict> {
         // SAFETY: the call takes no arguments.
         let drained = self
             .context

@@ -7,6 +7,7 @@
 
 mod env;
 mod gpu;
+mod lack;
 mod process;
 mod registry;
 mod runner;

@@ -68,7 +68,7 @@ fn a_process_exits_quietly_while_threads_multiply(env: &Env) -> Result<()> {
     if !is_child() {
         return (0..4).try_for_each(|_| child_ends_quietly_with(7));
     }
-    let (started, start) = mpsc::channel();
+    let (env, (started, start)) = (env.through_cublas(), mpsc::channel());
     for pause in [0, 10] {
         let (queue, started) = (Queue::new(&env.device())?, started.clone());
         thread::spawn(move || {
@@ -90,6 +90,7 @@ fn no_thread_is_inside_cublas_when_it_is_torn_down(env: &Env) -> Result<()> {
     if !is_child() {
         return child_ends_quietly_with(7);
     }
+    let env = env.through_cublas();
     let (sim, queue, other) = (
         env.expect_sim().clone(),
         Queue::new(&env.device())?,

@@ -116,6 +116,10 @@ fn a_soak_ends_with_right_bytes_and_flat_memory(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn a_soak_through_cublas_does_too(env: &Env) -> Result<()> {
+    a_soak_ends_with_right_bytes_and_flat_memory(env.through_cublas())
+}
+
 register! {
-    alone: [a_soak_ends_with_right_bytes_and_flat_memory],
+    alone: [a_soak_ends_with_right_bytes_and_flat_memory, a_soak_through_cublas_does_too],
 }

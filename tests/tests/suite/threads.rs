@@ -12,7 +12,7 @@ use proptest::test_runner::TestRunner;
 
 use crate::model::program::program;
 use crate::model::world::{Machine, World};
-use crate::queue::support::on;
+use crate::queue::support::{WAYS, on};
 
 const THREADS: usize = 8;
 const ROUNDS: u32 = 25;
@@ -142,11 +142,17 @@ fn buffers_travel_round_a_ring_of_threads(env: &Env) -> Result<()> {
 }
 
 fn threads_run_random_programs_on_shared_queues(env: &Env) -> Result<()> {
-    let (machine, mut runner) = (Machine::open(&env.platform())?, TestRunner::deterministic());
+    let mut runner = TestRunner::deterministic();
+    WAYS.iter()
+        .try_for_each(|way| share_queues(way(env), &mut runner))
+}
+
+fn share_queues(env: &Env, runner: &mut TestRunner) -> Result<()> {
+    let machine = Machine::open(&env.platform())?;
     let programs = proptest::collection::vec(program(), THREADS);
-    let share = if env.sim().is_some() { 16 } else { 2 };
+    let share = if env.sim().is_some() { 32 } else { 4 };
     for round in 0..crate::model::programs()?.div_ceil(share * THREADS as u32) {
-        let programs = programs.new_tree(&mut runner).expect("programs").current();
+        let programs = programs.new_tree(runner).expect("programs").current();
         let setup = programs[0].setup.clone();
         let lanes = World::new(machine.clone(), &setup)?.around.lanes;
         in_parallel((0..).zip(programs), |(id, mut program)| {

@@ -6,6 +6,7 @@ use cuda_copy_tests::{Env, register};
 use cuda_sim::Profile;
 
 use super::sweep_job;
+use crate::queue::support::PLANNED;
 
 /// Waits for the queue's work on the legacy stream, and makes there the three calls that a relay takes.
 fn work_on_an_adopted_stream(queue: &Queue) -> Result<()> {
@@ -35,7 +36,7 @@ fn work_on_an_adopted_stream(queue: &Queue) -> Result<()> {
 fn hand_overs_survive_any_failure(_: &Env) -> Result<()> {
     [Profile::Cuda13, Profile::NoValueWaits]
         .into_iter()
-        .try_for_each(|profile| sweep_job(profile, work_on_an_adopted_stream))
+        .try_for_each(|profile| sweep_job(profile, PLANNED, work_on_an_adopted_stream))
 }
 
 register! { sim: [hand_overs_survive_any_failure] }

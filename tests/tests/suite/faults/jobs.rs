@@ -56,6 +56,29 @@ pub fn multiply_by_every_route(queue: &Queue) -> Result<()> {
     Ok(())
 }
 
+/// Dot products for the panel kernel: one that is sliced, a list of one shape, and many shapes. Both tables are too
+/// long for a launch's parameters.
+pub fn multiply_in_panels(queue: &Queue) -> Result<()> {
+    const LONG: usize = 1 << 16;
+    let (mut ones, mut c) = (queue.alloc::<f32>(LONG)?, queue.zeros::<f32>(70)?);
+    queue.fill(&mut ones, 1.0)?;
+    let mut expected = [0.0; 70];
+    for sums in [vec![LONG], vec![600; 70], Vec::from_iter(600..630)] {
+        let rows = (sums.iter().enumerate())
+            .map(|(at, &k)| ones.slice(at * at % 7 * 4..)?.slice(..k)?.matrix(1, k));
+        let rows = rows.collect::<Result<Vec<_>, _>>()?;
+        let (columns, results) = (
+            rows.iter().map(|row| row.transpose()),
+            c.slice_mut(..sums.len())?.matrices_mut(1, 1)?,
+        );
+        queue.gemm_batched(1.0, rows.clone(), columns, 1.0, results)?;
+        (expected.iter_mut().zip(sums)).for_each(|(total, k)| *total += k as f32);
+    }
+    drop(ones);
+    ensure!(queue.to_vec(&c)? == expected);
+    Ok(())
+}
+
 /// A batch of 8-bit floats, with a bias and a scale that must be copied to be aligned.
 pub fn multiply_fused(queue: &Queue) -> Result<()> {
     let (ones, scales) = (

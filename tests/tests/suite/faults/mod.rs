@@ -12,6 +12,7 @@ use std::task::{Context as TaskContext, Waker};
 
 use anyhow::{Context, Result, ensure};
 use cuda_copy::{Queue, QueueOptions};
+use cuda_copy_tests::routes::{Route, Routes};
 use cuda_copy_tests::threads::block_on;
 use cuda_copy_tests::{Env, register};
 use cuda_sim::Profile;
@@ -22,13 +23,14 @@ use crate::model::program::{OPS, Setup, Step};
 use crate::model::setting;
 use crate::model::world::{Machine, QUEUES, World};
 use crate::queue::exact::published::RELEASES;
+use crate::queue::support::{PLANNED, WAYS, Way};
 
 type Job = fn(&Queue) -> Result<()>;
 
 /// Sweeps a whole life: opening the device, `job`, and teardown.
-fn sweep_job(profile: Profile, job: Job) -> Result<()> {
+fn sweep_job(profile: Profile, way: Way, job: Job) -> Result<()> {
     sweep(profile, |trial| {
-        let platform = trial.env.platform();
+        let platform = way(trial.env).platform();
         let open = || -> Result<Queue> {
             let options = QueueOptions::new().workers(2).large_from(256);
             let options = options.chunk_size(256).staging_cap(512);
@@ -50,23 +52,37 @@ fn sweep_job(profile: Profile, job: Job) -> Result<()> {
 fn the_main_job_survives_any_failure(_: &Env) -> Result<()> {
     [Profile::Cuda13, Profile::Cuda12_0, Profile::NoMemoryPools]
         .into_iter()
-        .try_for_each(|profile| sweep_job(profile, jobs::upload_multiply_and_read))
+        .try_for_each(|profile| sweep_job(profile, PLANNED, jobs::upload_multiply_and_read))
 }
 
 fn detours_round_cublas_survive_any_failure(_: &Env) -> Result<()> {
-    (RELEASES.into_iter()).try_for_each(|it| sweep_job(it.profile(), jobs::multiply_round_faults))
+    (RELEASES.into_iter()).try_for_each(|it| {
+        sweep_job(
+            it.profile(),
+            Env::through_cublas,
+            jobs::multiply_round_faults,
+        )
+    })
+}
+
+fn the_panel_kernel_survives_any_failure(env: &Env) -> Result<()> {
+    let routes = Routes::of(env).context("a simulator")?;
+    jobs::multiply_in_panels(&Queue::new(&env.device())?)?;
+    assert_eq!(routes.take(), Route::ALL[3..]);
+    sweep_job(Profile::Cuda13, PLANNED, jobs::multiply_in_panels)
 }
 
 macro_rules! job_sweeps {
-    ($($test:ident: $job:ident on $($profile:ident),+;)*) => {
+    ($way:expr; $($test:ident: $job:ident on $($profile:ident),+;)*) => {
         $(fn $test(_: &Env) -> Result<()> {
-            [$(Profile::$profile),+].into_iter().try_for_each(|on| sweep_job(on, jobs::$job))
+            [$(Profile::$profile),+].into_iter().try_for_each(|on| sweep_job(on, $way, jobs::$job))
         })*
         register! { sim: [$($test),*] }
     };
 }
 
 job_sweeps! {
+    PLANNED;
     queries_survive_any_failure: ask_about_the_device on Cuda13;
     warming_up_survives_any_failure: warm_up on Cuda13;
     products_survive_any_failure: multiply_by_every_route on Cuda13, Cuda12_0;
@@ -76,16 +92,22 @@ job_sweeps! {
     checkpoints_survive_any_failure: load_and_save on Cuda13;
     futures_survive_any_failure: await_results on Cuda13;
     modules_survive_any_failure: load_launch_and_unload on Cuda13;
-    blas_handles_survive_any_failure: multiply_on_passing_streams on Cuda13;
     foreign_memory_survives_any_failure: trade_memory_with_other_code on Cuda13, NoMemoryPools;
     vectors_survive_any_failure: pin_vectors on RegisteredMemory;
     reclaiming_survives_any_failure: run_out_of_memory on Cuda13, NoMemoryPools, RegisteredMemory;
     peer_access_survives_any_failure: copy_to_a_peer on TwoGpus;
 }
 
+job_sweeps! {
+    Env::through_cublas;
+    pointer_tables_survive_any_failure: upload_multiply_and_read on Cuda13;
+    graphs_with_a_workspace_survive_any_failure: capture_and_replay on Cuda13, NoMemoryPools;
+    blas_handles_survive_any_failure: multiply_on_passing_streams on Cuda13;
+}
+
 /// Fails a call within one step, on buffers that other queues have just written.
-fn fail_within(trial: &mut Trial<'_>, setup: &Setup, step: &Step) -> Result<()> {
-    let mut world = World::new(Machine::open(&trial.env.platform())?, setup)?;
+fn fail_within(trial: &mut Trial<'_>, way: Way, setup: &Setup, step: &Step) -> Result<()> {
+    let mut world = World::new(Machine::open(&way(trial.env).platform())?, setup)?;
     world.prepare(step)?;
     trial.arm();
     let outcome = world.apply(step);
@@ -122,8 +144,11 @@ fn every_step_of_the_model_survives_any_failure(_: &Env) -> Result<()> {
                 slots: [0, 1, 2],
                 seed: rng.u32(..),
             };
-            sweep(profile, |trial| fail_within(trial, &setup, &step))
-                .with_context(|| format!("{step:?}"))?;
+            let is_planned = op.name.starts_with("gemm") && op.name != "gemm_fused";
+            for (at, &way) in WAYS[..1 + usize::from(is_planned)].iter().enumerate() {
+                sweep(profile, |trial| fail_within(trial, way, &setup, &step))
+                    .with_context(|| format!("{step:?}, way {at}"))?;
+            }
         }
     }
     Ok(())
@@ -161,6 +186,7 @@ register! {
     sim: [
         the_main_job_survives_any_failure,
         detours_round_cublas_survive_any_failure,
+        the_panel_kernel_survives_any_failure,
         every_step_of_the_model_survives_any_failure,
         a_fault_reaches_every_wait_for_earlier_work,
     ],

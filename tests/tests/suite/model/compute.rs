@@ -121,6 +121,46 @@ pub fn gemm_batched(turn: &mut Turn<'_>) -> Result<()> {
     multiply(turn, Some(count))
 }
 
+/// Elements of the first buffer become sums that are long enough to be sliced. Each is the square of a part of one
+/// temporary vector, which has ones behind a few elements of the second buffer.
+pub fn gemm_long_sums(turn: &mut Turn<'_>) -> Result<()> {
+    const TERMS: usize = 1 << 16;
+    const HEAD: usize = 8;
+    let Turn { rng, a, b, .. } = turn;
+    let (count, even, one_shape) = (rng.usize(1..4), rng.bool(), rng.u8(..3) > 0);
+    let (Some(outs), Some(heads)) = (
+        lay_out(rng, (0..count).map(|_| 1), even, a),
+        lay_out(rng, [HEAD].into_iter(), true, b),
+    ) else {
+        return Ok(());
+    };
+    b.make_exact(rng, &turn.other, &heads[0])?;
+    let (queue, maker) = (&turn.lane.queue, pick(rng, [&turn.lane, &turn.other]));
+    let mut terms = maker.queue.alloc::<f32>(HEAD + TERMS)?;
+    maker.queue.fill(&mut terms, 1.0)?;
+    queue.copy(terms.slice_mut(..HEAD)?, b.words::<f32>(&heads[0])?)?;
+
+    let parts = Vec::from_iter((0..count).map(|index| {
+        let start = if even { index } else { rng.usize(..HEAD) };
+        start..start + TERMS - if one_shape { 0 } else { 100 * index }
+    }));
+    let (mut rows, mut results) = (Vec::new(), Vec::new());
+    for (part, out) in (parts.iter()).zip(carve(a.buffer.as_slice_mut(), outs.iter().cloned())?) {
+        rows.push(terms.slice(part.clone())?.matrix(1, part.len())?);
+        results.push(out.cast::<f32>()?.matrix_mut(1, 1)?);
+    }
+    let columns = rows.iter().map(|row| row.transpose());
+    queue.gemm_batched(1.0, rows.clone(), columns, 0.0, results)?;
+
+    let head = b.model::<f32>(&heads[0]);
+    for (part, out) in parts.into_iter().zip(outs) {
+        let squares: f32 = head[part.start..].iter().map(|it| it * it).sum();
+        let sum = squares + (part.end - HEAD) as f32;
+        a.bytes[out].copy_from_slice(&sum.to_ne_bytes());
+    }
+    Ok(())
+}
+
 /// The first buffer's matrices become the ReLU of the second's × a shared one of the third + its bias.
 pub fn gemm_fused(turn: &mut Turn<'_>) -> Result<()> {
     let Turn {
@@ -193,7 +233,7 @@ fn multiply(turn: &mut Turn<'_>, batch: Option<usize>) -> Result<()> {
     let (out, left, right) = (a, b, c);
     let (mut count, even, one_shape) = (batch.unwrap_or(1), rng.u8(..3) == 0, rng.bool());
     let [mut m, mut n, mut k] = [(); 3].map(|()| rng.usize(1..5));
-    // A long sum goes to cuBLAS. The rest shrinks to make room for it.
+    // A long sum goes to the panel kernel or to cuBLAS. The rest shrinks to make room for it.
     let room = left.len().min(right.len()) / (4 * 144);
     if room >= count.min(3) && rng.u8(..4) > 0 {
         count = count.max(batch.map_or(1, |_| 3)).min(room);

@@ -36,6 +36,7 @@ const CAPTURABLE: &[Run] = &[
     compute::launch_writing_pointers,
     compute::gemm,
     compute::gemm_batched,
+    compute::gemm_long_sums,
     compute::gemm_fused,
     lifetime::pipeline_on_the_device,
 ];

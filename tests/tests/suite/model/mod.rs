@@ -23,6 +23,7 @@ use std::fmt::Debug;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cuda_copy_tests::data::SPACES;
+use cuda_copy_tests::routes::{Route, Routes};
 use cuda_copy_tests::{Env, register, simulate};
 use cuda_sim::{Profile, Schedule, Sim};
 use proptest::prelude::*;
@@ -33,6 +34,7 @@ use self::pressure::{Caps, stall_a_bystander};
 use self::program::{Program, Step, program};
 use self::world::World;
 use crate::queue::exact::published::RELEASES;
+use crate::queue::support::WAYS;
 
 const DEFAULT_PROGRAMS: u32 = 1000;
 
@@ -148,14 +150,18 @@ fn random_programs_match_the_model_on_every_profile(_: &Env) -> Result<()> {
         select([Profile::ALL, &[Profile::Pascal], &faulty].concat()),
         select(&[Schedule::Late, Schedule::Random, Schedule::Early][..]),
         any::<u32>().no_shrink(),
+        prop::bool::weighted(0.4),
     );
+    let of_our_kernels = Routes::default();
     let unreached = RefCell::new([ROUTES, &["the gather/scatter kernel"]].concat());
     let cases = programs()?;
     for_all(cases, (machines, program()), |(machine, program)| {
-        let (profile, schedule, seed) = machine;
+        let (profile, schedule, seed, is_through_cublas) = machine;
         let builder = Sim::builder().profile(profile).schedule(schedule);
         simulate(builder.seed(seed.into()).build(), |env| {
+            let env = WAYS[usize::from(is_through_cublas)](env);
             let sim = env.expect_sim();
+            of_our_kernels.watch(sim);
             let machine = world::Machine::open(&env.platform())?;
             let loaded = sim.calls_to("cuModuleGetFunction");
             run_alone(env, machine, &program)?;
@@ -182,6 +188,11 @@ fn random_programs_match_the_model_on_every_profile(_: &Env) -> Result<()> {
         cases < DEFAULT_PROGRAMS || unreached.is_empty(),
         "no program reached {unreached:?}"
     );
+    let reached = of_our_kernels.take();
+    ensure!(
+        cases < DEFAULT_PROGRAMS || reached == Route::ALL,
+        "the programs reached only {reached:?}"
+    );
     Ok(())
 }
 
@@ -198,7 +209,14 @@ fn random_programs_match_the_model_on_one_machine(env: &Env) -> Result<()> {
     })
 }
 
+fn they_match_it_on_one_machine_through_cublas(env: &Env) -> Result<()> {
+    random_programs_match_the_model_on_one_machine(env.through_cublas())
+}
+
 register! {
     sim: [random_programs_match_the_model_on_every_profile],
-    alone: [random_programs_match_the_model_on_one_machine],
+    alone: [
+        random_programs_match_the_model_on_one_machine,
+        they_match_it_on_one_machine_through_cublas,
+    ],
 }

@@ -1,7 +1,7 @@
 //! What a program may run under: tight caps, and a bystander queue that never gets anywhere.
 
 use anyhow::{Result, ensure};
-use cuda_copy::{Buffer, Device, Error, ErrorKind, Queue, QueueOptions, Space, Stream};
+use cuda_copy::{Buffer, Device, Error, ErrorKind, Fusion, Queue, QueueOptions, Space, Stream};
 use cuda_copy_tests::data::SPACES;
 use cuda_copy_tests::{Env, Hold};
 
@@ -117,7 +117,7 @@ pub fn stall_a_bystander(env: &Env, devices: &[Device]) -> Result<Hold> {
     }
     if let [a, c, ..] = &mut buffers[..] {
         let a = a.matrix(16, 16)?;
-        queue.gemm(1.0, a, a, 0.0, c.matrix_mut(16, 16)?)?;
+        queue.gemm_fused(1.0, a, a, 0.0, c.matrix_mut(16, 16)?, Fusion::new())?;
     }
     Ok(hold)
 }

@@ -92,6 +92,7 @@ ops! {
     compute::launch_writing_pointers, 2, 2;
     compute::gemm, 3, 2;
     compute::gemm_batched, 3, 12;
+    compute::gemm_long_sums, 2, 2;
     compute::gemm_fused, 3, 2;
     sharing::lend, 1, 2;
     sharing::borrow, 2, 3;

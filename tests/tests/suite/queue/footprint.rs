@@ -22,7 +22,7 @@ fn growing_downloads_pin_at_most_four_times_the_largest(env: &Env) -> Result<()>
     Ok(())
 }
 
-/// Multiplies through cuBLAS, and checks the result.
+/// Multiplies, and checks the result. That takes cuBLAS if the queue is of [`Env::through_cublas`].
 pub fn multiply(queue: &Queue) -> Result<()> {
     let (ones, mut c) = (queue.upload(&[1.0_f32; 64])?, queue.alloc::<f32>(64)?);
     let ones = ones.matrix(8, 8)?;
@@ -32,6 +32,7 @@ pub fn multiply(queue: &Queue) -> Result<()> {
 }
 
 fn many_queues_of_one_thread_share_a_cublas_handle(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let (device, pool) = (env.device(), env.device().pool(Space::Device));
     multiply(&Queue::new(&device)?)?;
     let usage = pool.usage()?;
@@ -59,6 +60,7 @@ fn many_queues_leave_the_devices_free_memory_as_it_was(env: &Env) -> Result<()> 
 }
 
 fn warming_up_reserves_a_handle_for_as_long_as_the_queue_lives(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let (sim, device) = (env.expect_sim(), env.device());
     let (warm, other) = (Queue::new(&device)?, Queue::new(&device)?);
     warm.blas().warm_up()?;
@@ -74,6 +76,7 @@ fn warming_up_reserves_a_handle_for_as_long_as_the_queue_lives(env: &Env) -> Res
 }
 
 fn products_in_flight_on_two_queues_have_separate_workspaces(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let (slow, quick) = (Queue::new(&env.device())?, Queue::new(&env.device())?);
     multiply(&slow)?;
     let (ones, mut c) = (slow.upload(&[1.0_f32; 64])?, slow.alloc::<f32>(64)?);
@@ -87,6 +90,7 @@ fn products_in_flight_on_two_queues_have_separate_workspaces(env: &Env) -> Resul
 }
 
 fn a_finished_products_workspace_serves_the_next_queue(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let queues: Vec<_> = (0..32)
         .map(|_| Queue::new(&env.device()))
         .collect::<Result<_, _>>()?;
@@ -103,11 +107,12 @@ fn a_finished_products_workspace_serves_the_next_queue(env: &Env) -> Result<()> 
         env.expect_sim().run_queued();
     }
     let usage = env.device().pool(Space::Device).usage()?;
-    assert!(usage.reserved < 64 * MIB, "{usage:?}");
+    assert!((4 * MIB..64 * MIB).contains(&usage.reserved), "{usage:?}");
     Ok(())
 }
 
 fn workspaces_take_nothing_from_the_cap(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let queue = Queue::new(&env.device())?;
     env.device().pool(Space::Device).set_cap(Some(4 * MIB))?;
     let _most = queue.alloc::<u8>(2 * MIB)?;

@@ -52,25 +52,27 @@ fn the_front_page_example_runs_as_written(env: &Env) -> Result<()> {
 }
 
 fn every_type_is_right_in_every_layout_and_placement(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    for placement in PLACEMENTS {
-        for layout in 0..8 {
-            for (shape, padding) in [
-                ([5, 3, 7], layout % 3),
-                ([8, 16, 8], 0),
-                ([3, 4, LONG_SUM], layout % 2),
-            ] {
-                let column_major = [1, 2, 4].map(|bit| layout & bit != 0);
-                let case = Case {
-                    column_major,
-                    padding,
-                    ..Case::new(4, shape, placement)
-                };
-                for_every_type!(check(&queue, &case));
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        for placement in PLACEMENTS {
+            for layout in 0..8 {
+                for (shape, padding) in [
+                    ([5, 3, 7], layout % 3),
+                    ([8, 16, 8], 0),
+                    ([3, 4, LONG_SUM], layout % 2),
+                ] {
+                    let column_major = [1, 2, 4].map(|bit| layout & bit != 0);
+                    let case = Case {
+                        column_major,
+                        padding,
+                        ..Case::new(4, shape, placement)
+                    };
+                    for_every_type!(check(&queue, &case));
+                }
             }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 fn one_matrix_is_shared_by_the_whole_batch(env: &Env) -> Result<()> {
@@ -92,23 +94,25 @@ fn one_matrix_is_shared_by_the_whole_batch(env: &Env) -> Result<()> {
 }
 
 fn operands_may_be_in_any_space(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    for space in SPACES {
-        for placement in PLACEMENTS {
-            let [small, long] = [[4, 6, 8], [4, 6, LONG_SUM]];
-            for shapes in [vec![small; 5], vec![long; 5], vec![small, long, [5, 3, 2]]] {
-                check::<f32, f32>(
-                    &queue,
-                    &Case {
-                        space,
-                        shapes,
-                        ..Case::new(0, small, placement)
-                    },
-                )?;
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        for space in SPACES {
+            for placement in PLACEMENTS {
+                let [small, long] = [[4, 6, 8], [4, 6, LONG_SUM]];
+                for shapes in [vec![small; 5], vec![long; 5], vec![small, long, [5, 3, 2]]] {
+                    check::<f32, f32>(
+                        &queue,
+                        &Case {
+                            space,
+                            shapes,
+                            ..Case::new(0, small, placement)
+                        },
+                    )?;
+                }
             }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 fn shapes_may_be_mixed_and_empty(env: &Env) -> Result<()> {
@@ -134,31 +138,33 @@ fn shapes_may_be_mixed_and_empty(env: &Env) -> Result<()> {
 }
 
 fn matrices_off_a_16_byte_boundary_are_right_with_tf32_too(env: &Env) -> Result<()> {
-    let queue = QueueOptions::new().tf32(true).open(&env.device())?;
-    let exact = Queue::new(&env.device())?;
-    for placement in [Placement::Even, Placement::Scattered] {
-        for skew in [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 1], [2, 2, 2]] {
-            let case = Case {
-                skew,
-                ..Case::new(4, [16; 3], placement)
-            };
-            for_every_type!(check(&exact, &case));
-            check::<f32, f32>(&queue, &case)?;
-        }
-        // Too large for our kernels. With the second, only k suggests an alignment.
-        for (shape, padding) in [([64, 64, LONG_SUM], 0), ([65, 63, 132], 2)] {
-            let skew = [1; 3];
-            check::<f32, f32>(
-                &queue,
-                &Case {
+    env.also_through_cublas(|env| {
+        let queue = QueueOptions::new().tf32(true).open(&env.device())?;
+        let exact = Queue::new(&env.device())?;
+        for placement in [Placement::Even, Placement::Scattered] {
+            for skew in [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 1], [2, 2, 2]] {
+                let case = Case {
                     skew,
-                    padding,
-                    ..Case::new(3, shape, placement)
-                },
-            )?;
+                    ..Case::new(4, [16; 3], placement)
+                };
+                for_every_type!(check(&exact, &case));
+                check::<f32, f32>(&queue, &case)?;
+            }
+            // Large enough for the tensor cores. With the second, only k suggests an alignment.
+            for (shape, padding) in [([64, 64, LONG_SUM], 0), ([65, 63, 132], 2)] {
+                let skew = [1; 3];
+                check::<f32, f32>(
+                    &queue,
+                    &Case {
+                        skew,
+                        padding,
+                        ..Case::new(3, shape, placement)
+                    },
+                )?;
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 fn matrices_may_be_in_foreign_memory(env: &Env) -> Result<()> {

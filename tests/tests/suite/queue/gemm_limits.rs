@@ -54,94 +54,102 @@ fn a_stride_past_i32_is_right_and_such_a_dimension_is_refused(env: &Env) -> Resu
 }
 
 fn k_of_zero_scales_c_and_beta_of_zero_ignores_nans(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    for placement in PLACEMENTS {
-        for (k, beta) in [(0, 3.0), (0, 0.0), (8, 0.0), (8, -0.0), (LONG_SUM, -0.0)] {
-            let case = Case {
-                beta,
-                ..Case::new(4, [5, 8, k], placement)
-            };
-            for_every_type!(check(&queue, &case));
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        for placement in PLACEMENTS {
+            for (k, beta) in [(0, 3.0), (0, 0.0), (8, 0.0), (8, -0.0), (LONG_SUM, -0.0)] {
+                let case = Case {
+                    beta,
+                    ..Case::new(4, [5, 8, k], placement)
+                };
+                for_every_type!(check(&queue, &case));
+            }
         }
-    }
-    // Empty buffers, whose addresses are null.
-    let (none, mut c) = (queue.alloc::<f32>(0)?, queue.upload(&[2.0_f32; 24])?);
-    queue.gemm_batched(
-        1.0,
-        none.matrices(2, 0)?,
-        none.matrices(0, 3)?,
-        3.0,
-        c.matrices_mut(2, 3)?,
-    )?;
-    same(&queue.to_vec(&c)?, &[6.0; 24]);
-    Ok(())
+        // Empty buffers, whose addresses are null.
+        let (none, mut c) = (queue.alloc::<f32>(0)?, queue.upload(&[2.0_f32; 24])?);
+        queue.gemm_batched(
+            1.0,
+            none.matrices(2, 0)?,
+            none.matrices(0, 3)?,
+            3.0,
+            c.matrices_mut(2, 3)?,
+        )?;
+        same(&queue.to_vec(&c)?, &[6.0; 24]);
+        Ok(())
+    })
 }
 
 fn halves_are_summed_and_scaled_in_f32(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    for (value, alpha, expected) in [(1.0, 1.0, 4096.0), (1.0 / 1024.0, 100_000.0, 390.625)] {
-        let input = queue.upload(&vec![f16::from_f32(value); 3 * 8 * 4096])?;
-        let matrices: Vec<_> = input.matrices(8, 4096)?.collect();
-        for order in [[0, 1, 2], [1, 0, 2]] {
-            let (a, mut c) = (order.map(|i| matrices[i]), queue.zeros::<f16>(3 * 64)?);
-            queue.gemm_batched(
-                alpha,
-                a,
-                a.map(|a| a.transpose()),
-                0.0,
-                c.matrices_mut(8, 8)?,
-            )?;
-            for found in queue.to_vec(&c)? {
-                assert!(
-                    (found.to_f32() - expected).abs() <= 0.125,
-                    "{found} is not {expected}"
-                );
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        for (value, alpha, expected) in [(1.0, 1.0, 4096.0), (1.0 / 1024.0, 100_000.0, 390.625)] {
+            let input = queue.upload(&vec![f16::from_f32(value); 3 * 8 * 4096])?;
+            let matrices: Vec<_> = input.matrices(8, 4096)?.collect();
+            for order in [[0, 1, 2], [1, 0, 2]] {
+                let (a, mut c) = (order.map(|i| matrices[i]), queue.zeros::<f16>(3 * 64)?);
+                queue.gemm_batched(
+                    alpha,
+                    a,
+                    a.map(|a| a.transpose()),
+                    0.0,
+                    c.matrices_mut(8, 8)?,
+                )?;
+                for found in queue.to_vec(&c)? {
+                    assert!(
+                        (found.to_f32() - expected).abs() <= 0.125,
+                        "{found} is not {expected}"
+                    );
+                }
             }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 fn a_batch_download_straight_after_a_gemm_gets_its_result(env: &Env) -> Result<()> {
-    let queue = QueueOptions::new()
-        .kernel_from(usize::MAX)
-        .open(&env.device())?;
-    queue.warm_up()?;
-    queue.blas().warm_up()?;
-    let (ones, mut c) = (
-        queue.upload(&[1.0_f32; 1024])?,
-        queue.zeros::<f32>(1024 * 1024)?,
-    );
-    let hold = env.hold(queue.stream());
-    queue.gemm_batched(
-        1.0,
-        ones.matrices(1024, 1)?,
-        ones.matrices(1, 1024)?,
-        0.0,
-        c.matrices_mut(1024, 1024)?,
-    )?;
-    // On the download stream, and on the product's own.
-    let downloads = [&queue, &Queue::from_stream(queue.stream())]
-        .map(|queue| queue.download_many(c.as_slice().chunks(LARGE)?.rev()));
-    drop(hold);
-    for download in downloads {
-        same(&download?.wait()?, &vec![1.0; 1024 * 1024]);
-    }
-    Ok(())
+    env.also_through_cublas(|env| {
+        let queue = QueueOptions::new()
+            .kernel_from(usize::MAX)
+            .open(&env.device())?;
+        queue.warm_up()?;
+        queue.blas().warm_up()?;
+        let (ones, mut c) = (
+            queue.upload(&[1.0_f32; 1024])?,
+            queue.zeros::<f32>(1024 * 1024)?,
+        );
+        let hold = env.hold(queue.stream());
+        queue.gemm_batched(
+            1.0,
+            ones.matrices(1024, 1)?,
+            ones.matrices(1, 1024)?,
+            0.0,
+            c.matrices_mut(1024, 1024)?,
+        )?;
+        // On the download stream, and on the product's own.
+        let downloads = [&queue, &Queue::from_stream(queue.stream())]
+            .map(|queue| queue.download_many(c.as_slice().chunks(LARGE)?.rev()));
+        drop(hold);
+        for download in downloads {
+            same(&download?.wait()?, &vec![1.0; 1024 * 1024]);
+        }
+        Ok(())
+    })
 }
 
 fn eight_threads_multiply_on_eight_streams(env: &Env) -> Result<()> {
-    in_parallel(0..8, |thread| {
-        let queue = Queue::new(&env.device())?;
-        (0..12).try_for_each(|round| {
-            let case = Case::new(6, [8, 8, [24, LONG_SUM][round % 2]], PLACEMENTS[round % 3]);
-            check::<f32, f32>(
-                &queue,
-                &Case {
-                    seed: (100 * thread + round) as u64,
-                    ..case
-                },
-            )
+    env.also_through_cublas(|env| {
+        in_parallel(0..8, |thread| {
+            let queue = Queue::new(&env.device())?;
+            (0..12).try_for_each(|round| {
+                let case = Case::new(6, [8, 8, [24, LONG_SUM][round % 2]], PLACEMENTS[round % 3]);
+                check::<f32, f32>(
+                    &queue,
+                    &Case {
+                        seed: (100 * thread + round) as u64,
+                        ..case
+                    },
+                )
+            })
         })
     })
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use cuda_copy::{Buffer, MatMut, MatRef, Matrices, MatricesMut, Output, Queue, QueueOptions};
 use cuda_copy_tests::pieces::carve;
 use cuda_copy_tests::real::Real;
+use cuda_copy_tests::routes::{Route, Routes};
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{Failure, Profile};
 use fastrand::Rng;
@@ -142,7 +143,7 @@ fn random_shape(rng: &mut Rng, class: u8, scale: usize) -> [usize; 3] {
         1 => [(); 3].map(|()| rng.usize(1..=32)),
         2 => [(); 3].map(|()| rng.usize(0..=5)),
         3 => [(); 3].map(|()| rng.usize(1..=70)),
-        // Sums that are too long for our kernels, and matrices that are too large for them.
+        // Sums that are too long for the mixed kernel, and matrices that are too large for the uniform one.
         4 => [rng.usize(1..=9), rng.usize(1..=9), 128 + rng.usize(1..=8)],
         5 => [
             rng.usize(1..=3 * scale),
@@ -376,8 +377,24 @@ fn random_batches_match_the_reference_and_repeat_their_bits(env: &Env) -> Result
         "CUDA_TEST_PRODUCTS",
         if env.sim().is_some() { 60 } else { 200 },
     )?;
+    let routes = Routes::of(env);
     for_every_type!(sweep(env, 0, count, true));
-    if let (Some(sim), 60..) = (env.sim(), count) {
+    if let (Some(routes), 60..) = (routes, count) {
+        let mut reached = routes.take();
+        // Few of these sums are long enough.
+        reached.retain(|&it| it != Route::Slices);
+        assert_eq!(reached, Route::ALL[..6]);
+    }
+    Ok(())
+}
+
+fn random_batches_do_so_through_cublas_too(env: &Env) -> Result<()> {
+    let count = setting(
+        "CUDA_TEST_PRODUCTS",
+        if env.sim().is_some() { 20 } else { 100 },
+    )?;
+    for_every_type!(sweep(env.through_cublas(), 3, count, true));
+    if let (Some(sim), 20..) = (env.sim(), count) {
         for route in [
             "cuLaunchKernel",
             "cublasGemmEx",
@@ -393,7 +410,7 @@ fn random_batches_match_the_reference_and_repeat_their_bits(env: &Env) -> Result
 
 fn random_batches_are_right_without_the_grouped_call(_: &Env) -> Result<()> {
     on(Profile::Cuda12_0, |env, _| {
-        for_every_type!(sweep(env, 1, 15, true));
+        for_every_type!(sweep(env.through_cublas(), 1, 15, true));
         Ok(())
     })
 }
@@ -407,7 +424,10 @@ fn random_batches_are_right_without_our_kernels(env: &Env) -> Result<()> {
 }
 
 register! {
-    both: [random_batches_match_the_reference_and_repeat_their_bits],
+    both: [
+        random_batches_match_the_reference_and_repeat_their_bits,
+        random_batches_do_so_through_cublas_too,
+    ],
     sim: [
         random_batches_are_right_without_the_grouped_call,
         random_batches_are_right_without_our_kernels,

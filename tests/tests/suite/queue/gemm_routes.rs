@@ -2,18 +2,19 @@
 
 use std::iter::repeat_n;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use cuda_copy::sys::Library;
 use cuda_copy::{ErrorKind, MatRef, Queue, QueueOptions, Space, bf16, f16};
 use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::heap::bytes_allocated;
+use cuda_copy_tests::routes::Routes;
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{Failure, Profile, Sim};
 
-use super::products::{Case, PLACEMENTS, Placement, check, for_every_type};
+use super::products::{Case, PLACEMENTS, Placement, check, for_every_type, of_shapes};
 use super::support::*;
 
-/// Too large for shared memory, in any type.
+/// Too large for the uniform kernel, in any type.
 const LARGE_SHAPE: [usize; 3] = [2, 168, 168];
 
 /// The launches, and the single, strided, table and grouped cuBLAS calls, that `body` makes.
@@ -39,14 +40,6 @@ fn route(env: &Env, case: &Case) -> Result<[u64; 5]> {
     batch.verify(&queue).map(|()| found)
 }
 
-fn of_shapes(shapes: impl IntoIterator<Item = [usize; 3]>) -> Case {
-    let shapes = shapes.into_iter().collect();
-    Case {
-        shapes,
-        ..Case::new(0, [0; 3], Placement::Scattered)
-    }
-}
-
 fn small_products_take_one_launch_and_never_load_cublas(env: &Env) -> Result<()> {
     let queue = Queue::new(&env.device())?;
     let mixed = of_shapes((0..90).map(|i| [1 + i % 32, 32 - i % 7, 1 + i % 5]));
@@ -65,6 +58,7 @@ fn small_products_take_one_launch_and_never_load_cublas(env: &Env) -> Result<()>
 }
 
 fn a_large_shape_takes_one_call_strided_if_evenly_spaced(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     assert_eq!(
         route(env, &Case::new(9, LARGE_SHAPE, Placement::Even))?,
         [0, 0, 1, 0, 0]
@@ -77,17 +71,19 @@ fn a_large_shape_takes_one_call_strided_if_evenly_spaced(env: &Env) -> Result<()
 }
 
 fn large_shapes_share_the_grouped_call_or_take_one_each(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let mut case = of_shapes((1..=6).map(|m| [m, 8, LONG_SUM]).chain([[2; 3], [3; 3]]));
     assert_eq!(route(env, &case)?, [1, 0, 0, 0, 1]);
     case.column_major = [true; 3];
     assert_eq!(route(env, &case)?, [1, 0, 0, 0, 1]);
     on(Profile::Cuda12_0, |env, _| {
-        assert_eq!(route(env, &case)?, [1, 6, 0, 0, 0]);
+        assert_eq!(route(env.through_cublas(), &case)?, [1, 6, 0, 0, 0]);
         Ok(())
     })
 }
 
 fn misaligned_products_take_no_call_each(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let (skew, mixed) = ([1; 3], of_shapes((1..=30).map(|m| [m, 3, LONG_SUM])));
     let uniform = Case::new(30, LARGE_SHAPE, Placement::Scattered);
     assert_eq!(route(env, &Case { skew, ..uniform })?, [2, 0, 0, 1, 0]);
@@ -96,6 +92,7 @@ fn misaligned_products_take_no_call_each(env: &Env) -> Result<()> {
 }
 
 fn misaligned_products_need_no_scratch_when_memory_is_full(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let (queue, pool) = (Queue::new(&env.device())?, env.device().pool(Space::Device));
     let case = Case {
         skew: [1; 3],
@@ -123,6 +120,7 @@ fn misaligned_shapes_take_a_call_each_and_no_other_without_our_kernels(env: &Env
 }
 
 fn products_that_share_an_operand_are_folded_into_one(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let (queue, sim, [m, n, k]) = (Queue::new(&env.device())?, env.expect_sim(), LARGE_SHAPE);
     let (ones, mut c) = (
         queue.upload(&vec![bf16::ONE; k * n])?,
@@ -147,12 +145,17 @@ fn products_that_share_an_operand_are_folded_into_one(env: &Env) -> Result<()> {
 }
 
 fn heads_that_share_keys_take_one_route_at_any_length(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    for (len, by_token, expected) in [
-        (256, true, [0, 0, 1, 0, 0]),
-        (257, false, [0, 0, 1, 0, 0]),
-        (257, true, [2, 0, 0, 0, 0]),
-    ] {
+    for found in score_heads(env)? {
+        assert_eq!(found.iter().sum::<u64>(), 1, "{found:?}");
+    }
+    assert_eq!(score_heads(env.through_cublas())?, [[0, 0, 1, 0, 0]; 3]);
+    Ok(())
+}
+
+/// The [`calls`] for each length and layout of the keys.
+fn score_heads(env: &Env) -> Result<Vec<[u64; 5]>> {
+    let (queue, mut found) = (Queue::new(&env.device())?, Vec::new());
+    for (len, by_token) in [(256, true), (257, false), (257, true)] {
         let values =
             Vec::from_iter((0..3 * 128 * len).map(|at| f16::from_f32((at / (128 * len)) as f32)));
         let (keys, heads) = (queue.upload(&values)?, queue.upload(&[f16::ONE; 12 * 128])?);
@@ -164,9 +167,29 @@ fn heads_that_share_keys_take_one_route_at_any_length(env: &Env) -> Result<()> {
         let (keys, mut c) = (keys.flat_map(|key| [key; 4]), queue.zeros::<f16>(12 * len)?);
         let (a, out) = (heads.matrices(1, 128)?, c.matrices_mut(1, len)?);
         let multiply = || Ok(queue.gemm_batched(1.0, a, keys, 0.0, out).map(drop)?);
-        assert_eq!(calls(env.expect_sim(), multiply)?, expected);
+        found.push(calls(env.expect_sim(), multiply)?);
         let scores = (0..12 * len).map(|at| f16::from_f32((at / (4 * len) * 128) as f32));
         same(&queue.to_vec(&c)?, &Vec::from_iter(scores));
+    }
+    Ok(found)
+}
+
+fn gemm_takes_the_route_of_a_batch_of_one(env: &Env) -> Result<()> {
+    let (queue, sim) = (Queue::new(&env.device())?, env.expect_sim());
+    let routes = Routes::of(env).context("a simulator")?;
+    for [m, n, k] in [[4; 3], [20_000, 2, 3], [2, 3, 1 << 16], [256; 3]] {
+        let (a, b) = (queue.zeros::<f16>(m * k)?, queue.zeros::<f16>(k * n)?);
+        let (a, b, mut c) = (a.matrix(m, k)?, b.matrix(k, n)?, queue.alloc::<f16>(m * n)?);
+        let single = calls(sim, || {
+            Ok(queue.gemm(1.0, a, b, 0.0, c.matrix_mut(m, n)?)?.wait()?)
+        })?;
+        let of_single = routes.take();
+        let batched = calls(sim, || {
+            let c = c.matrices_mut(m, n)?;
+            Ok(queue.gemm_batched(1.0, [a], [b], 0.0, c)?.wait()?)
+        })?;
+        assert_eq!((single, of_single), (batched, routes.take()));
+        assert_ne!(single, [0; 5]);
     }
     Ok(())
 }
@@ -207,35 +230,37 @@ fn an_evenly_spaced_batch_is_not_walked(env: &Env) -> Result<()> {
 }
 
 fn inputs_may_have_any_strides(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    for (m, k, down, across) in [
-        (23, 15, 0, 1),
-        (23, 15, 150, 10),
-        (160, 170, 1, 0),
-        (160, 170, 1700, 10),
-    ] {
-        let values = Vec::from_iter((0..m * k * 10).map(|at| (at % 7) as f32));
-        let (input, two) = (queue.upload(&values)?, queue.upload(&[2.0_f32])?);
-        let a = |index| {
-            MatRef::with_strides(input.slice(index..).unwrap(), m, k, down, across).unwrap()
-        };
-        let (b, mut c) = (
-            MatRef::with_strides(&two, k, 1, 0, 0)?,
-            queue.zeros::<f32>(10 * m)?,
-        );
-        queue.gemm_batched(1.0, (0..10).map(a), [b], 0.0, c.matrices_mut(m, 1)?)?;
-        queue.gemm(1.0, a(9), b, 0.0, c.slice_mut(9 * m..)?.matrix_mut(m, 1)?)?;
-        let sum = |at: usize| {
-            (0..k)
-                .map(|i| 2.0 * values[at / m + at % m * down + i * across])
-                .sum()
-        };
-        same(
-            &queue.to_vec(&c)?,
-            &Vec::<f32>::from_iter((0..10 * m).map(sum)),
-        );
-    }
-    Ok(())
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        for (m, k, down, across) in [
+            (23, 15, 0, 1),
+            (23, 15, 150, 10),
+            (160, 170, 1, 0),
+            (160, 170, 1700, 10),
+        ] {
+            let values = Vec::from_iter((0..m * k * 10).map(|at| (at % 7) as f32));
+            let (input, two) = (queue.upload(&values)?, queue.upload(&[2.0_f32])?);
+            let a = |index| {
+                MatRef::with_strides(input.slice(index..).unwrap(), m, k, down, across).unwrap()
+            };
+            let (b, mut c) = (
+                MatRef::with_strides(&two, k, 1, 0, 0)?,
+                queue.zeros::<f32>(10 * m)?,
+            );
+            queue.gemm_batched(1.0, (0..10).map(a), [b], 0.0, c.matrices_mut(m, 1)?)?;
+            queue.gemm(1.0, a(9), b, 0.0, c.slice_mut(9 * m..)?.matrix_mut(m, 1)?)?;
+            let sum = |at: usize| {
+                (0..k)
+                    .map(|i| 2.0 * values[at / m + at % m * down + i * across])
+                    .sum()
+            };
+            same(
+                &queue.to_vec(&c)?,
+                &Vec::<f32>::from_iter((0..10 * m).map(sum)),
+            );
+        }
+        Ok(())
+    })
 }
 
 fn a_repeating_input_too_large_to_repack_is_out_of_memory(env: &Env) -> Result<()> {
@@ -283,55 +308,59 @@ fn single_elements_in_reverse_order_are_a_legal_table_with_tf32(env: &Env) -> Re
 }
 
 fn an_alpha_of_zero_reads_no_input(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    let (nans, mut c) = (
-        queue.upload(&[f32::NAN; 2 * LONG_SUM])?,
-        queue.upload(&[1.0_f32; 8])?,
-    );
-    for sums in [[3, 3], [3, 4], [LONG_SUM; 2]] {
-        let a = sums.map(|k| nans.slice(..2 * k).unwrap().matrix(2, k).unwrap());
-        queue.gemm_batched(
-            -0.0,
-            a,
-            a.map(|a| a.transpose()),
-            2.0,
-            c.matrices_mut(2, 2)?,
-        )?;
-    }
-    same(&queue.to_vec(&c)?, &[8.0; 8]);
-    Ok(())
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        let (nans, mut c) = (
+            queue.upload(&[f32::NAN; 2 * LONG_SUM])?,
+            queue.upload(&[1.0_f32; 8])?,
+        );
+        for sums in [[3, 3], [3, 4], [LONG_SUM; 2]] {
+            let a = sums.map(|k| nans.slice(..2 * k).unwrap().matrix(2, k).unwrap());
+            queue.gemm_batched(
+                -0.0,
+                a,
+                a.map(|a| a.transpose()),
+                2.0,
+                c.matrices_mut(2, 2)?,
+            )?;
+        }
+        same(&queue.to_vec(&c)?, &[8.0; 8]);
+        Ok(())
+    })
 }
 
 /// Each route has its tables, and some their scratch, freed or reused while the stream is held.
 fn no_route_waits_once_warm_or_lets_go_of_its_memory(env: &Env) -> Result<()> {
-    let (queue, other) = (warm_queue(env)?, warm_queue(env)?);
-    queue.blas().warm_up()?;
-    let cases = [
-        Case::new(100, [3; 3], Placement::Scattered),
-        Case::new(3000, [1; 3], Placement::Scattered),
-        of_shapes((0..100).map(|i| [1 + i % 3, 2, 2])),
-        of_shapes((1..=30).map(|m| [m, 3, LONG_SUM])),
-        Case::new(3, LARGE_SHAPE, Placement::Scattered),
-    ];
-    let mut batches = Vec::new();
-    for (seed, case) in (0..).zip(cases.iter().chain(&cases)) {
-        batches.push(
-            Case {
-                seed,
-                skew: [1; 3],
-                ..case.clone()
-            }
-            .upload::<f32, f32>(&other)?,
-        );
-    }
-    let hold = env.hold(queue.stream());
-    for batch in &mut batches {
-        pending(env, &batch.multiply(&queue)?);
-        drop((std::mem::take(&mut batch.a), std::mem::take(&mut batch.b)));
-        other.upload(&[u64::MAX; 4000])?;
-    }
-    drop(hold);
-    batches.iter().try_for_each(|batch| batch.verify(&other))
+    env.also_through_cublas(|env| {
+        let (queue, other) = (warm_queue(env)?, warm_queue(env)?);
+        queue.blas().warm_up()?;
+        let cases = [
+            Case::new(100, [3; 3], Placement::Scattered),
+            Case::new(3000, [1; 3], Placement::Scattered),
+            of_shapes((0..100).map(|i| [1 + i % 3, 2, 2])),
+            of_shapes((1..=30).map(|m| [m, 3, LONG_SUM])),
+            Case::new(3, LARGE_SHAPE, Placement::Scattered),
+        ];
+        let mut batches = Vec::new();
+        for (seed, case) in (0..).zip(cases.iter().chain(&cases)) {
+            batches.push(
+                Case {
+                    seed,
+                    skew: [1; 3],
+                    ..case.clone()
+                }
+                .upload::<f32, f32>(&other)?,
+            );
+        }
+        let hold = env.hold(queue.stream());
+        for batch in &mut batches {
+            pending(env, &batch.multiply(&queue)?);
+            drop((std::mem::take(&mut batch.a), std::mem::take(&mut batch.b)));
+            other.upload(&[u64::MAX; 4000])?;
+        }
+        drop(hold);
+        batches.iter().try_for_each(|batch| batch.verify(&other))
+    })
 }
 
 /// A walk checks only the first of a run of like matrices, and another allocation must end the run.
@@ -354,6 +383,7 @@ fn a_late_product_in_its_own_buffers_is_fenced_too(env: &Env) -> Result<()> {
 
 /// The second batch reuses a block whose own allocation has long passed.
 fn scratch_is_not_given_back_while_products_use_it(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let queue = Queue::new(&env.device())?;
     for seed in 0..2 {
         let case = Case {
@@ -428,6 +458,7 @@ register! {
         misaligned_shapes_take_a_call_each_and_no_other_without_our_kernels,
         products_that_share_an_operand_are_folded_into_one,
         heads_that_share_keys_take_one_route_at_any_length,
+        gemm_takes_the_route_of_a_batch_of_one,
         an_evenly_spaced_batch_is_not_walked,
         without_our_kernels_other_strides_are_refused_with_the_reason,
         single_elements_in_reverse_order_are_a_legal_table_with_tf32,

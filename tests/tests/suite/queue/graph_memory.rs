@@ -230,6 +230,7 @@ fn square_of_ones(q: &Queue) -> cuda_copy::Result<Buffer<f32>> {
 }
 
 fn a_new_capture_replaces_a_workspace_that_is_lost(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let queue = Queue::new(&env.device())?;
     let (lost, _) = queue.capture(square_of_ones)?;
     env.expect_sim().inject(Failure::next("cuEventRecord"));
@@ -249,6 +250,7 @@ fn a_new_capture_replaces_a_workspace_that_is_lost(env: &Env) -> Result<()> {
 
 fn a_graphs_workspace_takes_the_room_of_dropped_foreign_memory(_: &Env) -> Result<()> {
     simulate(Sim::builder().device_memory(48 * MIB).build(), |env| {
+        let env = env.through_cublas();
         let (queue, other) = (Queue::new(&env.device())?, Queue::new(&env.device())?);
         let (a, mut c) = (queue.zeros::<f32>(1)?, queue.alloc::<f32>(1)?);
         let owner = other.alloc::<u8>(40 * MIB)?;
@@ -269,6 +271,7 @@ fn a_graphs_workspace_takes_the_room_of_dropped_foreign_memory(_: &Env) -> Resul
 fn a_queues_graphs_share_one_workspace(_: &Env) -> Result<()> {
     const SQUARE: usize = 16 * 16 * 4;
     on(Profile::Cuda13, |env, sim| {
+        let env = env.through_cublas();
         let queues = [Queue::new(&env.device())?, Queue::new(&env.device())?];
         let graphs = (0..32).map(|_| queues[0].capture(square_of_ones));
         let graphs: Vec<(Graph, Buffer<f32>)> = graphs.collect::<Result<_, _>>()?;

@@ -157,25 +157,27 @@ fn a_replay_leaves_the_rest_of_an_output_alone(env: &Env) -> Result<()> {
 }
 
 fn a_recorded_call_cannot_read_a_new_buffer_that_none_has_written(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    let mut dst = queue.upload(&[1_u32; LEN])?;
-    let (graph, sum) = queue.capture(|q| {
-        drop(q.upload(&[SECRET; LEN])?);
-        let mut blank = q.alloc::<u32>(LEN)?;
-        let reads = device_reads(q, &mut dst, &mut blank)?;
-        all_refused(
-            reads,
-            ErrorKind::InvalidInput,
-            "make inputs outside the capture",
-        );
-        q.fill(&mut blank, 0)?;
-        let mut spare = q.zeros::<u32>(LEN)?;
-        (device_reads(q, &mut spare, &mut blank)?.into_iter()).collect::<Result<(), _>>()?;
-        add(q, &mut spare, &dst, 1).map(|_| spare)
-    })?;
-    queue.replay(&graph)?;
-    assert_eq!(queue.to_vec(&sum)?, [2; LEN]);
-    Ok(())
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        let mut dst = queue.upload(&[1_u32; LEN])?;
+        let (graph, sum) = queue.capture(|q| {
+            drop(q.upload(&[SECRET; LEN])?);
+            let mut blank = q.alloc::<u32>(LEN)?;
+            let reads = device_reads(q, &mut dst, &mut blank)?;
+            all_refused(
+                reads,
+                ErrorKind::InvalidInput,
+                "make inputs outside the capture",
+            );
+            q.fill(&mut blank, 0)?;
+            let mut spare = q.zeros::<u32>(LEN)?;
+            (device_reads(q, &mut spare, &mut blank)?.into_iter()).collect::<Result<(), _>>()?;
+            add(q, &mut spare, &dst, 1).map(|_| spare)
+        })?;
+        queue.replay(&graph)?;
+        assert_eq!(queue.to_vec(&sum)?, [2; LEN]);
+        Ok(())
+    })
 }
 
 fn a_graph_that_reads_anothers_output_needs_that_replayed_first(env: &Env) -> Result<()> {
@@ -228,38 +230,40 @@ fn another_queue_cannot_overtake_a_recorded_call(env: &Env) -> Result<()> {
 }
 
 fn views_follow_an_output_to_its_own_memory_and_addresses_are_refused(env: &Env) -> Result<()> {
-    let queue = Queue::new(&env.device())?;
-    let (mut slot, mut product) = (None, queue.alloc::<f32>(1)?);
-    let place = &mut slot;
-    let (graph, (slice, matrix, table, operation)) = queue.capture(|q| {
-        let output = &*place.insert(q.upload(&[1.0_f32, 2.0, 3.0, 4.0])?);
-        let mut operation = queue.stream().operation();
-        operation.read(output)?;
-        let (slice, table) = (output.slice(2..)?, queue.pointer_array([output])?);
-        anyhow::Ok((slice, slice.matrix(1, 2)?, table, operation))
-    })?;
-    let (other, _) = queue.capture(|q| q.zeros::<f32>(4).map(drop))?;
-    queue.replay(&graph)?;
-    queue.replay(&other)?;
-    assert_eq!(queue.to_vec(slice)?, [3.0, 4.0]);
-    queue.gemm(
-        1.0,
-        matrix,
-        matrix.transpose(),
-        0.0,
-        product.matrix_mut(1, 1)?,
-    )?;
-    assert_eq!(queue.to_vec(&product)?, [25.0]);
+    env.also_through_cublas(|env| {
+        let queue = Queue::new(&env.device())?;
+        let (mut slot, mut product) = (None, queue.alloc::<f32>(1)?);
+        let place = &mut slot;
+        let (graph, (slice, matrix, table, operation)) = queue.capture(|q| {
+            let output = &*place.insert(q.upload(&[1.0_f32, 2.0, 3.0, 4.0])?);
+            let mut operation = queue.stream().operation();
+            operation.read(output)?;
+            let (slice, table) = (output.slice(2..)?, queue.pointer_array([output])?);
+            anyhow::Ok((slice, slice.matrix(1, 2)?, table, operation))
+        })?;
+        let (other, _) = queue.capture(|q| q.zeros::<f32>(4).map(drop))?;
+        queue.replay(&graph)?;
+        queue.replay(&other)?;
+        assert_eq!(queue.to_vec(slice)?, [3.0, 4.0]);
+        queue.gemm(
+            1.0,
+            matrix,
+            matrix.transpose(),
+            0.0,
+            product.matrix_mut(1, 1)?,
+        )?;
+        assert_eq!(queue.to_vec(&product)?, [25.0]);
 
-    let dims = queue.upload(&[1_u64, 1])?;
-    // SAFETY: the dims describe the table, its target and the destination.
-    let launched = unsafe { launch(&queue, kernels::STACK_U32, (&mut product, &table, &dims)) };
-    let calls = vec![
-        launched.map(drop).map_err(|it| it.downcast().unwrap()),
-        operation.submit(|_| panic!("the closure ran")).map(drop),
-    ];
-    all_refused(calls, ErrorKind::Capturing, "has moved since");
-    Ok(())
+        let dims = queue.upload(&[1_u64, 1])?;
+        // SAFETY: the dims describe the table, its target and the destination.
+        let launched = unsafe { launch(&queue, kernels::STACK_U32, (&mut product, &table, &dims)) };
+        let calls = vec![
+            launched.map(drop).map_err(|it| it.downcast().unwrap()),
+            operation.submit(|_| panic!("the closure ran")).map(drop),
+        ];
+        all_refused(calls, ErrorKind::Capturing, "has moved since");
+        Ok(())
+    })
 }
 
 register! {

@@ -139,6 +139,10 @@ fn growing_gemms_alternate_between_a_held_stream_and_a_free_one(env: &Env) -> Re
 }
 
 fn growing_gemms_alternate_through_cublas_too(env: &Env) -> Result<()> {
+    alternate_growing_gemms(env.through_cublas(), [1, 1, LONG_SUM])
+}
+
+fn growing_gemms_alternate_on_the_panel_kernel_too(env: &Env) -> Result<()> {
     alternate_growing_gemms(env, [1, 1, LONG_SUM])
 }
 
@@ -177,6 +181,7 @@ register! {
         another_stream_never_reads_stale_bytes,
         growing_gemms_alternate_between_a_held_stream_and_a_free_one,
         growing_gemms_alternate_through_cublas_too,
+        growing_gemms_alternate_on_the_panel_kernel_too,
     ],
     sim: [
         a_shared_result_touches_no_managed_page_without_concurrent_access,

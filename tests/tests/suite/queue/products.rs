@@ -47,11 +47,19 @@ pub struct Case {
     pub padding: usize,
     /// The elements from a 16-byte boundary to each matrix.
     pub skew: [usize; 3],
+    pub alpha: f64,
     pub beta: f64,
     pub seed: u64,
 }
 
-const ALPHA: f64 = 2.0;
+/// Scattered products of these shapes.
+pub fn of_shapes(shapes: impl IntoIterator<Item = [usize; 3]>) -> Case {
+    let shapes = shapes.into_iter().collect();
+    Case {
+        shapes,
+        ..Case::new(0, [0; 3], Placement::Scattered)
+    }
+}
 
 /// A matrix amid guard elements.
 struct Matrix {
@@ -93,6 +101,7 @@ pub struct Batch<I, O> {
     pub b: Vec<Buffer<I>>,
     pub c: Vec<Buffer<O>>,
     host: [Vec<Matrix>; 3],
+    alpha: f64,
     beta: f64,
 }
 
@@ -106,6 +115,7 @@ impl Case {
             shared: [false; 3],
             padding: 0,
             skew: [0; 3],
+            alpha: 2.0,
             beta: -1.0,
             seed: 0,
         }
@@ -184,6 +194,7 @@ impl Case {
             b: self.buffers(queue, &host[1])?,
             c: self.buffers(queue, &host[2])?,
             host,
+            alpha: self.alpha,
             beta: self.beta,
         })
     }
@@ -193,7 +204,7 @@ impl<I: Real<Scalar: Real>, O: Real + Output<I>> Batch<I, O> {
     pub fn multiply(&mut self, queue: &Queue) -> Result<Fence> {
         let [a, b, c] = &self.host;
         Ok(queue.gemm_batched::<I, O>(
-            Real::of(ALPHA),
+            Real::of(self.alpha),
             a.iter()
                 .zip(&self.a)
                 .map(|(matrix, buffer)| matrix.view(buffer)),
@@ -221,7 +232,8 @@ impl<I: Real<Scalar: Real>, O: Real + Output<I>> Batch<I, O> {
                 } else {
                     self.beta * c.values[at]
                 };
-                result[at] = O::of(ALPHA * terms.sum::<f64>() + old);
+                let sum = terms.reduce(|x, y| x + y);
+                result[at] = O::of(sum.map_or(0.0, |sum| self.alpha * sum) + old);
             }
             expected.extend(result);
         }

@@ -148,10 +148,10 @@ fn a_strided_gemm_over_separate_allocations_fences_them_all(env: &Env) -> Result
     [8, LONG_SUM]
         .into_iter()
         .try_for_each(|k| multiply_a_pair(env, k))?;
-    assert!(
-        env.sim()
-            .is_none_or(|sim| sim.calls_to("cublasGemmStridedBatchedEx") == 1)
-    );
+    let calls = || (env.sim()).map(|sim| sim.calls_to("cublasGemmStridedBatchedEx"));
+    let before = calls();
+    multiply_a_pair(env.through_cublas(), LONG_SUM)?;
+    assert_eq!(calls(), before.map(|calls| calls + 1));
     Ok(())
 }
 

@@ -25,6 +25,7 @@ fn fill_and_drop(queue: &Queue) -> Result<()> {
 }
 
 fn a_device_full_of_dropped_buffers_has_room_for_the_drivers_objects(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let (device, filler) = (env.device(), Queue::new(&env.device())?);
     fill_and_drop(&filler)?;
     multiply(&Queue::new(&device)?)?;
@@ -57,12 +58,14 @@ fn the_drivers_objects_find_room_on_the_simulator(_: &Env) -> Result<()> {
 
 fn a_product_works_with_no_room_for_a_workspace(_: &Env) -> Result<()> {
     simulate(Sim::builder().device_memory(MIB).build(), |env| {
+        let env = env.through_cublas();
         let (queue, sim) = (Queue::new(&env.device())?, env.expect_sim());
         multiply(&queue)?;
         let trims = sim.calls_to("cuMemPoolTrimTo");
         (0..10).try_for_each(|_| multiply(&queue))?;
         assert_eq!(sim.calls_to("cuMemPoolTrimTo"), trims);
         assert_eq!(sim.calls_to("cublasSetWorkspace_v2"), 0);
+        assert_eq!(sim.calls_to("cublasGemmEx"), 11);
         Ok(())
     })
 }

@@ -17,8 +17,16 @@ use cuda_sim::{Profile, Sim};
 /// The `u32`s in a transfer that just counts as large.
 pub const LARGE: usize = MIB / 4;
 
-/// A k that sends a batch of products to cuBLAS, however small m and n are.
+/// A k that is too long for the mixed kernel, however small m and n are. So [`Env::through_cublas`] leaves
+/// such a product to cuBLAS even among other shapes.
 pub const LONG_SUM: usize = 136;
+
+/// Chooses what multiplies in an environment.
+pub type Way = fn(&Env) -> &Env;
+/// The planner's own choice of routes.
+pub const PLANNED: Way = |env| env;
+/// In the order that one simulator can take them.
+pub const WAYS: [Way; 2] = [PLANNED, Env::through_cublas];
 
 pub fn plus(values: &[u32], addend: u32) -> Vec<u32> {
     values.iter().map(|x| x.wrapping_add(addend)).collect()

@@ -13,55 +13,57 @@ fn join<R>(queue: &Queue, record: impl FnOnce(&Queue) -> Result<R>) -> Result<(R
 }
 
 fn their_graph_replays_our_calls_on_their_memory(env: &Env) -> Result<()> {
-    const SIDE: usize = 512;
-    let (ours, theirs) = (Queue::new(&env.device())?, Library::new(env)?);
-    let (queue, input, output) = (
-        Queue::from_stream(&theirs.stream),
-        theirs.alloc()?,
-        theirs.alloc()?,
-    );
-    let (mut weights, between) = (ours.alloc::<f32>(SIDE * 2)?, theirs.alloc()?);
-    queue.blas().warm_up()?;
-    // This is still to run when the capture ends.
-    ours.fill(&mut weights, 2.0)?;
-    let (graph, (recorded, ())) = theirs.capture(|| {
-        assert!(theirs.stream.is_captured_by_another()?);
-        theirs.copy(between, input)?;
-        join(&queue, |q| {
-            q.stream().borrowing(|lender| {
-                // SAFETY: both are their words, which they use in the order of their stream.
-                let (src, dst) = unsafe {
-                    (
-                        lender.slice::<f32>(Space::Device, between, WORDS)?,
-                        lender.slice_mut::<f32>(Space::Device, output, SIDE * 2)?,
-                    )
-                };
-                refused(
-                    ours.to_vec(src),
-                    ErrorKind::Capturing,
-                    &["borrowed inside a capture"],
-                );
-                refused(q.to_vec(src), ErrorKind::Capturing, &[]);
-                let mut sums = q.upload(&[1.0_f32; SIDE * 2])?;
-                let (a, b) = (src.matrix(SIDE, SIDE)?, weights.matrix(SIDE, 2)?);
-                q.gemm(1.0, a, b, 1.0, sums.matrix_mut(SIDE, 2)?)?;
-                q.copy(dst, &sums)?;
-                Ok(())
+    env.also_through_cublas(|env| {
+        const SIDE: usize = 512;
+        let (ours, theirs) = (Queue::new(&env.device())?, Library::new(env)?);
+        let (queue, input, output) = (
+            Queue::from_stream(&theirs.stream),
+            theirs.alloc()?,
+            theirs.alloc()?,
+        );
+        let (mut weights, between) = (ours.alloc::<f32>(SIDE * 2)?, theirs.alloc()?);
+        queue.blas().warm_up()?;
+        // This is still to run when the capture ends.
+        ours.fill(&mut weights, 2.0)?;
+        let (graph, (recorded, ())) = theirs.capture(|| {
+            assert!(theirs.stream.is_captured_by_another()?);
+            theirs.copy(between, input)?;
+            join(&queue, |q| {
+                q.stream().borrowing(|lender| {
+                    // SAFETY: both are their words, which they use in the order of their stream.
+                    let (src, dst) = unsafe {
+                        (
+                            lender.slice::<f32>(Space::Device, between, WORDS)?,
+                            lender.slice_mut::<f32>(Space::Device, output, SIDE * 2)?,
+                        )
+                    };
+                    refused(
+                        ours.to_vec(src),
+                        ErrorKind::Capturing,
+                        &["borrowed inside a capture"],
+                    );
+                    refused(q.to_vec(src), ErrorKind::Capturing, &[]);
+                    let mut sums = q.upload(&[1.0_f32; SIDE * 2])?;
+                    let (a, b) = (src.matrix(SIDE, SIDE)?, weights.matrix(SIDE, 2)?);
+                    q.gemm(1.0, a, b, 1.0, sums.matrix_mut(SIDE, 2)?)?;
+                    q.copy(dst, &sums)?;
+                    Ok(())
+                })
             })
-        })
-    })?;
-    drop(weights);
-    let _newcomer = ours.zeros::<f32>(SIDE * 2)?;
-    for value in [1.0_f32, 3.0] {
-        theirs.fill(input, value.to_bits())?;
-        graph.launch()?;
-        let expected = (2.0 * value * SIDE as f32 + 1.0).to_bits();
-        assert!(theirs.read(output)?[..SIDE * 2] == [expected; SIDE * 2]);
-    }
-    drop((graph, recorded));
-    [input, between, output]
-        .into_iter()
-        .try_for_each(|it| theirs.recycle(it))
+        })?;
+        drop(weights);
+        let _newcomer = ours.zeros::<f32>(SIDE * 2)?;
+        for value in [1.0_f32, 3.0] {
+            theirs.fill(input, value.to_bits())?;
+            graph.launch()?;
+            let expected = (2.0 * value * SIDE as f32 + 1.0).to_bits();
+            assert!(theirs.read(output)?[..SIDE * 2] == [expected; SIDE * 2]);
+        }
+        drop((graph, recorded));
+        [input, between, output]
+            .into_iter()
+            .try_for_each(|it| theirs.recycle(it))
+    })
 }
 
 fn a_joined_captures_outputs_start_as_zeros_and_share_nothing(env: &Env) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use anyhow::Result;
-use cuda_copy_tests::{Env, register};
+use cuda_copy_tests::{Env, kernels, register};
 use cuda_sim::{Failure, MemoryKind, Sim};
 use cuda_sys::Library;
 use cuda_sys::cublas::cublasMath_t;
@@ -115,6 +115,23 @@ fn a_machine_that_is_powered_off_only_fails(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn a_refused_kernel_does_not_load_and_others_do(env: &Env) -> Result<()> {
+    env.expect_sim().refuse_kernel("of_another_module");
+    kernels::load(&env.device())?;
+    env.expect_sim().refuse_kernel(kernels::EMPTY);
+    let error = kernels::load(&env.device()).unwrap_err();
+    assert!(error.to_string().contains("NO_BINARY_FOR_GPU"), "{error}");
+    Ok(())
+}
+
+fn an_uninstalled_library_does_not_load_and_others_do(env: &Env) -> Result<()> {
+    let (sim, libraries) = (env.expect_sim(), env.libraries());
+    sim.uninstall(Library::Cublas);
+    assert!(libraries.cublas().is_err() && !sim.is_loaded(Library::Cublas));
+    assert!(libraries.driver().is_ok());
+    Ok(())
+}
+
 register! {
     sim: [
         the_nth_call_fails_once_counting_every_library,
@@ -124,5 +141,7 @@ register! {
         a_misspelt_function_is_not_taken_for_an_unused_one,
         tf32_faults_on_a_table_of_misaligned_matrices,
         a_machine_that_is_powered_off_only_fails,
+        a_refused_kernel_does_not_load_and_others_do,
+        an_uninstalled_library_does_not_load_and_others_do,
     ],
 }

@@ -20,6 +20,7 @@ fn current_context(env: &Env) -> Result<CUcontext> {
 }
 
 fn each_step_may_run_on_a_thread_of_its_own(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     fn step<T: Send>(env: &Env, body: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         on_another_thread(|| {
             let made = body()?;

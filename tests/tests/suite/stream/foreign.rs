@@ -38,6 +38,7 @@ fn raw_work_is_ordered_with_ours(env: &Env) -> Result<()> {
 }
 
 fn a_lent_cublas_handle_is_on_its_stream_and_reset_afterwards(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let ([stream, other], libraries) = (streams(env), env.libraries());
     let (blas, cublas) = (Blas::new(&stream), libraries.cublas()?);
     let value = 3.0_f32;
@@ -96,29 +97,31 @@ fn a_lent_cublas_handle_is_on_its_stream_and_reset_afterwards(env: &Env) -> Resu
 }
 
 fn adopted_streams_do_all_that_ours_do(env: &Env) -> Result<()> {
-    let (foreign, [ours]) = (ForeignStream::new(env)?, streams(env));
-    for raw in [foreign.raw, null_mut(), CU_STREAM_LEGACY] {
-        // SAFETY: `foreign` outlives the loop, and the default stream is always there.
-        let stream = unsafe { Stream::from_raw(&env.device(), raw) }?;
-        assert_eq!(stream.as_raw(), raw);
-        let mut last = Buffer::<f32>::new(&stream, Space::Device, 64)?;
-        stream.fill(&mut last, 2.0)?;
-        for space in [Space::Pinned, Space::Pinned, Space::Managed, Space::Device] {
-            let mut next = Buffer::new(&stream, space, 64)?;
-            stream.copy(&mut next, &last)?;
-            last = next;
+    env.also_through_cublas(|env| {
+        let (foreign, [ours]) = (ForeignStream::new(env)?, streams(env));
+        for raw in [foreign.raw, null_mut(), CU_STREAM_LEGACY] {
+            // SAFETY: `foreign` outlives the loop, and the default stream is always there.
+            let stream = unsafe { Stream::from_raw(&env.device(), raw) }?;
+            assert_eq!(stream.as_raw(), raw);
+            let mut last = Buffer::<f32>::new(&stream, Space::Device, 64)?;
+            stream.fill(&mut last, 2.0)?;
+            for space in [Space::Pinned, Space::Pinned, Space::Managed, Space::Device] {
+                let mut next = Buffer::new(&stream, space, 64)?;
+                stream.copy(&mut next, &last)?;
+                last = next;
+            }
+            let (input, mut product) = (
+                last.matrix(8, 8)?,
+                Buffer::<f32>::new(&stream, Space::Device, 64)?,
+            );
+            Queue::from_stream(&stream).gemm(1.0, input, input, 0.0, product.matrix_mut(8, 8)?)?;
+            holds_only(&ours, &product, 32.0)?;
         }
-        let (input, mut product) = (
-            last.matrix(8, 8)?,
-            Buffer::<f32>::new(&stream, Space::Device, 64)?,
-        );
-        Queue::from_stream(&stream).gemm(1.0, input, input, 0.0, product.matrix_mut(8, 8)?)?;
-        holds_only(&ours, &product, 32.0)?;
-    }
-    // SAFETY: dropping an adopted stream leaves it alive.
-    foreign
-        .context
-        .with(|driver| check(unsafe { driver.cuStreamSynchronize(foreign.raw) }))
+        // SAFETY: dropping an adopted stream leaves it alive.
+        foreign
+            .context
+            .with(|driver| check(unsafe { driver.cuStreamSynchronize(foreign.raw) }))
+    })
 }
 
 fn the_legacy_stream_stands_for_the_per_thread_one(env: &Env) -> Result<()> {

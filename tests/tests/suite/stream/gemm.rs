@@ -200,10 +200,10 @@ type_pairs! {
     bf16_to_f32_matches_the_reference: bf16 => f32,
 }
 
-/// Small batches go to our own kernels. On the simulator, this runs `body` again where those do not load, so that
-/// cuBLAS gets them.
+/// As [`Env::also_through_cublas`]. On the simulator, this runs `body` once more where no kernel of ours loads, so
+/// that nothing is repacked either.
 pub fn also_without_our_kernels(env: &Env, body: impl Fn(&Env) -> Result<()>) -> Result<()> {
-    body(env)?;
+    env.also_through_cublas(&body)?;
     if env.sim().is_some() {
         let sim = Sim::new();
         sim.inject(Failure::every("cuModuleLoadDataEx").code(221));
@@ -241,6 +241,7 @@ fn times_identity<T: Real<Scalar: Real> + Output<T>>(queue: &Queue, value: f64) 
 }
 
 fn tf32_rounds_only_on_request(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let [stream] = streams(env);
     let (exact, fast) = (
         Queue::from_stream(&stream),
@@ -269,79 +270,84 @@ fn tf32_rounds_only_on_request(env: &Env) -> Result<()> {
 }
 
 fn the_heads_of_one_buffer_are_separate_outputs(env: &Env) -> Result<()> {
-    let [first, second] = streams(env);
-    // Three heads of two columns, each multiplied by its own multiple of the identity.
-    let input: Vec<f32> = (1..=12_u8).map(f32::from).collect();
-    let input = upload(&first, Space::Device, &input)?;
-    let weights = upload(
-        &first,
-        Space::Device,
-        &[1.0_f32, 10.0, 100.0].map(|scale| [scale, 0.0, 0.0, scale]),
-    )?
-    .cast::<f32>()?;
-    let expected = [
-        1.0, 2.0, 30.0, 40.0, 500.0, 600.0, 7.0, 8.0, 90.0, 100.0, 1100.0, 1200.0,
-    ];
-    let (heads, weights) = (input.matrix(2, 6)?.col_chunks(2)?, weights.matrices(2, 2)?);
+    env.also_through_cublas(|env| {
+        let [first, second] = streams(env);
+        // Three heads of two columns, each multiplied by its own multiple of the identity.
+        let input: Vec<f32> = (1..=12_u8).map(f32::from).collect();
+        let input = upload(&first, Space::Device, &input)?;
+        let weights = upload(
+            &first,
+            Space::Device,
+            &[1.0_f32, 10.0, 100.0].map(|scale| [scale, 0.0, 0.0, scale]),
+        )?
+        .cast::<f32>()?;
+        let expected = [
+            1.0, 2.0, 30.0, 40.0, 500.0, 600.0, 7.0, 8.0, 90.0, 100.0, 1100.0, 1200.0,
+        ];
+        let (heads, weights) = (input.matrix(2, 6)?.col_chunks(2)?, weights.matrices(2, 2)?);
 
-    let mut output = constant::<f32>(&first, 12, 0.0)?;
-    Queue::from_stream(&first).gemm_batched(
-        1.0,
-        heads.clone(),
-        weights.clone(),
-        0.0,
-        output.matrix_mut(2, 6)?.col_chunks(2)?,
-    )?;
-    holds(&first, &output, &expected)?;
+        let mut output = constant::<f32>(&first, 12, 0.0)?;
+        Queue::from_stream(&first).gemm_batched(
+            1.0,
+            heads.clone(),
+            weights.clone(),
+            0.0,
+            output.matrix_mut(2, 6)?.col_chunks(2)?,
+        )?;
+        holds(&first, &output, &expected)?;
 
-    let mut output = constant::<f32>(&first, 12, 0.0)?;
-    let outputs: Vec<MatMut<f32>> = output.matrix_mut(2, 6)?.col_chunks(2)?.collect();
-    for (((a, b), c), stream) in heads
-        .zip(weights)
-        .zip(outputs)
-        .zip([&first, &second, &first])
-    {
-        Queue::from_stream(stream).gemm(1.0, a, b, 0.0, c)?;
-    }
-    holds(&second, &output, &expected)
+        let mut output = constant::<f32>(&first, 12, 0.0)?;
+        let outputs: Vec<MatMut<f32>> = output.matrix_mut(2, 6)?.col_chunks(2)?.collect();
+        for (((a, b), c), stream) in heads
+            .zip(weights)
+            .zip(outputs)
+            .zip([&first, &second, &first])
+        {
+            Queue::from_stream(stream).gemm(1.0, a, b, 0.0, c)?;
+        }
+        holds(&second, &output, &expected)
+    })
 }
 
 fn parts_of_matrices_multiply_in_any_space(env: &Env) -> Result<()> {
-    let [stream] = streams(env);
-    let queue = Queue::from_stream(&stream);
-    for space in SPACES {
-        let input = upload(
-            &stream,
-            space,
-            &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0],
-        )?;
-        let mut output = Buffer::<f32>::zeros(&stream, space, 12)?;
-        // [1 2; 3 4] and [5 6; 7 8], then the first of them again, column by column.
-        let (rows, shared) = (
-            input.matrix(4, 2)?,
-            MatRef::with_strides(&input, 2, 2, 1, 2)?,
-        );
-        let (left, right) = output.matrix_mut(4, 3)?.split_cols(2)?;
-        queue.gemm_batched(1.0, rows.row_chunks(2)?, [shared], 0.0, left.row_chunks(2)?)?;
-        queue.gemm(
-            1.0,
-            rows.split_rows(2)?.1,
-            shared.submatrix(.., 1..)?,
-            0.0,
-            right.split_rows(2)?.1,
-        )?;
-        holds(
-            &stream,
-            &output,
-            &[
-                5.0, 11.0, 0.0, 11.0, 25.0, 0.0, 17.0, 39.0, 39.0, 23.0, 53.0, 53.0,
-            ],
-        )?;
-    }
-    Ok(())
+    env.also_through_cublas(|env| {
+        let [stream] = streams(env);
+        let queue = Queue::from_stream(&stream);
+        for space in SPACES {
+            let input = upload(
+                &stream,
+                space,
+                &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0],
+            )?;
+            let mut output = Buffer::<f32>::zeros(&stream, space, 12)?;
+            // [1 2; 3 4] and [5 6; 7 8], then the first of them again, column by column.
+            let (rows, shared) = (
+                input.matrix(4, 2)?,
+                MatRef::with_strides(&input, 2, 2, 1, 2)?,
+            );
+            let (left, right) = output.matrix_mut(4, 3)?.split_cols(2)?;
+            queue.gemm_batched(1.0, rows.row_chunks(2)?, [shared], 0.0, left.row_chunks(2)?)?;
+            queue.gemm(
+                1.0,
+                rows.split_rows(2)?.1,
+                shared.submatrix(.., 1..)?,
+                0.0,
+                right.split_rows(2)?.1,
+            )?;
+            holds(
+                &stream,
+                &output,
+                &[
+                    5.0, 11.0, 0.0, 11.0, 25.0, 0.0, 17.0, 39.0, 39.0, 23.0, 53.0, 53.0,
+                ],
+            )?;
+        }
+        Ok(())
+    })
 }
 
 fn each_product_runs_on_its_own_stream(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
     let [slow, quick] = streams(env);
     let ones = constant::<f32>(&quick, 64, 1.0)?;
     let (mut late, mut early) = (

@@ -120,49 +120,48 @@ fn an_empty_output_means_no_call(env: &Env) -> Result<()> {
 }
 
 fn halves_are_summed_and_scaled_in_f32(env: &Env) -> Result<()> {
-    const K: usize = 4096;
-    let [stream] = streams(env);
-    let queue = Queue::from_stream(&stream);
-    // In f16 a sum of ones stops at 2,048, and 100,000 is infinite.
-    for (alpha, value, expected) in [(1.0, 1.0, 4096.0), (100_000.0, 1.0 / 256.0, 6250.0)] {
-        let (input, mut c) = (
-            constant::<f16>(&stream, 8 * K, value)?,
-            constant::<f16>(&stream, 64, 0.0)?,
+    env.also_through_cublas(|env| {
+        const K: usize = 4096;
+        let [stream] = streams(env);
+        let queue = Queue::from_stream(&stream);
+        // In f16 a sum of ones stops at 2,048, and 100,000 is infinite.
+        for (alpha, value, expected) in [(1.0, 1.0, 4096.0), (100_000.0, 1.0 / 256.0, 6250.0)] {
+            let (input, mut c) = (
+                constant::<f16>(&stream, 8 * K, value)?,
+                constant::<f16>(&stream, 64, 0.0)?,
+            );
+            queue.gemm(
+                alpha,
+                input.matrix(8, K)?,
+                input.matrix(K, 8)?,
+                0.0,
+                c.matrix_mut(8, 8)?,
+            )?;
+            for found in download(&stream, &c)? {
+                // Halves of this size are 4 apart.
+                assert!(
+                    (found.wide() - expected).abs() < 4.0,
+                    "{found} is not {expected}"
+                );
+            }
+        }
+        let (ones, mut c) = (
+            constant::<bf16>(&stream, 8 * K, 1.0)?,
+            constant::<bf16>(&stream, 64, 0.0)?,
         );
         queue.gemm(
-            alpha,
-            input.matrix(8, K)?,
-            input.matrix(K, 8)?,
+            1.0,
+            ones.matrix(8, K)?,
+            ones.matrix(K, 8)?,
             0.0,
             c.matrix_mut(8, 8)?,
         )?;
-        for found in download(&stream, &c)? {
-            // Halves of this size are 4 apart.
-            assert!(
-                (found.wide() - expected).abs() < 4.0,
-                "{found} is not {expected}"
-            );
-        }
-    }
-    let (ones, mut c) = (
-        constant::<bf16>(&stream, 8 * K, 1.0)?,
-        constant::<bf16>(&stream, 64, 0.0)?,
-    );
-    queue.gemm(
-        1.0,
-        ones.matrix(8, K)?,
-        ones.matrix(K, 8)?,
-        0.0,
-        c.matrix_mut(8, 8)?,
-    )?;
-    holds_only(&stream, &c, bf16::of(4096.0))
+        holds_only(&stream, &c, bf16::of(4096.0))
+    })
 }
 
 fn every_entry_of_a_batch_past_65_535_is_right(env: &Env) -> Result<()> {
-    let [stream] = streams(env);
-    if let Some(sim) = env.sim() {
-        sim.inject(cuda_sim::Failure::every("cuModuleLoadDataEx").code(221));
-    }
+    let [stream] = streams(env.through_cublas());
     let numbers: Vec<f32> = (0..2 * 140_001).map(|index| index as f32).collect();
     let (a, swap) = (
         upload(&stream, Space::Device, &numbers)?,
@@ -219,7 +218,7 @@ fn wrong_shapes_are_named(env: &Env) -> Result<()> {
 }
 
 /// Only a few bytes of the buffers are touched, so the simulator can run this too.
-fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
+fn multiply_past_31_bits(env: &Env) -> Result<()> {
     const STRIDE: usize = (1 << 31) + (1 << 16);
     let [stream] = streams(env);
     let queue = Queue::from_stream(&stream);
@@ -273,11 +272,18 @@ fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
         ),
         phrases,
     );
-    Ok(())
+    // The next run has a pool of its own.
+    drop(big);
+    stream.synchronize()?;
+    Ok(env.device().pool(Space::Device).trim()?)
+}
+
+fn sizes_past_31_bits_are_right_or_refused(env: &Env) -> Result<()> {
+    env.also_through_cublas(multiply_past_31_bits)
 }
 
 fn sizes_past_31_bits_are_right_or_refused_on_the_simulator(env: &Env) -> Result<()> {
-    also_without_our_kernels(env, sizes_past_31_bits_are_right_or_refused)
+    also_without_our_kernels(env, multiply_past_31_bits)
 }
 
 register! {

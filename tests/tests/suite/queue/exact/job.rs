@@ -18,7 +18,7 @@ const SCALES: [f32; 2] = [4.0, -0.25];
 pub enum Call {
     /// `gemm` for each product.
     Single,
-    /// As `Even`, with strides that cuBLAS takes. A simulated release gets them all, as our kernels do not load.
+    /// As `Even`, with strides that cuBLAS takes. On a simulated release, no kernel of ours loads for them.
     Strided,
     /// `gemm_batched` of evenly spaced matrices.
     Even,

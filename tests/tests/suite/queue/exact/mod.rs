@@ -4,7 +4,7 @@
 
 mod draw;
 mod explored;
-
+mod fallbacks;
 pub mod job;
 mod posing;
 pub mod published;
@@ -79,12 +79,24 @@ fn for_each_seed(
     Ok(())
 }
 
-fn random_products_of_small_integers_are_exact(env: &Env) -> Result<()> {
+/// Takes the first number of draws on the simulator, and the second on a GPU.
+fn sweep_as_set(env: &Env, [simulated, real]: [u32; 2]) -> Result<()> {
     let is_simulated = env.sim().is_some();
     let first = setting("CUDA_TEST_FIRST_DRAW", 0)?;
-    let draws = setting("CUDA_TEST_DRAWS", if is_simulated { 400 } else { 50_000 })?;
+    let draws = setting(
+        "CUDA_TEST_DRAWS",
+        if is_simulated { simulated } else { real },
+    )?;
     let limits = Limits::of(&env.device(), is_simulated)?;
     sweep(&env.device(), limits, first..first + draws)
+}
+
+fn random_products_of_small_integers_are_exact(env: &Env) -> Result<()> {
+    sweep_as_set(env, [400, 50_000])
+}
+
+fn they_are_exact_through_cublas(env: &Env) -> Result<()> {
+    sweep_as_set(env.through_cublas(), [200, 30_000])
 }
 
 fn they_are_exact_on_each_faulty_cublas(_: &Env) -> Result<()> {
@@ -94,7 +106,9 @@ fn they_are_exact_on_each_faulty_cublas(_: &Env) -> Result<()> {
         .try_for_each(|(index, release)| {
             on(release.profile(), |env, _| {
                 let limits = Limits::of(&env.device(), true)?;
-                sweep(&env.device(), limits, index * draws..(index + 1) * draws)
+                let first = index * draws;
+                sweep(&env.device(), limits, first..first + draws / 5)?;
+                sweep(&env.through_cublas().device(), limits, first..first + draws)
             })
         })
 }
@@ -133,7 +147,7 @@ fn the_detours_for_other_releases_are_exact_on_this_cublas(_: &Env) -> Result<()
 }
 
 register! {
-    long: [random_products_of_small_integers_are_exact],
+    long: [random_products_of_small_integers_are_exact, they_are_exact_through_cublas],
     sim: [they_are_exact_on_each_faulty_cublas],
     huge: [the_detours_for_other_releases_are_exact_on_this_cublas],
 }

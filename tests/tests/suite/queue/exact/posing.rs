@@ -1,21 +1,17 @@
 //! The machine's own libraries, made to report another version of cuBLAS and another card.
 
-use std::ffi::{CStr, c_void};
-use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cuda_copy::{Device, Platform};
+use cuda_copy_tests::stand_in::StandIn;
+use cuda_sys::Libraries;
 use cuda_sys::driver::{CUdevice, CUdevice_attribute as Attribute, CUresult};
-use cuda_sys::{Libraries, Library, Resolver};
 
 use super::published::Release;
 
 /// Tests that use it run one at a time.
 static POSE: Mutex<Option<Release>> = Mutex::new(None);
-
-/// The driver, cuBLAS and cuBLASLt.
-struct Posing([libloading::Library; 3]);
 
 extern "C" fn property(which: u32, value: &mut i32) -> u32 {
     *value = POSE.lock().unwrap().unwrap().0[which as usize].into();
@@ -43,34 +39,15 @@ extern "C" fn attribute(value: &mut i32, which: Attribute, device: CUdevice) -> 
     CUresult::CUDA_SUCCESS
 }
 
-impl Resolver for Posing {
-    fn resolve(&self, library: Library, symbol: &CStr) -> Option<NonNull<c_void>> {
-        let file = match (library, symbol.to_bytes()) {
-            (_, b"cublasGetProperty") => return NonNull::new(property as *mut c_void),
-            (_, b"cuDeviceGetAttribute") => return NonNull::new(attribute as *mut c_void),
-            (Library::Driver, _) => &self.0[0],
-            (Library::Cublas, _) => &self.0[1],
-            _ => &self.0[2],
-        };
-        // SAFETY: the symbol is taken only as an address.
-        NonNull::new(*unsafe { file.get::<*mut c_void>(symbol.to_bytes_with_nul()) }.ok()?)
-    }
-}
-
-/// Device 0, which takes the detours of `release`.
+/// Device 0, which takes the detours of `release`. Its products go to cuBLAS, as in
+/// [`Env::through_cublas`](cuda_copy_tests::Env::through_cublas).
 pub fn device_with(release: Release) -> Result<Device> {
     *POSE.lock().unwrap() = Some(release);
-    let system = Libraries::system();
-    let [driver, cublas, lt] = [
-        system.driver()?.path(),
-        system.cublas()?.path(),
-        system.cublas_lt()?.path(),
-    ]
-    .map(|path| {
-        // SAFETY: the file is loaded already, so nothing runs.
-        anyhow::Ok(unsafe { libloading::Library::new(path.context("a library has no path")?) }?)
-    });
-    // SAFETY: each function is the real one, or has its signature and changes only what is reported.
-    let libraries = unsafe { Libraries::from_resolver(Arc::new(Posing([driver?, cublas?, lt?]))) };
-    Ok(Platform::new(libraries).device(0)?)
+    // SAFETY: each function has its symbol's signature, and changes only what is reported.
+    let stand_in = unsafe {
+        StandIn::default()
+            .replacing(c"cublasGetProperty", property as *const ())
+            .replacing(c"cuDeviceGetAttribute", attribute as *const ())
+    };
+    Ok(Platform::new(stand_in.refusing_kernels().libraries()).device(0)?)
 }

@@ -46,17 +46,21 @@ pub fn check(device: &Device, job: &Job) -> Result<()> {
     job.check(&QueueOptions::new().tf32(job.tf32).open(device)?)
 }
 
-/// Checks `job` on a simulator of `release`, and returns that for its counts of calls.
+fn simulator(release: Release) -> Sim {
+    let builder = Sim::builder().profile(release.profile());
+    builder.device_memory(64 << 30).build()
+}
+
+/// Checks `job` through the cuBLAS of `release`, and returns the simulator for its counts of calls.
 fn check_on(release: Release, job: &Job) -> Result<Sim> {
-    let sim = Sim::builder()
-        .profile(release.profile())
-        .device_memory(64 << 30)
-        .build();
+    let sim = simulator(release);
     if job.call == Call::Strided {
         sim.inject(cuda_sim::Failure::every("cuModuleLoadDataEx").code(221));
     }
-    simulate(sim.clone(), |env| check(&env.device(), job))
-        .with_context(|| format!("{release:?}"))?;
+    simulate(sim.clone(), |env| {
+        check(&env.through_cublas().device(), job)
+    })
+    .with_context(|| format!("through the cuBLAS of {release:?}"))?;
     Ok(sim)
 }
 
@@ -76,11 +80,15 @@ fn route(release: Release, job: &Job) -> Result<[u64; 8]> {
     .map(|name| sim.calls_to(name)))
 }
 
-/// Each job is right on all of these releases, and takes its usual route on those that are spared.
+/// Each job is right on all of these releases, and cuBLAS takes no detour on those that are spared.
 fn straddle(jobs: Vec<Job>, struck: &[Release], spared: &[Release]) -> Result<()> {
     for job in &jobs {
         for &it in struck {
             check_on(it, job)?;
+            if job.call != Call::Fused {
+                simulate(simulator(it), |env| check(&env.device(), job))
+                    .with_context(|| format!("as planned on {it:?}"))?;
+            }
         }
         for &it in spared {
             let flawless = Release([99, 0, 0], it.1, false);
@@ -146,7 +154,7 @@ fn a_split_sum_keeps_its_last_terms(_: &Env) -> Result<()> {
 /// The simulator splits a sum so that it loses terms, if any split does.
 fn no_length_of_a_sum_loses_terms(_: &Env) -> Result<()> {
     on(OF_CUDA_13_0.profile(), |env, _| {
-        let queue = Queue::new(&env.device())?;
+        let queue = Queue::new(&env.through_cublas().device())?;
         (1..1200).try_for_each(|k| {
             let mut job = Job::new(F16_F32, Call::Single, 1, [2, 8, k]);
             job.runs[0][0].spacing = Spacing::Stacked {
@@ -175,11 +183,12 @@ fn sum_11_528_ones(queue: &Queue) -> Result<()> {
 }
 
 fn a_sum_of_11_528_ones_is_11_528(env: &Env) -> Result<()> {
+    let sum = |env: &Env| sum_11_528_ones(&Queue::new(&env.device())?);
     match env.sim() {
         Some(_) => on(OF_CUDA_13_0.profile(), |env, _| {
-            sum_11_528_ones(&Queue::new(&env.device())?)
+            env.also_through_cublas(sum)
         }),
-        None => sum_11_528_ones(&Queue::new(&env.device())?),
+        None => env.also_through_cublas(sum),
     }
 }
 
@@ -383,7 +392,6 @@ fn a_dense_layer_of_a_billion_weights_keeps_its_bias(env: &Env) -> Result<()> {
     Ok(())
 }
 
-/// These products are too large for our own kernels.
 fn far_lines_that_a_list_shares_are_copied_once(_: &Env) -> Result<()> {
     let copies = |count| {
         let mut job = spread(
@@ -623,6 +631,10 @@ pub fn other_triggers() -> Vec<Job> {
 }
 
 fn each_trigger_is_exact_on_this_cublas(env: &Env) -> Result<()> {
+    each_trigger_is_exact_as_planned(env.through_cublas())
+}
+
+fn each_trigger_is_exact_as_planned(env: &Env) -> Result<()> {
     let jobs = [
         triggers_of_algorithm_66(),
         other_triggers(),
@@ -660,7 +672,11 @@ fn relu_keeps_a_nan(env: &Env) -> Result<()> {
 
 register! {
     both: [a_sum_of_11_528_ones_is_11_528, relu_keeps_a_nan],
-    huge: [each_trigger_is_exact_on_this_cublas, a_dense_layer_of_a_billion_weights_keeps_its_bias],
+    huge: [
+        each_trigger_is_exact_on_this_cublas,
+        each_trigger_is_exact_as_planned,
+        a_dense_layer_of_a_billion_weights_keeps_its_bias,
+    ],
     sim: [
         a_split_sum_keeps_its_last_terms,
         no_length_of_a_sum_loses_terms,

@@ -1,22 +1,13 @@
 //! The uniform kernel's images for older GPUs, which a newer one loads too but would never choose.
 
 use anyhow::{Context, Result};
-use cuda_copy::{Argument, Arguments, Buffer, ByValue, LaunchConfig, Module, Queue, bf16, f16};
+use cuda_copy::{ByValue, LaunchConfig, Module, Queue, bf16, f16};
 use cuda_copy_kernels::gemm::{Batch, Gpu, IMAGES, Input, Kind, Scaling, Shape, Spacing, Table};
 use cuda_copy_tests::expect::same;
 use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register};
 
-/// Memory that a kernel reaches through addresses inside another parameter.
-struct Named<'a, T>(&'a [Buffer<T>; 2], &'a mut Buffer<T>);
-
-impl<'a, T: Real> Argument<'a> for Named<'a, T> {
-    fn append(self, arguments: &mut Arguments<'a>) -> cuda_copy::Result<()> {
-        arguments.read(&self.0[0])?;
-        arguments.read(&self.0[1])?;
-        arguments.write(self.1).map(drop)
-    }
-}
+use super::Named;
 
 fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
     let gpu = Gpu {

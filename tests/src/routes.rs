@@ -1,0 +1,94 @@
+//! Which of our product kernels have run on a simulator, and how.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use cuda_copy_kernels::gemm::{IMAGES, Image, Kind, Listing, Panels, Scaling, Table, Uniform};
+use cuda_sim::{Launch, Sim};
+
+use crate::Env;
+
+/// The kernels that the planner weighs against cuBLAS: the uniform one and the panel one.
+pub fn rivals_of_cublas() -> impl Iterator<Item = &'static Image> {
+    (IMAGES.iter()).filter(|it| matches!(it.kind, Kind::Uniform(_) | Kind::Panels(..)))
+}
+
+/// A kind of launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Route {
+    /// The uniform kernel.
+    Uniform,
+    /// The mixed kernel.
+    Mixed,
+    /// The repacking kernel.
+    Repack,
+    /// The panel kernel, over evenly spaced products.
+    EvenPanels,
+    /// The same over a table of addresses.
+    ListedPanels,
+    /// The same over a table of products of many shapes.
+    MixedPanels,
+    /// The launch that follows one of those three, and adds up the slices of its sums.
+    Slices,
+}
+
+impl Route {
+    /// Every route.
+    pub const ALL: [Self; 7] = [
+        Self::Uniform,
+        Self::Mixed,
+        Self::Repack,
+        Self::EvenPanels,
+        Self::ListedPanels,
+        Self::MixedPanels,
+        Self::Slices,
+    ];
+
+    /// `None` for a launch that only loads its kernel.
+    fn of(kind: Kind, launch: &Launch<'_, '_>) -> Option<Self> {
+        match kind {
+            Kind::Uniform(_) => (launch.arg::<Uniform>(0).mnk[0] > 0).then_some(Self::Uniform),
+            Kind::Mixed(_) => (launch.arg::<Scaling>(0).c_bytes > 0).then_some(Self::Mixed),
+            Kind::Repack => {
+                let table = launch.arg::<Table>(0);
+                (table.address | table.words[0] != 0).then_some(Self::Repack)
+            }
+            Kind::Panels(..) => match launch.arg::<Panels>(0) {
+                Panels { slices: 0, .. } => None,
+                Panels { collects: 1, .. } => Some(Self::Slices),
+                it if it.listing == Listing::Even as u32 => Some(Self::EvenPanels),
+                it if it.listing == Listing::Products as u32 => Some(Self::MixedPanels),
+                _ => Some(Self::ListedPanels),
+            },
+        }
+    }
+}
+
+/// The routes that launches have taken. A launch counts once it has run.
+#[derive(Clone, Debug, Default)]
+pub struct Routes(Arc<Mutex<BTreeSet<Route>>>);
+
+impl Routes {
+    /// Those of `env` from now on, or `None` on a GPU.
+    pub fn of(env: &Env) -> Option<Self> {
+        let routes = Self::default();
+        routes.watch(env.sim()?);
+        Some(routes)
+    }
+
+    /// Adds those of `sim` from now on.
+    pub fn watch(&self, sim: &Sim) {
+        let kinds = BTreeMap::from_iter(IMAGES.iter().map(|it| (it.entry, it.kind)));
+        for (entry, kind) in kinds {
+            let seen = self.0.clone();
+            sim.watch_kernel(entry, move |launch| {
+                seen.lock().unwrap().extend(Route::of(kind, launch));
+            });
+        }
+    }
+
+    /// Those since the last call, each once and in the order of [`Route::ALL`].
+    pub fn take(&self) -> Vec<Route> {
+        Vec::from_iter(std::mem::take(&mut *self.0.lock().unwrap()))
+    }
+}
