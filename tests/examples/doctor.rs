@@ -1,4 +1,4 @@
-//! Prints what `cuda_copy::diagnose` finds on this machine, then tries a transfer and a product.
+//! Prints what `cuda_copy::diagnose` finds on this machine, then tries a transfer, a product and cuBLAS.
 
 #[path = "../../cuda-copy/examples/common/mod.rs"]
 mod common;
@@ -33,6 +33,10 @@ fn main() -> Result<()> {
         queue.to_vec(&square)? == [7.0, 10.0, 15.0, 22.0],
         "a matrix product is wrong"
     );
-    println!("Matrix products work.");
+    println!("Small matrix products work.");
+
+    // So small a product runs on a kernel of ours, and this one goes to cuBLAS.
+    (queue.blas().warm_up()).context("cuBLAS does not work")?;
+    println!("cuBLAS works.");
     Ok(())
 }
