@@ -2,9 +2,10 @@
 //!
 //! An estimate is a pure function of the products and of the card's ratings. It has three parts, which overlap
 //! imperfectly: the bytes that memory and the L2 cache deliver, the instructions that a multiprocessor issues, and
-//! the time for which blocks wait with too few others beside them. The constants are a least-squares fit
-//! to 10,000 of the explorer's draws on an H200, each run by every route. For our kernels, half the estimates are
-//! within 6% there, and nine in ten within 16%. They count clocks and shares of the bandwidth, so they carry over to other cards roughly.
+//! the time for which blocks wait with too few others beside them. The constants come from a least-squares
+//! fit to 10,000 of the explorer's draws on an H200, each run by every route, with a few moved to get close choices
+//! right. Expect an estimate to be off by a tenth. They count clocks and shares of the bandwidth, so they carry over to
+//! other cards roughly.
 
 mod cublas;
 mod ours;
