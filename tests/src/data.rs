@@ -33,3 +33,9 @@ pub fn shuffled(seed: usize, len: usize) -> Vec<usize> {
 pub fn pick<T: Copy, const N: usize>(rng: &mut fastrand::Rng, choices: [T; N]) -> T {
     choices[rng.usize(..N)]
 }
+
+/// A number from `least` to `most`, whose logarithm is uniform.
+pub fn log_uniform(rng: &mut fastrand::Rng, least: usize, most: usize) -> usize {
+    let ratio = (most + 1) as f64 / least as f64;
+    ((least as f64 * ratio.powf(rng.f64())) as usize).min(most)
+}

@@ -4,7 +4,7 @@ use cuda_copy_kernels::gemm::{Cut, Listing, PanelBatch, PanelGeometry, Tile};
 use smallvec::SmallVec;
 
 use super::estimate::{Card, Work};
-use super::tables::{self, MOST_READS};
+use super::tables;
 
 /// Every product of many shapes gets the scratch memory of the largest, so that needs a cap.
 const MOST_PARTIAL_SUMS: u64 = 1 << 24;
@@ -166,6 +166,6 @@ fn finding(card: &Card, work: &Work, batch: &PanelBatch, cut: &Cut) -> f32 {
     };
     let blocks = batch.count as f32 * panels(batch.first.shape.mnk);
     let idle = (blocks - work.count * panels(work.mnk)).max(0.0);
-    let is_read_once = blocks <= MOST_READS.max(batch.count) as f32;
+    let is_read_once = tables::is_read_once(batch.count, blocks as u64);
     tables::time(words * batch.count as usize, is_read_once) + card.idling(idle, cut.threads)
 }

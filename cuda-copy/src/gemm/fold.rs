@@ -66,11 +66,11 @@ pub(super) fn runs(
     mut list: &[Addresses],
     sizes: ElementBytes,
 ) -> Option<Vec<Product>> {
-    // With no early exit, this takes half the instructions.
-    (list
-        .array_windows()
-        .fold(false, |any, pair| any | shares(pair)))
-    .then_some(())?;
+    // With no early exit, this takes fewer instructions than `any`.
+    let pairs = list.array_windows();
+    if !pairs.fold(false, |any, pair| any | shares(pair)) {
+        return None;
+    }
     // The last run's distances and length, and what it became. The next is likely the same.
     let mut last = ([0; 3], 0, None);
     let mut folded = Vec::new();

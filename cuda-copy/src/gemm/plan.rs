@@ -142,9 +142,7 @@ impl Planner {
             Places::Even { .. } => fold::even(&group),
             Places::Listed(list) => match fold::runs(&group.shape, list, sizes) {
                 Some(runs) if runs.iter().any(|it| it.shape != runs[0].shape) => {
-                    let survey = self
-                        .survey(&runs)
-                        .filter(|_| self.card.gpu.has_panels() && !is_tiny);
+                    let survey = if is_tiny { None } else { self.survey(&runs) };
                     let least = |it: Survey| self.card.least(&it.work) + tables::UPLOAD;
                     if let Some(ours) = take_uniform(survey.map_or(f32::MAX, least), means) {
                         return Ok(plan.take(ours, group));

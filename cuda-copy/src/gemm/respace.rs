@@ -34,11 +34,9 @@ impl Plan {
                 singles.extend(group.take_singles(sizes));
                 continue;
             }
-            let mut listed = places.clone();
-            listed.make_list(sizes);
-            let found = listed.bits(sizes);
+            let found = places.bits(sizes);
             if (0..3).all(|it| found[it].is_multiple_of(checked.table_alignment()[it])) {
-                *places = listed;
+                places.make_list(sizes);
             }
         }
         self.replace_emptied(singles);

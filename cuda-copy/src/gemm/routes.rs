@@ -74,7 +74,6 @@ impl Planner {
     }
 
     pub(super) fn routes<I: Element, O: Output<I>>(&self, group: &Group) -> Result<Routes> {
-        let bits = group.places.bits(element_bytes::<I, O>());
         let low = |addresses: Addresses| addresses.map(|it| it % ALIGNMENT);
         let (first, spacing) = match group.places {
             Places::Even { first, steps, .. } => (
@@ -84,7 +83,10 @@ impl Planner {
                     steps,
                 },
             ),
-            Places::Listed(_) => ([0; 3], Spacing::Listed { bits: low(bits) }),
+            Places::Listed(_) => {
+                let bits = low(group.places.bits(element_bytes::<I, O>()));
+                ([0; 3], Spacing::Listed { bits })
+            }
         };
         let scaling = Scaling::new(1.0, self.scaling.reads_c.into(), self.scaling.c_bytes);
         let question = Question {
@@ -144,20 +146,15 @@ impl Planner {
     /// `may_slice`, it may need scratch memory.
     pub(super) fn panels(&self, group: &Group, may_slice: bool) -> Option<(f32, PanelGeometry)> {
         let is_transposed = group.shape.mnk[0] < group.shape.mnk[1];
-        let (first, steps, listing) = match (&group.places, is_transposed) {
-            (&Places::Even { first, steps, .. }, false) => (first, steps, Listing::Even),
-            (
-                &Places::Even {
-                    first,
-                    steps: [a, b, c],
-                    ..
-                },
-                true,
-            ) => (first, [b, a, c], Listing::Even),
+        let (first, mut steps, listing) = match &group.places {
+            &Places::Even { first, steps, .. } => (first, steps, Listing::Even),
             // The kernel takes the addresses from its table, and the estimate wants only their alignment.
-            (listed, false) => (listed.bits([0; 3]), [0; 3], Listing::Addresses),
-            (listed, true) => (listed.bits([0; 3]), [0; 3], Listing::SwappedAddresses),
+            listed if is_transposed => (listed.bits([0; 3]), [0; 3], Listing::SwappedAddresses),
+            listed => (listed.bits([0; 3]), [0; 3], Listing::Addresses),
         };
+        if is_transposed {
+            steps.swap(0, 1);
+        }
         let first = upright(Product::new(group.shape, first));
         let [a, b, c] = [0, 1, 2].map(|operand| first.shape.line_axis(operand));
         let batch = PanelBatch {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::group::{Group, Places};
 use super::plan::{Means, Ours, Plan, Planner};
-use super::tables::MOST_READS;
+use super::tables;
 use crate::gemm::cublas::{GemmBatch, GemmShape};
 use crate::launch::{RawLaunch, kernels};
 use crate::support::invalid;
@@ -96,7 +96,7 @@ impl Queue {
             Some(ours @ Ours::Panels(first)) => {
                 let ([down, across], [blocks, slices]) = (first.parameter.panels, first.grid);
                 let reads = u64::from(blocks) * u64::from(slices);
-                let is_read_once = reads <= MOST_READS || [down, across, slices] == [1; 3];
+                let is_read_once = tables::is_read_once((blocks / (down * across)).into(), reads);
                 listed = table(plan.entries.words(), is_read_once, for_listed)?;
                 collection = first.collection();
                 for geometry in [first].into_iter().chain(&collection) {

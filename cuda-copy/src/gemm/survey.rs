@@ -17,8 +17,12 @@ pub(super) struct Survey {
 }
 
 impl Planner {
-    /// `None` unless each operand has its lines along the same axis in all `products`.
+    /// `None` unless the card has the panel kernel, and each operand has its lines along the same axis in all
+    /// `products`.
     pub(super) fn survey(&self, products: &[Product]) -> Option<Survey> {
+        if !self.card.gpu.has_panels() {
+            return None;
+        }
         let (mut largest, mut axes, mut bits) = ([0; 3], [[true; 2]; 3], [0; 3]);
         let (mut elements, mut weighted) = (0.0, [0.0; 2]);
         for Product {

@@ -2,10 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The bytes after which shared memory's banks repeat.
-const BANK_ROW: u32 = 128;
-/// The size of one copy.
-const UNIT: u32 = 16;
+use super::staging::{BANK_ROW, WIDEST, odd_multiple};
+
 /// A line that is shorter would be mostly its two ends, so such lines go as a run where they can.
 const SHORT_LINE: u32 = 48;
 
@@ -58,25 +56,25 @@ impl Region {
         let (size, inner) = (window.element_bytes, window.inner);
         let (lines, line) = (window.extents[1 - inner], window.extents[inner] * size);
         // No 16 bytes may hold parts of two lines.
-        let least = line + UNIT - size;
+        let least = line + WIDEST - size;
         let (pitch, widest, longest_run) = match window.step {
             None => {
-                let pitch = (least.div_ceil(UNIT) | 1) * UNIT;
+                let pitch = odd_multiple(least, WIDEST);
                 let longest = if window.is_output { pitch } else { SHORT_LINE };
-                (pitch, pitch + UNIT, longest.min(pitch + UNIT) / size)
+                (pitch, pitch + WIDEST, longest.min(pitch + WIDEST) / size)
             }
             Some(step) => {
                 let far = step.saturating_mul(size);
-                let first = least + step.wrapping_mul(size).wrapping_sub(least) % UNIT;
-                let pitches = [first, first + UNIT, first + 2 * UNIT].into_iter();
+                let first = least + step.wrapping_mul(size).wrapping_sub(least) % WIDEST;
+                let pitches = [first, first + WIDEST, first + 2 * WIDEST].into_iter();
                 let rated = pitches.map(|pitch| (window.conflicts(pitch), pitch));
                 let (conflicts, pitch) = rated.min().unwrap_or((0, first));
-                let tolerated = match far % UNIT {
+                let tolerated = match far % WIDEST {
                     0 => conflicts,
                     _ if line < SHORT_LINE || window.is_output => u32::MAX,
                     _ => conflicts + 1,
                 };
-                match far <= UNIT || far <= pitch && window.conflicts(far) <= tolerated {
+                match far <= WIDEST || far <= pitch && window.conflicts(far) <= tolerated {
                     true => (far, far, step),
                     false => (pitch, pitch, 0),
                 }
@@ -88,7 +86,7 @@ impl Region {
             pitch,
             longest_run,
         };
-        let bytes = lines.saturating_sub(1) * widest + line + UNIT - size;
-        (region, bytes.next_multiple_of(UNIT))
+        let bytes = lines.saturating_sub(1) * widest + line + WIDEST - size;
+        (region, bytes.next_multiple_of(WIDEST))
     }
 }

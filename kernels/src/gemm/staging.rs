@@ -4,9 +4,9 @@
 use bytemuck::{Pod, Zeroable};
 
 /// The bytes after which shared memory's banks repeat.
-const BANK_ROW: u32 = 128;
+pub(super) const BANK_ROW: u32 = 128;
 /// The widest copy.
-const WIDEST: u32 = 16;
+pub(super) const WIDEST: u32 = 16;
 
 /// A number that the kernel divides by with one multiplication. That is exact while the product of
 /// dividend and divisor is below 2³¹.
@@ -95,7 +95,7 @@ pub(super) struct Access {
     pub(super) spans_matrices: bool,
 }
 
-fn odd_multiple(bytes: u32, of: u32) -> u32 {
+pub(super) fn odd_multiple(bytes: u32, of: u32) -> u32 {
     (bytes.div_ceil(of) | 1) * of
 }
 

@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 
-use super::{Draw, Spacing, Type, log_uniform};
+use super::{Draw, Spacing, Type};
+use crate::data::log_uniform;
 use crate::data::{MIB, pick};
 use crate::product::Product;
 

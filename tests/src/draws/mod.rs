@@ -8,6 +8,7 @@ mod tests;
 use fastrand::Rng;
 
 pub use self::families::{FULL_BYTES, Family, NAMED};
+use crate::data::log_uniform;
 use crate::product::Product;
 
 /// The type of A, B and C.
@@ -123,10 +124,4 @@ impl Draw {
             false => of(self.product, [0, 1, 2].map(|it| self.matrices(it))),
         }
     }
-}
-
-/// A number from `least` to `most`, whose logarithm is uniform.
-fn log_uniform(rng: &mut Rng, least: usize, most: usize) -> usize {
-    let ratio = (most + 1) as f64 / least as f64;
-    ((least as f64 * ratio.powf(rng.f64())) as usize).min(most)
 }

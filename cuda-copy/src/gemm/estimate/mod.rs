@@ -18,7 +18,7 @@ use crate::device::Speeds;
 /// Starting a kernel and seeing it end.
 const LAUNCH: f32 = 5.0;
 /// A further kernel behind the first.
-pub(super) const NEXT_LAUNCH: f32 = 3.0;
+const NEXT_LAUNCH: f32 = 3.0;
 /// The least that DRAM delivers at a time.
 const SECTOR: u32 = 32;
 

@@ -269,10 +269,10 @@ impl Window {
     fn new(batch: &PanelBatch, operand: usize, extents: [u32; 2]) -> Self {
         let (inner, size) = (batch.inner[operand], batch.element_bytes(operand));
         let (lines, line) = (extents[1 - inner], extents[inner] * size);
-        let pitch = (batch.line_step(operand)).map_or(u32::MAX, |step| step.saturating_mul(size));
+        let known = (batch.line_step(operand)).map(|step| step.saturating_mul(size));
+        let pitch = known.unwrap_or(u32::MAX);
         let is_near = pitch < line + 32;
-        let starts =
-            batch.line_step(operand).map_or(0, |_| pitch) | batch.first.addresses[operand] as u32;
+        let starts = known.unwrap_or(0) | batch.first.addresses[operand] as u32;
         let is_skewed = !starts.is_multiple_of(16);
         // The ends of each line of C are stored apart.
         let has_ends = operand == 2 && is_skewed && pitch != line;

@@ -23,6 +23,11 @@ fn pointers<P>(addresses: [u64; 3]) -> [*mut P; 3] {
     addresses.map(|address| without_provenance_mut(address as usize))
 }
 
+/// The tables of A, B and C, which have `count` addresses each and follow one another from `first`.
+fn three_tables(first: u64, count: usize) -> [*mut u8; 3] {
+    pointers([0, 1, 2].map(|it| first + it * 8 * count as u64))
+}
+
 /// The peers' handle, for products of `T` with one beta. Its calls enqueue on the peers' stream.
 pub struct Calls<'a, T: Number> {
     cublas: &'a Cublas,
@@ -143,7 +148,7 @@ impl<'a, T: Number> Calls<'a, T> {
     pub unsafe fn listed(&self, product: &Product, tables: u64, count: usize) -> Result<()> {
         let ([op_b, op_a], [n, m, k, ldb, lda, ldc]) = arguments(product);
         let [alpha, beta] = self.scalars.each_ref().map(|it| from_ref(it).cast());
-        let [a, b, c] = pointers::<u8>([0, 1, 2].map(|it| tables + it * 8 * count as u64));
+        let [a, b, c] = three_tables(tables, count);
         // SAFETY: the caller's terms.
         check_blas(unsafe {
             self.cublas.cublasGemmBatchedEx(
@@ -191,7 +196,7 @@ impl<'a, T: Number> Calls<'a, T> {
         let [n, m, k, ldb, lda, ldc] = groups.sizes.each_ref().map(|it| it.as_ptr());
         let [alpha, beta] = groups.scalars.each_ref().map(|it| it.as_ptr().cast());
         let (count, counts) = (groups.counts.len(), groups.counts.as_ptr());
-        let [a, b, c] = pointers::<u8>([0, 1, 2].map(|it| tables + it * 8 * count as u64));
+        let [a, b, c] = three_tables(tables, count);
         // SAFETY: the caller's terms, and each array has an entry for each group.
         check_blas(unsafe {
             self.cublas.cublasGemmGroupedBatchedEx(

@@ -1,7 +1,7 @@
 //! Random jobs, over every call, type, layout and spacing.
 
 use cuda_copy::Activation;
-use cuda_copy_tests::data::pick;
+use cuda_copy_tests::data::{log_uniform, pick};
 use fastrand::Rng;
 
 use super::job::{Call, Job};
@@ -31,10 +31,6 @@ enum Far {
     /// The last line is 2³⁰ or 2³¹ elements away, or a little more.
     End,
     Matrix,
-}
-
-fn log_uniform(rng: &mut Rng, most: usize) -> usize {
-    (((most + 1) as f64).powf(rng.f64()) as usize).min(most)
 }
 
 /// A job, and whether one of its operands spans gigabytes.
@@ -112,7 +108,7 @@ fn run(rng: &mut Rng, job: &Job, limits: Limits, far: Option<(usize, Far)>) -> [
             false => [cols, rows],
         });
 
-    let k = log_uniform(rng, limits.longest_sum);
+    let k = log_uniform(rng, 1, limits.longest_sum);
     let k = match rng.u8(..40) {
         0 => 0,
         // A few terms past whole stages are what a split sum loses.
@@ -125,10 +121,10 @@ fn run(rng: &mut Rng, job: &Job, limits: Limits, far: Option<(usize, Far)>) -> [
         pick(rng, [1, 8, 300])
     };
     let mut counts = [
-        log_uniform(rng, 2048),
-        log_uniform(rng, 2048),
+        log_uniform(rng, 1, 2048),
+        log_uniform(rng, 1, 2048),
         k,
-        log_uniform(rng, most),
+        log_uniform(rng, 1, most),
     ];
     loop {
         let [m, n, k, count] = counts;
