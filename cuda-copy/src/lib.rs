@@ -35,6 +35,7 @@
 //! | copy between buffers | [`copy`](Queue::copy), [`copy_to`](Queue::copy_to), [`move_to`](Queue::move_to) | no |
 //! | do many at once | [`upload_many`](Queue::upload_many), [`write_many`](Queue::write_many), [`download_many`](Queue::download_many), [`copy_many`](Queue::copy_many), [`copy_blocks`](Queue::copy_blocks) | as the single forms |
 //! | multiply | [`gemm`](Queue::gemm), [`gemm_batched`](Queue::gemm_batched) | no |
+//! | multiply by matrices that indices on the device choose | [`gemm_routed`](Queue::gemm_routed), [`gemm_indexed`](Queue::gemm_indexed) | no |
 //! | multiply with a bias and an activation, or in 8 bits | [`gemm_fused`](Queue::gemm_fused) | no |
 //! | repeat a step for the cost of one call | [`capture`](Queue::capture), [`replay`](Queue::replay) | no |
 //! | share memory with other libraries | [`Stream::borrowing`], [`Stream::lend`], [`dlpack`] | no |

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
-use cuda_copy_kernels::gemm::{IMAGES, Image, Kind, Listing, Panels, Scaling, Table, Uniform};
+use cuda_copy_kernels::gemm::{
+    Ends, IMAGES, Image, Indexed, Kind, Listing, Panels, Phase, Routed, Scaling, Sort, Table,
+    Uniform,
+};
 use cuda_sim::{Launch, Sim};
 
 use crate::Env;
@@ -30,11 +33,23 @@ pub enum Route {
     MixedPanels,
     /// The launch that follows one of those three, and adds up the slices of its sums.
     Slices,
+    /// The sort of routed rows, in one launch.
+    Sort,
+    /// The same in several.
+    LongSort,
+    /// The routed kernel.
+    Routed,
+    /// The launch that raises the ends of indexed sums.
+    Ends,
+    /// The one that follows it where they are many.
+    LongEnds,
+    /// The indexed kernel.
+    Indexed,
 }
 
 impl Route {
     /// Every route.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 13] = [
         Self::Uniform,
         Self::Mixed,
         Self::Repack,
@@ -42,6 +57,12 @@ impl Route {
         Self::ListedPanels,
         Self::MixedPanels,
         Self::Slices,
+        Self::Sort,
+        Self::LongSort,
+        Self::Routed,
+        Self::Ends,
+        Self::LongEnds,
+        Self::Indexed,
     ];
 
     /// `None` for a launch that only loads its kernel.
@@ -60,6 +81,18 @@ impl Route {
                 it if it.listing == Listing::Products as u32 => Some(Self::MixedPanels),
                 _ => Some(Self::ListedPanels),
             },
+            Kind::Sort => match launch.arg::<Sort>(0) {
+                Sort { rows: 0, .. } => None,
+                it if it.phase == Phase::All as u32 => Some(Self::Sort),
+                _ => Some(Self::LongSort),
+            },
+            Kind::Routed(..) => (launch.arg::<Routed>(0).bands > 0).then_some(Self::Routed),
+            Kind::Ends => match launch.arg::<Ends>(0) {
+                Ends { count: 0, .. } => None,
+                Ends { carries: 0, .. } => Some(Self::Ends),
+                _ => Some(Self::LongEnds),
+            },
+            Kind::Indexed(..) => (launch.arg::<Indexed>(0).counts[2] > 0).then_some(Self::Indexed),
         }
     }
 }

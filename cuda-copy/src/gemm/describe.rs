@@ -13,14 +13,14 @@ use crate::support::invalid;
 use crate::{Element, MatMut, MatRef, Operation, Output, Result, Space};
 
 /// Checks every product, and names its matrices in `operation`. If all three operands are
-/// `Matrices` or one matrix, it looks at two products, however many there are.
+/// `Matrices` or one matrix, it looks at three products, however many there are.
 pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
     operation: &mut Operation<'o>,
     a: impl Iterator<Item = MatRef<'a, I>>,
     b: impl Iterator<Item = MatRef<'b, I>>,
     c: impl Iterator<Item = MatMut<'c, O>>,
 ) -> Result<Description> {
-    let (a, b, c) = (Operand::input(a), Operand::input(b), Operand::output(c));
+    let (a, b, mut c) = (Operand::input(a), Operand::input(b), Operand::output(c));
     let (Some(in_a), Some(in_b), Some(in_c)) = (a.even, b.even, c.even) else {
         return walk(operation, a, b, c);
     };
@@ -36,7 +36,14 @@ pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
     if shape.is_empty() {
         return Ok(Description::Nothing);
     }
-    // Naming one matrix names its whole allocation, and so all the others.
+    // For fences, one matrix stands for its whole allocation. But a capture keeps only what is named as written.
+    if let Some(last) = count.checked_sub(3).and_then(|between| c.rest.nth(between)) {
+        operation.operand(
+            "a matrix of C",
+            output.0.span_through(last.0).region(),
+            Mode::Write,
+        )?;
+    }
     let first = operation.product(left, right, output)?;
     let places = match next_output {
         None => Places::one(first),

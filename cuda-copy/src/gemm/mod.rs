@@ -24,6 +24,8 @@
 //! Each kernel is a module of its own, loaded on first need. Where one does not load, the next route does its work.
 //! Without the repacking kernel or its scratch memory, misaligned products take a call each, and strides
 //! that cuBLAS cannot take are an error.
+//!
+//! Products whose factors are chosen on the device have no plan to make, and kernels of their own: see [`indices`].
 
 mod blas;
 mod cublas;
@@ -32,6 +34,7 @@ mod describe;
 mod estimate;
 mod fold;
 mod group;
+mod indices;
 mod mixed;
 mod obstacles;
 mod operand;
@@ -48,7 +51,9 @@ mod walk;
 
 use bytemuck::Zeroable;
 use cuda_copy_kernels::convert::Format;
-use cuda_copy_kernels::gemm::{Gpu, Input, Kind, Panels, Scaling, Table, Uniform};
+use cuda_copy_kernels::gemm::{
+    Ends, Gpu, Indexed, Input, Kind, Panels, Routed, Scaling, Sort, Table, Uniform,
+};
 
 pub use self::blas::Blas;
 pub(crate) use self::cublas::describe_faults;
@@ -60,7 +65,9 @@ use self::plan::Planner;
 use self::run::Supplies;
 use crate::element::format_of;
 use crate::launch::{RawLaunch, kernels};
-use crate::{Element, Fence, LaunchConfig, MatMut, MatRef, Output, Queue, Result, Stream};
+use crate::{
+    Abilities, Element, Fence, LaunchConfig, MatMut, MatRef, Output, Queue, Result, Stream,
+};
 
 fn element_bytes<I, O>() -> ElementBytes {
     [size_of::<I>(), size_of::<I>(), size_of::<O>()].map(|size| size as u64)
@@ -75,6 +82,14 @@ fn input_of<I: Element>() -> Input {
     }
 }
 
+fn gpu_of(abilities: &Abilities) -> Gpu {
+    Gpu {
+        major: abilities.compute_capability.0,
+        multiprocessors: abilities.multiprocessors,
+        shared_bytes: abilities.launches.shared_memory,
+    }
+}
+
 /// A scalar is an `f32` or an `f64`.
 fn widen<S: Element>(scalar: S) -> f64 {
     bytemuck::try_cast::<S, f32>(scalar).map_or_else(|_| bytemuck::cast(scalar), f64::from)
@@ -84,20 +99,25 @@ fn widen<S: Element>(scalar: S) -> f64 {
 /// not load, products do without it, and `diagnose` says why.
 pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
     let (uniform, scaling, table) = (Uniform::zeroed(), Scaling::zeroed(), Table::at(0));
-    let panels = Panels::zeroed();
+    let (panels, sort, routed) = (Panels::zeroed(), Sort::zeroed(), Routed::zeroed());
+    let (ends, indexed) = (Ends::zeroed(), Indexed::zeroed());
     let loaded = kernels::all_products(stream.device());
     let fence = stream.operation().submit(|submission| {
         loaded.iter().try_for_each(|(kind, kernel)| {
             let Ok(kernel) = kernel else { return Ok(()) };
             let launch = RawLaunch::new(kernel, LaunchConfig::new(1, 32));
             let launch = match kind {
-                Kind::Uniform(_) => launch.parameter(&uniform),
-                Kind::Panels(..) => launch.parameter(&panels),
-                Kind::Mixed(_) => launch.parameter(&scaling),
-                Kind::Repack => launch,
+                Kind::Uniform(_) => launch.parameter(&uniform).parameter(&table),
+                Kind::Panels(..) => launch.parameter(&panels).parameter(&table),
+                Kind::Mixed(_) => launch.parameter(&scaling).parameter(&table),
+                Kind::Repack => launch.parameter(&table),
+                Kind::Sort => launch.parameter(&sort),
+                Kind::Routed(..) => launch.parameter(&routed),
+                Kind::Ends => launch.parameter(&ends),
+                Kind::Indexed(..) => launch.parameter(&indexed),
             };
             // SAFETY: these are the kernel's parameters, and with all sizes zero it touches nothing.
-            unsafe { submission.launch(&launch.parameter(&table)) }
+            unsafe { submission.launch(&launch) }
         })
     });
     fence?.wait()
@@ -193,11 +213,7 @@ impl Queue {
             scaling: Scaling::new(alpha, beta, size_of::<O>() as u32),
             tf32: self.options().tf32,
             card: Card {
-                gpu: Gpu {
-                    major: abilities.compute_capability.0,
-                    multiprocessors: abilities.multiprocessors,
-                    shared_bytes: abilities.launches.shared_memory,
-                },
+                gpu: gpu_of(abilities),
                 speeds: abilities.speeds,
             },
         };

@@ -2,7 +2,7 @@
 //! driver calls here.
 
 use bytemuck::cast_slice;
-use cuda_copy_kernels::gemm::{Geometry, Input, Kind, PanelGeometry, Product, Scaling};
+use cuda_copy_kernels::gemm::{Geometry, Input, Kind, PanelGeometry, Product, Scaling, Uniform};
 use smallvec::{SmallVec, smallvec};
 
 use super::estimate::Card;
@@ -38,7 +38,7 @@ pub(super) struct Planner {
 /// A kernel of ours that takes all products of a batch, or all but the small ones.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Ours {
-    Uniform(Geometry),
+    Uniform(Geometry<Uniform>),
     Panels(PanelGeometry),
 }
 

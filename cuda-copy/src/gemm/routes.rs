@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::hash::BuildHasher;
 
 use cuda_copy_kernels::gemm::{
-    Batch, Geometry, Listing, PanelBatch, PanelGeometry, Product, Scaling, Shape, Spacing,
+    Batch, Geometry, Listing, PanelBatch, PanelGeometry, Product, Scaling, Shape, Spacing, Uniform,
 };
 use rustc_hash::FxBuildHasher;
 
@@ -26,7 +26,7 @@ const WAYS: usize = 4;
 /// The microseconds of each route, and the launches of ours.
 #[derive(Clone, Copy)]
 pub(super) struct Routes {
-    pub(super) uniform: Option<(f32, Geometry)>,
+    pub(super) uniform: Option<(f32, Geometry<Uniform>)>,
     pub(super) panels: Option<(f32, PanelGeometry)>,
     pub(super) cublas: f32,
 }
@@ -128,7 +128,7 @@ impl Planner {
         Ok(routes)
     }
 
-    fn uniform(&self, question: &Question, work: &Work) -> Option<(f32, Geometry)> {
+    fn uniform(&self, question: &Question, work: &Work) -> Option<(f32, Geometry<Uniform>)> {
         let batch = Batch {
             input: self.input,
             shape: question.shape,

@@ -97,7 +97,7 @@ pub(super) fn walk<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
     // While there is one shape, most products are like the one before.
     if let Some(mut like_c) = like_c {
         let (mut like_a, mut like_b) = (Like(left), Like(right));
-        while found.mixed.is_empty()
+        while !found.wants_each()
             && let Some(output) = c.rest.next()
         {
             let mut changed = false;
@@ -118,7 +118,7 @@ pub(super) fn walk<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
             }
         }
     }
-    while !found.mixed.is_empty()
+    while found.wants_each()
         && let Some(output) = c.rest.next()
     {
         count += 1;
@@ -174,6 +174,9 @@ struct Found {
     /// The bases of those allocations, as the operation gave them.
     bases: Addresses,
     last_was_empty: bool,
+    /// Whether a matrix of C is in a buffer that a capture has made. That keeps only what is named as written, so
+    /// each product is named from then on.
+    names_each: bool,
     uniform_shape: Option<Shape>,
     uniform: Vec<Addresses>,
     mixed: Vec<Product>,
@@ -185,10 +188,17 @@ impl Found {
             named: LastNamed::default(),
             bases: [0; 3],
             last_was_empty: false,
+            names_each: false,
             uniform_shape: None,
             uniform: Vec::with_capacity(count),
             mixed: Vec::new(),
         }
+    }
+
+    /// Whether a product must be added even if it is like the one before.
+    #[inline(always)]
+    fn wants_each(&self) -> bool {
+        self.names_each | !self.mixed.is_empty()
     }
 
     /// Where these offsets lie, in the allocations of the last product that was added.
@@ -229,7 +239,8 @@ impl Found {
             b.identify().0[0],
             c.as_matrix().identify().0[0],
         ];
-        if self.named.lacks(allocations, shape) {
+        if self.named.lacks(allocations, shape) | self.names_each {
+            self.names_each |= c.0.span().region().allocation.is_blank();
             let own = [a.identify().1, b.identify().1, c.as_matrix().identify().1];
             let named = operation.product(a, b, c)?;
             self.bases = std::array::from_fn(|it| named[it] - own[it]);

@@ -11,12 +11,22 @@ use crate::{Device, Error, ErrorKind, Kernel, Module, Result};
 /// A kernel, or why it does not load: the driver may have no compiler, for one.
 type Slot = OnceLock<Result<Kernel>>;
 
-#[derive(Default)]
 struct Loaded {
     gather: Slot,
     convert: Slot,
     fill: Slot,
     products: [Slot; IMAGES.len()],
+}
+
+impl Default for Loaded {
+    fn default() -> Self {
+        Self {
+            gather: Slot::new(),
+            convert: Slot::new(),
+            fill: Slot::new(),
+            products: [const { Slot::new() }; IMAGES.len()],
+        }
+    }
 }
 
 /// Whether the driver has refused the image itself, and so would again.
@@ -86,10 +96,11 @@ pub(crate) fn product(device: &Device, kind: Kind) -> Result<Kernel> {
     )
 }
 
-/// Every product kernel.
+/// Every product kernel that the device has a use for.
 pub(crate) fn all_products(device: &Device) -> Vec<(Kind, Result<Kernel>)> {
     let mut kinds = Vec::from_iter(IMAGES.iter().map(|image| image.kind));
     kinds.dedup();
+    kinds.retain(|kind| kind.is_used_on(device.abilities().compute_capability.0));
     let load = |kind| (kind, product(device, kind));
     kinds.into_iter().map(load).collect()
 }

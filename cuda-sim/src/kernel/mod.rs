@@ -1,8 +1,10 @@
 //! Kernels as Rust closures, and those of `cuda-copy`, which every machine has.
 
 mod convert;
+mod indexed;
 mod panels;
 mod products;
+mod routed;
 mod uniform;
 
 use std::collections::{BTreeMap, BTreeSet};

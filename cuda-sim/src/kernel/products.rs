@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_copy_kernels::gemm::{
-    IMAGES, Input, Kind, MOST_THREADS, Place, Product, Repack, Scaling, Table,
-};
+use cuda_copy_kernels::gemm::{IMAGES, Input, Kind, Place, Product, Repack, Scaling, Table};
 
-use super::{Kernel, Launch, panels, uniform};
+use super::{Kernel, Launch, indexed, panels, routed, uniform};
 use crate::machine::{Access, Element};
 
 /// Each kernel, by name.
@@ -16,13 +14,23 @@ pub(super) fn all() -> impl Iterator<Item = (&'static str, Kernel)> {
         let body = |launch: &mut Launch<'_, '_>| {
             let [threads, y, z] = launch.block();
             let is_whole_warps = threads.is_multiple_of(32) && (y, z) == (1, 1);
-            assert!(is_whole_warps && threads <= MOST_THREADS, "a bad block");
-            launch.run.parts_are_unordered();
+            assert!(
+                is_whole_warps && threads <= image.kind.most_threads(),
+                "a bad block"
+            );
+            // These two read back what they write.
+            if !matches!(image.kind, Kind::Sort | Kind::Ends) {
+                launch.run.parts_are_unordered();
+            }
             match image.kind {
                 Kind::Uniform(input) => uniform::run(launch, input),
                 Kind::Panels(input, tile) => panels::run(launch, input, tile),
                 Kind::Mixed(input) => mixed(launch, input),
                 Kind::Repack => repack(launch),
+                Kind::Sort => routed::sort(launch),
+                Kind::Routed(input, sheet) => routed::multiply(launch, input, sheet),
+                Kind::Ends => indexed::raise_ends(launch),
+                Kind::Indexed(input, tile) => indexed::multiply(launch, input, tile),
             }
         };
         (image.entry, Kernel::new(image.entry, None, Arc::new(body)))
@@ -83,49 +91,78 @@ impl Launch<'_, '_> {
             bytes.chunks_exact_mut(size as usize).for_each(&mut visit);
         }
     }
+
+    /// The elements of a matrix, by rows.
+    pub(super) fn matrix(
+        &mut self,
+        address: u64,
+        element: Element,
+        extents: [u32; 2],
+        strides: [u32; 2],
+    ) -> Vec<f64> {
+        let ([rows, columns], size) = (extents.map(|it| it as usize), element.size());
+        let (mut values, axis) = (vec![0.0; rows * columns], usize::from(strides[0] != 1));
+        // Along the axis whose elements are neighbours, a whole line is one access.
+        let places = [columns, 1];
+        for line in 0..extents[1 - axis] {
+            let start = address + u64::from(line) * u64::from(strides[1 - axis]) * size;
+            let mut at = line as usize * places[1 - axis];
+            self.each_element(
+                (start, size),
+                (extents[axis], strides[axis]),
+                Access::Read,
+                |it| {
+                    values[at] = element.decode(it);
+                    at += places[axis];
+                },
+            );
+        }
+        values
+    }
+
+    /// Sets a row of C, whose elements are `step` apart, from its sums.
+    pub(super) fn finish_row(
+        &mut self,
+        scaling: &Scaling,
+        output: Element,
+        (address, step): (u64, u32),
+        sums: &[Option<f64>],
+    ) {
+        let (line, mut sums) = ((sums.len() as u32, step), sums.iter());
+        self.each_element((address, output.size()), line, Access::Write, |cell| {
+            finish(
+                scaling,
+                output,
+                *sums.next().expect("a sum for each cell"),
+                cell,
+            );
+        });
+    }
+}
+
+/// Adds a row times a matrix to a row of sums, in the order of k. A sum with no terms yet is `None`.
+pub(super) fn add_row(sums: &mut [Option<f64>], row: &[f64], matrix: &[f64]) {
+    for (x, line) in row.iter().zip(matrix.chunks_exact(sums.len().max(1))) {
+        for (sum, y) in sums.iter_mut().zip(line) {
+            *sum = Some(sum.unwrap_or(0.0) + x * y);
+        }
+    }
 }
 
 fn mixed(launch: &mut Launch<'_, '_>, input: Input) {
     let scaling = launch.arg::<Scaling>(0);
     let [input, output] = elements(input, &scaling);
     for product in launch.table::<Product>(1, launch.grid()[0] as usize) {
-        let [m, n, k] = product.shape.mnk;
+        let ([m, n, k], strides) = (product.shape.mnk, product.shape.strides);
         let k = if scaling.alpha == 0.0 { 0 } else { k };
-        let line = |operand: usize, element: Element, row: u32| {
-            let down = u64::from(row) * u64::from(product.shape.strides[operand][0]);
-            (
-                product.addresses[operand] + down * element.size(),
-                element.size(),
-            )
-        };
-        let across = product.shape.strides.map(|[_, across]| across);
-        let [a, b] = [(0, m, k), (1, k, n)].map(|(operand, rows, columns)| {
-            let mut values = Vec::new();
-            for row in 0..rows {
-                let (start, along) = (line(operand, input, row), (columns, across[operand]));
-                launch.each_element(start, along, Access::Read, |it| {
-                    values.push(input.decode(it))
-                });
-            }
-            values
-        });
+        let a = launch.matrix(product.addresses[0], input, [m, k], strides[0]);
+        let b = launch.matrix(product.addresses[1], input, [k, n], strides[1]);
         for row in 0..m {
-            let (left, mut column) = (&a[row as usize * k as usize..][..k as usize], 0);
-            launch.each_element(
-                line(2, output, row),
-                (n, across[2]),
-                Access::Write,
-                |cell| {
-                    let right = b.iter().skip(column).step_by(n as usize);
-                    let sum = left
-                        .iter()
-                        .zip(right)
-                        .map(|(x, y)| x * y)
-                        .reduce(|x, y| x + y);
-                    finish(&scaling, output, sum, cell);
-                    column += 1;
-                },
-            );
+            let mut sums = vec![None; n as usize];
+            add_row(&mut sums, &a[row as usize * k as usize..][..k as usize], &b);
+            let start =
+                product.addresses[2] + u64::from(row) * u64::from(strides[2][0]) * output.size();
+            launch.finish_row(&scaling, output, (start, strides[2][1]), &sums);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The table of kernels: the PTX of each, and the GPUs that it loads on.
 
-use super::Tile;
+use super::{MOST_INDEX_THREADS, MOST_THREADS, Sheet, Tile};
 
 /// The type of A and B.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,10 @@ pub enum Kind {
     Panels(Input, Tile),
     Mixed(Input),
     Repack,
+    Sort,
+    Routed(Input, Sheet),
+    Ends,
+    Indexed(Input, Tile),
 }
 
 /// A module with one kernel, so that a first product waits for no other to be compiled.
@@ -47,53 +51,114 @@ pub struct Image {
     pub kind: Kind,
     /// Its name.
     pub entry: &'static str,
-    /// The least compute capability that it loads on, as a major version.
-    pub least: u32,
+    /// The compute capabilities that it loads on, as the least and the greatest major version.
+    pub majors: (u32, u32),
     /// The text.
     pub ptx: &'static str,
 }
 
+macro_rules! majors {
+    ("50") => {
+        (5, u32::MAX)
+    };
+    ("80") => {
+        (8, u32::MAX)
+    };
+    ("90a") => {
+        (9, 9)
+    };
+}
+
 macro_rules! image {
-    ($kind:expr, $name:expr, $least:literal) => {
+    ($kind:expr, $name:expr, $target:tt) => {
         Image {
             kind: $kind,
             entry: concat!("cuda_copy_", $name),
-            least: $least,
-            ptx: include_str!(concat!("ptx/", $name, "_sm", $least, "0.ptx")),
+            majors: majors!($target),
+            ptx: include_str!(concat!("ptx/", $name, "_sm", $target, ".ptx")),
         }
     };
 }
 
 macro_rules! images {
-    ($($input:ident $name:literal: $($tile:ident $sides:literal),*;)*) => {
+    ($(
+        $input:ident $name:literal:
+        panels $($tile:ident $sides:literal),*;
+        routed $($sheet:ident $sheet_name:literal $sheet_target:tt),*;
+        indexed $($own:ident $own_sides:literal $own_target:tt),*;
+    )*) => {
         [
             $(
-                image!(Kind::Uniform(Input::$input), concat!("uniform_", $name), 5),
-                image!(Kind::Uniform(Input::$input), concat!("uniform_", $name), 8),
+                image!(Kind::Uniform(Input::$input), concat!("uniform_", $name), "50"),
+                image!(Kind::Uniform(Input::$input), concat!("uniform_", $name), "80"),
                 $(image!(
                     Kind::Panels(Input::$input, Tile::$tile),
                     concat!("panels_", $sides, "_", $name),
-                    8
+                    "80"
                 ),)*
-                image!(Kind::Mixed(Input::$input), concat!("mixed_", $name), 5),
+                image!(Kind::Mixed(Input::$input), concat!("mixed_", $name), "50"),
+                $(image!(
+                    Kind::Routed(Input::$input, Sheet::$sheet),
+                    concat!("routed_", $sheet_name, "_", $name),
+                    $sheet_target
+                ),)*
+                $(image!(
+                    Kind::Indexed(Input::$input, Tile::$own),
+                    concat!("indexed_", $own_sides, "_", $name),
+                    $own_target
+                ),)*
             )*
-            image!(Kind::Repack, "repack", 5),
+            image!(Kind::Repack, "repack", "50"),
+            image!(Kind::Sort, "sort", "50"),
+            image!(Kind::Ends, "ends", "50"),
         ]
     };
 }
 
 /// Every image. Those of one kind are neighbours, and the later ones are better.
-pub static IMAGES: [Image; 27] = images! {
-    F16 "f16": Thread4x2 "4x2", Warp32x8 "32x8", Warp16x16 "16x16", Warp32x16 "32x16", Warp64x32 "64x32";
-    Bf16 "bf16": Thread4x2 "4x2", Warp32x8 "32x8", Warp16x16 "16x16", Warp32x16 "32x16", Warp64x32 "64x32";
-    F32 "f32": Thread4x2 "4x2", Thread4x4 "4x4";
-    F64 "f64": Thread4x2 "4x2", Warp32x16 "32x16";
+pub static IMAGES: [Image; 60] = images! {
+    F16 "f16":
+        panels Thread4x2 "4x2", Warp32x8 "32x8", Warp16x16 "16x16", Warp32x16 "32x16", Warp64x32 "64x32";
+        routed Thin "thin" "50", Deep "deep" "80", Wide "wide" "80", Square "square" "80", Square "square" "90a";
+        indexed Thread2x2 "2x2" "50", Warp16x16 "16x16" "80", Warp32x32 "32x32" "80";
+    Bf16 "bf16":
+        panels Thread4x2 "4x2", Warp32x8 "32x8", Warp16x16 "16x16", Warp32x16 "32x16", Warp64x32 "64x32";
+        routed Thin "thin" "50", Deep "deep" "80", Wide "wide" "80", Square "square" "80", Square "square" "90a";
+        indexed Thread2x2 "2x2" "50", Warp16x16 "16x16" "80", Warp32x32 "32x32" "80";
+    F32 "f32":
+        panels Thread4x2 "4x2", Thread4x4 "4x4";
+        routed Thin "thin" "50", Thin "thin" "80", Wide "wide" "80";
+        indexed Thread2x2 "2x2" "50", Warp8x8 "8x8" "50", Warp16x16 "16x16" "50", Warp24x24 "24x24" "50",
+            Warp32x32 "32x32" "50";
+    F64 "f64":
+        panels Thread4x2 "4x2", Warp32x16 "32x16";
+        routed Thin "thin" "50", Thin "thin" "80", Wide "wide" "80";
+        indexed Thread2x2 "2x2" "50", Warp8x8 "8x8" "80", Warp16x16 "16x16" "80", Warp24x24 "24x24" "80";
 };
 
 impl Kind {
     /// The index in [`IMAGES`] of the best image for a GPU of this major compute capability.
     pub fn image_for(self, major: u32) -> Option<usize> {
-        (IMAGES.iter()).rposition(|image| image.kind == self && image.least <= major)
+        let loads = |image: &Image| (image.majors.0..=image.majors.1).contains(&major);
+        (IMAGES.iter()).rposition(|image| image.kind == self && loads(image))
+    }
+
+    /// Whether products on a GPU of this major compute capability can come to use it.
+    pub fn is_used_on(self, major: u32) -> bool {
+        match self {
+            Self::Routed(input, sheet) => Sheet::all(input, major).contains(&sheet),
+            Self::Indexed(input, tile) => Tile::of_indexed(input, major).contains(&tile),
+            _ => true,
+        }
+    }
+
+    /// The most threads in a block.
+    pub fn most_threads(self) -> u32 {
+        match self {
+            Self::Sort | Self::Ends => MOST_INDEX_THREADS,
+            Self::Routed(..) => Sheet::THREADS,
+            _ => MOST_THREADS,
+        }
     }
 }
 
@@ -104,7 +169,7 @@ mod tests {
     use std::format;
 
     use super::*;
-    use crate::gemm::{MOST_THREADS, Panels, Scaling, Table, Uniform};
+    use crate::gemm::{Ends, Indexed, Panels, Routed, Scaling, Sort, Table, Uniform};
 
     #[test]
     fn the_table_describes_the_ptx() {
@@ -115,13 +180,25 @@ mod tests {
                 Kind::Panels(..) => &[size_of::<Panels>(), table],
                 Kind::Mixed(_) => &[size_of::<Scaling>(), table],
                 Kind::Repack => &[table],
+                Kind::Sort => &[size_of::<Sort>()],
+                Kind::Routed(..) => &[size_of::<Routed>()],
+                Kind::Ends => &[size_of::<Ends>()],
+                Kind::Indexed(..) => &[size_of::<Indexed>()],
             };
+            let (least, suffix) = (
+                image.majors.0,
+                if image.majors.0 == image.majors.1 {
+                    "a"
+                } else {
+                    ""
+                },
+            );
             let sizes = parameters.iter().enumerate();
             let mut phrases = std::vec![
                 ".version 8.0\n".into(),
-                format!(".target sm_{}0\n", image.least),
+                format!(".target sm_{least}0{suffix}\n"),
                 format!(".entry {entry}("),
-                format!(".maxntid {MOST_THREADS}, 1, 1"),
+                format!(".maxntid {}, 1, 1", image.kind.most_threads()),
             ];
             phrases.extend(sizes.map(|(index, size)| format!("{entry}_param_{index}[{size}]")));
             let ptx = image.ptx.replace("\r\n", "\n");
@@ -152,8 +229,31 @@ mod tests {
 
     #[test]
     fn each_gpu_gets_the_newest_image_that_it_can_load() {
-        let least = |major| Some(IMAGES[Kind::Uniform(Input::F16).image_for(major)?].least);
-        let expected = [None, Some(5), Some(5), Some(8), Some(8)];
-        assert_eq!([3, 5, 7, 8, 12].map(least), expected);
+        let least = |kind: Kind| {
+            [3, 5, 7, 8, 9, 10, 12]
+                .map(|major| kind.image_for(major).map_or(0, |it| IMAGES[it].majors.0))
+        };
+        assert_eq!(least(Kind::Uniform(Input::F16)), [0, 5, 5, 8, 8, 8, 8]);
+        assert_eq!(
+            least(Kind::Routed(Input::F16, Sheet::Square)),
+            [0, 0, 0, 8, 9, 8, 8]
+        );
+    }
+
+    #[test]
+    fn each_sheet_and_each_indexed_tile_has_an_image() {
+        for input in [Input::F16, Input::Bf16, Input::F32, Input::F64] {
+            for major in 5..=12 {
+                let sheets = Sheet::all(input, major)
+                    .iter()
+                    .map(|&it| Kind::Routed(input, it));
+                let tiles = Tile::of_indexed(input, major)
+                    .iter()
+                    .map(|&it| Kind::Indexed(input, it));
+                for kind in sheets.chain(tiles) {
+                    assert!(kind.image_for(major).is_some(), "{kind:?} on {major}");
+                }
+            }
+        }
     }
 }

@@ -9,13 +9,20 @@
 //! | [`Kind::Panels`] | [`Panels`], [`Table`] as its [`Listing`] says | a panel of a product of any size in each block |
 //! | [`Kind::Mixed`] | [`Scaling`], [`Table`] of [`Product`] | a product of any shape in each block |
 //! | [`Kind::Repack`] | [`Table`] of [`Repack`] | a strided copy in each column of the grid |
+//! | [`Kind::Sort`] | [`Sort`] | sorts rows by their ids, for the next kernel |
+//! | [`Kind::Routed`] | [`Routed`] | rows times the matrices that their ids name |
+//! | [`Kind::Ends`] | [`Ends`] | makes the ends of sums ascend, for the next kernel |
+//! | [`Kind::Indexed`] | [`Indexed`] | sums of the products that two lists of indices name |
 //!
 //! Arrays are in the order A, B, C, and strides count elements. Blocks have one dimension, and a
-//! multiple of 32 threads up to [`MOST_THREADS`].
+//! multiple of 32 threads up to [`Kind::most_threads`].
 
 mod images;
+mod indexed;
 mod panels;
 mod region;
+mod routed;
+mod sort;
 mod staging;
 mod tile;
 mod uniform;
@@ -25,14 +32,49 @@ use core::hash::{Hash, Hasher};
 use bytemuck::{Pod, Zeroable};
 
 pub use self::images::{IMAGES, Image, Input, Kind};
+pub use self::indexed::{Ends, Indexed, IndexedBatch};
 pub use self::panels::{Cut, Listing, PanelBatch, PanelGeometry, Panels, STAGES};
 pub use self::region::Region;
+pub use self::routed::{Routed, RoutedBatch, Sheet};
+pub use self::sort::{Phase, Sort};
 pub use self::staging::{Divisor, Operand};
 pub use self::tile::Tile;
-pub use self::uniform::{Batch, Geometry, Gpu, Spacing, Uniform};
+pub use self::uniform::{Batch, Gpu, Spacing, Uniform};
 
-/// The most threads in a block.
+/// The most threads in a block of the kernels that multiply or repack.
 pub const MOST_THREADS: u32 = 256;
+/// The most threads in a block of the two kernels that prepare indices.
+const MOST_INDEX_THREADS: u32 = 1024;
+
+/// A launch whose grid has one dimension.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Geometry<P> {
+    /// The kernel's first parameter.
+    pub parameter: P,
+    /// The blocks that share the work out.
+    pub blocks: u32,
+    /// The threads of a block.
+    pub threads: u32,
+    /// Its dynamic shared memory.
+    pub shared_bytes: u32,
+}
+
+/// The operands of products whose factors indices on the device choose.
+#[derive(Clone, Copy, Debug)]
+pub struct Operands {
+    /// The type of A and B.
+    pub input: Input,
+    /// That of each product. Its C is not empty.
+    pub shape: Shape,
+    /// Where each operand's first matrix starts.
+    pub addresses: [u64; 3],
+    /// From one matrix to the next, or 0 if there is no second.
+    pub steps: [u64; 3],
+    /// Each operand's matrices.
+    pub counts: [u32; 3],
+    /// How sums become elements of C. If there is nothing to sum, k and alpha must both be zero.
+    pub scaling: Scaling,
+}
 
 /// The sizes and strides of one product.
 #[repr(C)]

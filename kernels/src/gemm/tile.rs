@@ -5,7 +5,7 @@ use super::Input;
 /// The threads that keep a multiprocessor busy.
 const BUSY_THREADS: u64 = 256;
 
-/// The part of C that one thread sums, or one warp on the tensor cores.
+/// The part of C that one thread sums, or one warp.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Tile {
@@ -19,6 +19,9 @@ pub enum Tile {
     Warp32x8,
     Warp32x16,
     Warp64x32,
+    Warp8x8,
+    Warp24x24,
+    Warp32x32,
 }
 
 impl Tile {
@@ -61,13 +64,16 @@ impl Tile {
             Self::Warp32x8 => [32, 8],
             Self::Warp32x16 => [32, 16],
             Self::Warp64x32 => [64, 32],
+            Self::Warp8x8 => [8, 8],
+            Self::Warp24x24 => [24, 24],
+            Self::Warp32x32 => [32, 32],
         }
     }
 
     /// The threads that sum it.
     #[inline]
     pub fn threads(self) -> u32 {
-        if self.extents()[0] < 16 { 1 } else { 32 }
+        if self.extents()[0] < 8 { 1 } else { 32 }
     }
 
     /// The terms that it adds to each sum in one step.

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::staging::{Access, Divisor, Operand, Source};
-use super::{Input, MOST_THREADS, Scaling, Shape, Tile};
+use super::{Geometry, Input, MOST_THREADS, Scaling, Shape, Tile};
 
 /// The most shared memory that a block takes, which leaves room for a second.
 const MOST_SHARED_BYTES: u32 = 110 << 10;
@@ -38,19 +38,6 @@ pub struct Uniform {
     pub tiles_across: Divisor,
     /// The three operands, with A and B swapped if the kernel computes the transpose.
     pub operands: [Operand; 3],
-}
-
-/// A launch of the uniform kernel.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Geometry {
-    /// The kernel's first parameter.
-    pub parameter: Uniform,
-    /// The blocks that share the products out.
-    pub blocks: u32,
-    /// The threads of a block.
-    pub threads: u32,
-    /// Its dynamic shared memory.
-    pub shared_bytes: u32,
 }
 
 /// What a launch depends on.
@@ -106,7 +93,7 @@ pub struct Batch {
 
 impl Batch {
     /// The launch, unless one product is too large for shared memory.
-    pub fn geometry(&self, gpu: Gpu) -> Option<Geometry> {
+    pub fn geometry(&self, gpu: Gpu) -> Option<Geometry<Uniform>> {
         let mut shape = self.shape;
         let mut scaling = self.scaling;
         // An infinite alpha times an empty sum is still nothing.

@@ -5,6 +5,7 @@ mod conformance;
 mod doctor;
 mod faults;
 mod gemm_images;
+mod gemm_indices;
 mod harness;
 mod lost_waits;
 mod machines;

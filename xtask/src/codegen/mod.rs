@@ -3,6 +3,7 @@
 mod bindings;
 mod cache;
 mod header;
+mod images;
 mod layouts;
 mod output;
 mod ptx;

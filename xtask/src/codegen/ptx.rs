@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{cache, output::write_or_check};
+use super::{cache, images, output::write_or_check};
 use crate::tool::{run_tool, workspace_root};
 
 const SOURCES: [&str; 7] = [
@@ -24,21 +24,10 @@ const SOURCES: [&str; 7] = [
 const NVCC_VERSION: &str = "12.0.76";
 
 /// The oldest GPUs that CUDA 12 supports. The driver compiles their PTX for any later one.
-const OLDEST: u32 = 50;
+const OLDEST: &str = "50";
 
 /// The product kernels' sources are in `cuda` under this folder, and their images in `ptx`.
 const GEMM: &str = "kernels/src/gemm";
-const GEMM_TYPES: [&str; 4] = ["f16", "bf16", "f32", "f64"];
-/// The kernels that get an image for each type, and their architectures. 8.0 adds asynchronous
-/// copies and bf16 tensor cores.
-const GEMM_KERNELS: [(&str, u32); 3] = [("uniform", OLDEST), ("uniform", 80), ("mixed", OLDEST)];
-/// The tiles of the panel kernel for each type, as `Tile::of_panels` has them.
-const PANEL_TILES: [&[[u32; 2]]; 4] = [
-    &[[4, 2], [32, 8], [16, 16], [32, 16], [64, 32]],
-    &[[4, 2], [32, 8], [16, 16], [32, 16], [64, 32]],
-    &[[4, 2], [4, 4]],
-    &[[4, 2], [32, 16]],
-];
 
 /// The host that conda-forge's nvcc is fetched for.
 const HOST: &str = "x86_64-unknown-linux-gnu";
@@ -54,34 +43,15 @@ pub fn run(check: bool) -> Result<()> {
         generate(source, OLDEST, &[], source.with_extension("ptx"))?;
     }
     let gemm = Path::new(GEMM);
-    let image = gemm.join(format!("ptx/repack_sm{OLDEST}.ptx"));
-    generate(&gemm.join("cuda/repack.cu"), OLDEST, &[], image)?;
-    for (element, tiles) in GEMM_TYPES.into_iter().zip(PANEL_TILES) {
-        for &[height, width] in tiles {
-            let name = format!("panels_{height}x{width}_{element}");
-            let tile = if height < 16 {
-                "ThreadTile"
-            } else {
-                "WarpTile"
-            };
-            let macros = [
-                format!("-DENTRY=cuda_copy_{name}"),
-                format!("-DELEMENT={element}"),
-                format!("-DTILE={tile}"),
-                format!("-DTILE_HEIGHT={height}"),
-                format!("-DTILE_WIDTH={width}"),
-            ];
-            let image = gemm.join(format!("ptx/{name}_sm80.ptx"));
-            generate(&gemm.join("cuda/panels.cu"), 80, &macros, image)?;
-        }
-        for (kernel, architecture) in GEMM_KERNELS {
-            generate(
-                &gemm.join(format!("cuda/{kernel}.cu")),
-                architecture,
-                &[format!("-DELEMENT={element}")],
-                gemm.join(format!("ptx/{kernel}_{element}_sm{architecture}.ptx")),
-            )?;
-        }
+    for image in images::all() {
+        let (name, target) = (&image.name, image.target);
+        let source = gemm.join(format!("cuda/{}.cu", image.source));
+        generate(
+            &source,
+            target,
+            &image.macros,
+            gemm.join(format!("ptx/{name}_sm{target}.ptx")),
+        )?;
     }
     Ok(())
 }
@@ -100,7 +70,7 @@ fn fetch_nvcc(folder: &Path) -> Result<()> {
     .map(drop)
 }
 
-fn compile(toolkit: &Path, source: &Path, architecture: u32, flags: &[String]) -> Result<String> {
+fn compile(toolkit: &Path, source: &Path, architecture: &str, flags: &[String]) -> Result<String> {
     let scratch = cache::folder("ptx")?;
     let output = scratch.join("output.ptx");
     // `Build::compile` would go on to make a library, so only the command is taken.

@@ -17,7 +17,7 @@ pub struct Matrices<'a, T> {
     /// Matrix `i` lies within what this borrows, at `offset + i * stride`. In a `MatricesMut` it shares no element
     /// with another.
     start: Start<'a, T>,
-    layout: Layout,
+    pub(crate) layout: Layout,
     offset: usize,
     pub(crate) stride: usize,
     indices: Range<usize>,
@@ -82,6 +82,13 @@ impl<'a, T: Pod> Matrices<'a, T> {
     #[inline]
     fn get(&self, index: usize) -> MatRef<'a, T> {
         MatRef::at(self.start, self.offset + index * self.stride, self.layout)
+    }
+
+    /// From the first matrix to the end of the last, if there are any. As [`MatRef::span`], it must never be handed out.
+    #[inline]
+    pub(crate) fn span(&self) -> Option<Slice<'a, T>> {
+        let last = self.indices.clone().next_back()?;
+        Some(self.get(self.indices.start).span_through(self.get(last)))
     }
 
     /// The transpose of each matrix.

@@ -128,7 +128,7 @@ impl Layout {
 
     /// The elements from the first to the last, of a layout that is known to fit a slice.
     #[inline]
-    pub(super) fn span(self) -> usize {
+    pub(crate) fn span(self) -> usize {
         if self.is_empty() {
             0
         } else {

@@ -7,7 +7,7 @@ use cuda_rt::cublas::table_alignment;
 
 use crate::buffer::{Layout, Lines};
 use crate::support::invalid;
-use crate::{Element, Error, MatMut, MatRef, Matrices, MatricesMut, Output, Result};
+use crate::{Element, Error, MatMut, MatRef, Matrices, MatricesMut, Output, Result, Slice};
 
 /// The checked shapes and strides of one product C = A × B. Products with equal shapes can share a
 /// batched call. Arrays are in the order A, B, C.
@@ -228,6 +228,8 @@ impl<I, O> std::hash::Hash for GemmShape<I, O> {
 /// Evenly spaced products: the first one's matrices, the elements from each to the next, and their number.
 pub(super) struct Even<'a, A, B, O> {
     pub(super) first: (MatRef<'a, A>, MatRef<'a, B>, MatMut<'a, O>),
+    /// All the matrices of C, and what lies between them.
+    pub(super) results: Slice<'a, O>,
     pub(super) strides: [usize; 3],
     pub(super) count: usize,
 }
@@ -247,12 +249,13 @@ impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
             (c.0.stride, c.len()),
         ]
         .map(|(stride, len)| if len > 1 { stride } else { 0 });
-        let (a, b, c) = (a.next(), b.next(), c.next());
+        let (results, a, b, c) = (c.0.span(), a.next(), b.next(), c.next());
         let c_is_empty = c.as_ref().is_some_and(|c| c.0.layout.is_empty());
         let count = batch_size(counts[0], counts[1], counts[2], c_is_empty)?;
-        Ok(match (a, b, c) {
-            (Some(a), Some(b), Some(c)) => Some(Self {
+        Ok(match (a, b, c, results) {
+            (Some(a), Some(b), Some(c), Some(results)) => Some(Self {
                 first: (a, b, c),
+                results,
                 strides,
                 count,
             }),

@@ -143,7 +143,7 @@ impl Card {
         rounds as f32 * (steps as f32 * step + if work.reads_c { 1.5 } else { 1.0 } * fixed)
     }
 
-    pub(in crate::gemm) fn uniform(&self, work: &Work, geometry: &Geometry) -> f32 {
+    pub(in crate::gemm) fn uniform(&self, work: &Work, geometry: &Geometry<Uniform>) -> f32 {
         let (batch, threads) = (&geometry.parameter, geometry.threads);
         let tile = Tile::UNIFORM[batch.tile as usize];
         let rounds = (batch.block_products * batch.tiles.value * tile.threads()).div_ceil(threads);

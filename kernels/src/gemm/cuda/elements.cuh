@@ -68,8 +68,3 @@ __device__ __forceinline__ void with_output(uint32_t c_bytes, Body body) {
         body(Sum<In>{});
     }
 }
-
-// The name of a kernel for inputs of the type that the macro ELEMENT names.
-#define JOIN(NAME, TYPE) NAME##_##TYPE
-#define EXPAND_AND_JOIN(NAME, TYPE) JOIN(NAME, TYPE)
-#define FOR_ELEMENT(NAME) EXPAND_AND_JOIN(NAME, ELEMENT)

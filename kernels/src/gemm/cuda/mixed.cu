@@ -7,7 +7,7 @@
 using In = ELEMENT;
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
-    FOR_ELEMENT(cuda_copy_mixed)(const Scaling scaling, const Table table) {
+    ENTRY(const Scaling scaling, const Table table) {
     constexpr unsigned SIDE = 4;
     const Product product = fetch<Product>(table, blockIdx.x);
     const auto &a_strides = product.strides[0], &b_strides = product.strides[1];

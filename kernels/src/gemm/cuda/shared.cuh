@@ -8,9 +8,18 @@
 #include "elements.cuh"
 #include "launch.cuh"
 
+#ifndef SHARED_ALIGNMENT
+#define SHARED_ALIGNMENT 16
+#endif
+
+// `value`, in a register that the compiler keeps. It would work a cheap value out again in each round of a loop.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+    return __shfl_sync(0xffffffffu, value, threadIdx.x % LANES);
+}
+
 // The address of the block's dynamic shared memory.
 __device__ __forceinline__ uint32_t shared_base() {
-    extern __shared__ __align__(16) char shared[];
+    extern __shared__ __align__(SHARED_ALIGNMENT) char shared[];
     // A shuffle's result cannot be recomputed, so it stays in its register.
     return __shfl_sync(0xffffffffu, static_cast<uint32_t>(__cvta_generic_to_shared(shared)), 0);
 }

@@ -85,6 +85,6 @@ __device__ __forceinline__ void multiply(const Uniform &batch, const Table &tabl
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, sizeof(ELEMENT) == 8 ? 3 : 4)
-    FOR_ELEMENT(cuda_copy_uniform)(const Uniform batch, const Table table) {
+    ENTRY(const Uniform batch, const Table table) {
     multiply<ELEMENT>(batch, table);
 }

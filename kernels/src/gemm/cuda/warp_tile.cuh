@@ -120,6 +120,14 @@ template <typename In, unsigned COUNT, unsigned GROUP> struct Rows {
     }
 };
 
+// Adds 8 rows times 8 columns to two sums in each lane.
+__device__ __forceinline__ void multiply_add_doubles(f64 *sums, Fragment left, Fragment right) {
+    const auto whole = [](Fragment it) { return __hiloint2double(it.words[1], it.words[0]); };
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(sums[0]), "+d"(sums[1])
+                 : "d"(whole(left)), "d"(whole(right)));
+}
+
 // Adds 16 rows times 8 columns to two rows of two sums in each lane.
 template <typename In>
 __device__ __forceinline__ void multiply_add(Sum<In> *upper, Sum<In> *lower, Fragment top,
@@ -131,15 +139,8 @@ __device__ __forceinline__ void multiply_add(Sum<In> *upper, Sum<In> *lower, Fra
                  : "r"(top.words[0]), "r"(bottom.words[0]), "r"(top.words[1]),                     \
                    "r"(bottom.words[1]), "r"(right.words[0]), "r"(right.words[1]))
     if constexpr (sizeof(In) == 8) {
-        const auto whole = [](Fragment it) { return __hiloint2double(it.words[1], it.words[0]); };
-        const auto half = [&](f64 *sums, Fragment left) {
-            asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 "
-                         "{%0, %1}, {%2}, {%3}, {%0, %1};"
-                         : "+d"(sums[0]), "+d"(sums[1])
-                         : "d"(whole(left)), "d"(whole(right)));
-        };
-        half(upper, top);
-        half(lower, bottom);
+        multiply_add_doubles(upper, top, right);
+        multiply_add_doubles(lower, bottom, right);
     } else if constexpr (IS_BF16<In>) {
         MULTIPLY_ADD("bf16");
     } else {

@@ -79,6 +79,29 @@ pub fn multiply_in_panels(queue: &Queue) -> Result<()> {
     Ok(())
 }
 
+/// Routed rows and indexed sums, whose indices take one launch to prepare and then several.
+pub fn multiply_by_indices(queue: &Queue) -> Result<()> {
+    let numbers = queue.upload(&[2.0_f32, 3.0])?;
+    let (three, numbers) = (numbers.slice(1..)?.matrix(1, 1)?, numbers.matrices(1, 1)?);
+    for count in [3, 4100] {
+        let (mut ones, mut out) = (queue.alloc::<u32>(count)?, queue.alloc::<f32>(count)?);
+        queue.fill(&mut ones, 1)?;
+        queue.gemm_routed(
+            1.0,
+            three,
+            numbers.clone(),
+            &ones,
+            0.0,
+            out.matrix_mut(count, 1)?,
+        )?;
+        let (a, b, c) = (numbers.clone(), numbers.clone(), out.matrices_mut(1, 1)?);
+        queue.gemm_indexed(1.0, a, &ones, b, &ones, Some(ones.as_slice()), 1.0, c)?;
+        drop(ones);
+        ensure!(queue.to_vec(out.slice(..3)?)? == [18.0, 9.0, 9.0]);
+    }
+    Ok(())
+}
+
 /// A batch of 8-bit floats, with a bias and a scale that must be copied to be aligned.
 pub fn multiply_fused(queue: &Queue) -> Result<()> {
     let (ones, scales) = (

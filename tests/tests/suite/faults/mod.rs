@@ -68,7 +68,7 @@ fn detours_round_cublas_survive_any_failure(_: &Env) -> Result<()> {
 fn the_panel_kernel_survives_any_failure(env: &Env) -> Result<()> {
     let routes = Routes::of(env).context("a simulator")?;
     jobs::multiply_in_panels(&Queue::new(&env.device())?)?;
-    assert_eq!(routes.take(), Route::ALL[3..]);
+    assert_eq!(routes.take(), Route::ALL[3..7]);
     sweep_job(Profile::Cuda13, PLANNED, jobs::multiply_in_panels)
 }
 
@@ -87,6 +87,7 @@ job_sweeps! {
     warming_up_survives_any_failure: warm_up on Cuda13;
     products_survive_any_failure: multiply_by_every_route on Cuda13, Cuda12_0;
     fused_products_survive_any_failure: multiply_fused on Cuda13;
+    products_with_indices_survive_any_failure: multiply_by_indices on Cuda13;
     detours_survive_any_failure: overtake_on_the_link on Cuda13;
     graphs_survive_any_failure: capture_and_replay on Cuda13, NoMemoryPools;
     checkpoints_survive_any_failure: load_and_save on Cuda13;
@@ -144,7 +145,7 @@ fn every_step_of_the_model_survives_any_failure(_: &Env) -> Result<()> {
                 slots: [0, 1, 2],
                 seed: rng.u32(..),
             };
-            let is_planned = op.name.starts_with("gemm") && op.name != "gemm_fused";
+            let is_planned = matches!(op.name, "gemm" | "gemm_batched" | "gemm_long_sums");
             for (at, &way) in WAYS[..1 + usize::from(is_planned)].iter().enumerate() {
                 sweep(profile, |trial| fail_within(trial, way, &setup, &step))
                     .with_context(|| format!("{step:?}, way {at}"))?;

@@ -1,6 +1,7 @@
 //! The product kernels launched directly, in ways that the planner seldom or never chooses.
 
 mod cuts;
+mod indices;
 mod panels;
 mod uniform;
 

@@ -18,16 +18,16 @@ fn place_words(rng: &mut Rng, count: usize, entry: &Entry) -> Range<usize> {
 }
 
 impl Entry {
-    fn words<T: Pod>(&self, bytes: &Range<usize>) -> Result<Slice<'_, T>> {
+    pub fn words<T: Pod>(&self, bytes: &Range<usize>) -> Result<Slice<'_, T>> {
         Ok(self.buffer.slice(bytes.clone())?.cast()?)
     }
 
-    fn model<T: Pod>(&self, bytes: &Range<usize>) -> Vec<T> {
+    pub fn model<T: Pod>(&self, bytes: &Range<usize>) -> Vec<T> {
         pod_collect_to_vec(&self.bytes[bytes.clone()])
     }
 
     /// Makes a range hold small natural numbers as `f32`, whose products are exact in any order.
-    fn make_exact(&mut self, rng: &mut Rng, lane: &Lane, bytes: &Range<usize>) -> Result<()> {
+    pub fn make_exact(&mut self, rng: &mut Rng, lane: &Lane, bytes: &Range<usize>) -> Result<()> {
         let is_small = |value: &f32| f32::from(*value as u8).to_bits() == value.to_bits();
         if lane.repeats || !self.model(bytes).iter().all(is_small) {
             let values: Vec<_> = (0..bytes.len() / 4)
@@ -210,7 +210,7 @@ pub fn gemm_fused(turn: &mut Turn<'_>) -> Result<()> {
 
 /// Where matrices of these numbers of elements lie in `entry`: disjoint, in order, and end to end or
 /// not. `None` if they do not fit.
-fn lay_out(
+pub fn lay_out(
     rng: &mut Rng,
     lens: impl Iterator<Item = usize>,
     even: bool,

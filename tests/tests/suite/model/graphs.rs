@@ -12,7 +12,7 @@ use fastrand::Rng;
 
 use super::turn::Turn;
 use super::world::{Entry, Kernels, Lane, Machine, Surroundings};
-use super::{batches, compute, copies, host, lifetime, tensors};
+use super::{batches, compute, copies, host, indices, lifetime, tensors};
 
 type Run = fn(&mut Turn<'_>) -> Result<()>;
 
@@ -38,6 +38,8 @@ const CAPTURABLE: &[Run] = &[
     compute::gemm_batched,
     compute::gemm_long_sums,
     compute::gemm_fused,
+    indices::gemm_routed,
+    indices::gemm_indexed,
     lifetime::pipeline_on_the_device,
 ];
 

@@ -10,6 +10,7 @@ mod compute;
 mod copies;
 mod graphs;
 mod host;
+mod indices;
 mod lifetime;
 mod pressure;
 pub mod program;

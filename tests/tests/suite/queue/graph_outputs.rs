@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use cuda_copy::safetensors::{View, save};
-use cuda_copy::{Buffer, Dtype, Error, ErrorKind, Extent, Pitch, Queue, Space};
+use cuda_copy::{Buffer, Dtype, Error, ErrorKind, Extent, Fusion, Pitch, Queue, Space};
 use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::{Env, kernels, register};
 use fastrand::Rng;
@@ -156,6 +156,83 @@ fn a_replay_leaves_the_rest_of_an_output_alone(env: &Env) -> Result<()> {
     Ok(())
 }
 
+/// A batch's operation need not look at each of its matrices, but the graph must copy them all.
+fn an_output_gets_every_matrix_of_a_batch(env: &Env) -> Result<()> {
+    const COUNT: usize = 9;
+    let queue = Queue::new(&env.device())?;
+    queue.blas().warm_up()?;
+    let (ones, ids) = (
+        queue.upload(&[1.0_f32; 4 * COUNT])?,
+        queue.zeros::<u32>(COUNT)?,
+    );
+    let mut outside = queue.alloc::<f32>(12)?;
+    let (graph, mut outputs) = queue.capture(|q| {
+        let [even, fused, indexed, listed, mixed, late] =
+            [(); 6].map(|()| q.alloc::<f32>(4 * COUNT));
+        let mut outputs = [even?, fused?, indexed?, listed?, mixed?, late?];
+        let [even, fused, indexed, listed, mixed, late] = &mut outputs;
+        let (all, one) = (ones.matrices(2, 2)?, ones.slice(..4)?.matrix(2, 2)?);
+        q.gemm_batched(1.0, all.clone(), [one], 0.0, even.matrices_mut(2, 2)?)?;
+        q.gemm_fused(
+            1.0,
+            all.clone(),
+            one,
+            0.0,
+            fused.matrices_mut(2, 2)?,
+            Fusion::new(),
+        )?;
+        q.gemm_indexed(
+            1.0,
+            all,
+            &ids,
+            one,
+            &ids,
+            None,
+            0.0,
+            indexed.matrices_mut(2, 2)?,
+        )?;
+
+        // These three write every other matrix.
+        q.gemm_batched(
+            1.0,
+            [one],
+            [one],
+            0.0,
+            listed.matrices_mut(2, 2)?.step_by(2),
+        )?;
+        let (first, rest) = mixed.as_slice_mut().split_at(4)?;
+        let rows = first
+            .matrices_mut(1, 2)?
+            .chain(rest.matrices_mut(2, 2)?.skip(1).step_by(2));
+        let factors = std::iter::repeat_n(one.submatrix(..1, ..)?, 2).chain([one; COUNT / 2]);
+        q.gemm_batched(1.0, factors, [one], 0.0, rows)?;
+        let results = outside
+            .matrices_mut(2, 2)?
+            .chain(late.matrices_mut(2, 2)?.step_by(2));
+        q.gemm_batched(1.0, [one], [one], 0.0, results)?;
+        anyhow::Ok(outputs)
+    })?;
+    for output in &mut outputs {
+        queue.fill(output, 7.0)?;
+    }
+    queue.replay(&graph)?;
+    for (index, output) in outputs.iter().enumerate() {
+        let value = |at: usize| {
+            if index >= 3 && at / 4 % 2 == 1 {
+                7.0
+            } else {
+                2.0
+            }
+        };
+        assert_eq!(
+            queue.to_vec(output)?,
+            Vec::from_iter((0..4 * COUNT).map(value)),
+            "output {index}"
+        );
+    }
+    Ok(())
+}
+
 fn a_recorded_call_cannot_read_a_new_buffer_that_none_has_written(env: &Env) -> Result<()> {
     env.also_through_cublas(|env| {
         let queue = Queue::new(&env.device())?;
@@ -271,6 +348,7 @@ register! {
         an_output_cannot_be_read_before_the_first_replay,
         what_nothing_has_written_of_an_output_is_zeros,
         a_replay_leaves_the_rest_of_an_output_alone,
+        an_output_gets_every_matrix_of_a_batch,
         a_recorded_call_cannot_read_a_new_buffer_that_none_has_written,
         a_graph_that_reads_anothers_output_needs_that_replayed_first,
         another_queue_cannot_overtake_a_recorded_call,

@@ -28,7 +28,7 @@ mod link;
 mod overlap;
 mod planner;
 mod pointers;
-mod products;
+pub mod products;
 mod rows;
 mod rules;
 mod shortage;

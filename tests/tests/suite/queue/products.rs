@@ -22,7 +22,7 @@ macro_rules! for_every_type {
         $function::<f64, f64> $arguments?;
     }};
 }
-pub(super) use for_every_type;
+pub(crate) use for_every_type;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Placement {

@@ -132,7 +132,7 @@ impl Queue {
         let addresses = [
             operation.operand("a matrix of A", a.span().region(), Mode::Read)?,
             operation.operand("a matrix of B", b.span().region(), Mode::Read)?,
-            operation.operand("a matrix of C", c.span().region(), Mode::Write)?,
+            operation.operand("a matrix of C", batch.results.region(), Mode::Write)?,
         ];
         if widen(beta, O::TYPES[3]) != 0.0 {
             operation.read_destinations();

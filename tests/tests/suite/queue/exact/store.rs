@@ -89,6 +89,22 @@ impl Store {
         }
     }
 
+    /// On the device: from one matrix to the next, and a matrix's own strides.
+    pub fn strides(&self) -> (usize, [usize; 2]) {
+        let (next, between) = match (self.spacing, self.axes()) {
+            (Spacing::Stacked { .. }, [(_, pitch), (_, next)]) => (next, pitch),
+            (Spacing::Interleaved { pitch, width }, _) => (width, pitch),
+        };
+        (
+            next,
+            if self.row_major {
+                [between, self.across]
+            } else {
+                [self.across, between]
+            },
+        )
+    }
+
     /// The elements of a line in the host's image, which has poison behind them if there is room.
     fn width(&self) -> usize {
         (self.lines()[1] * self.across + MOST_POISONED).min(self.axes()[0].1)

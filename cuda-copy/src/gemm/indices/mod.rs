@@ -1,0 +1,170 @@
+//! Products whose factors are chosen by indices on the device, which the host never sees.
+//!
+//! An operation names the indices as read and each operand whole, so fences and graphs need not know which matrices
+//! are chosen. Safety is the kernels' job: they check each index as they read it, and give each element of the result one
+//! owner. A small kernel first turns the caller's ids or ends into a form that is valid whatever they hold, in scratch memory.
+
+mod indexed;
+mod routed;
+
+use bytemuck::Pod;
+use cuda_copy_kernels::gemm::{Geometry, Kind, Operands, Scaling, Shape};
+
+use super::{input_of, widen};
+use crate::buffer::Layout;
+use crate::fence::Mode;
+use crate::launch::{RawLaunch, kernels};
+use crate::support::invalid;
+use crate::{
+    Element, Fence, Kernel, LaunchConfig, Matrices, MatricesMut, Operation, Output, Result,
+};
+
+/// The most rows of y, and the most matrices of C.
+const MOST_RESULTS: usize = 1 << 28;
+/// The most of any other count, size or stride.
+const MOST: usize = i32::MAX as usize;
+
+/// `count`, if it is at most `most`.
+fn limited(count: usize, most: usize, what: &str) -> Result<u32> {
+    match count <= most {
+        true => Ok(count as u32),
+        false => Err(invalid!("a call takes at most {most} {what}, not {count}")),
+    }
+}
+
+/// Three operands, each with the name that errors give it.
+struct Factors<'a, I, O> {
+    names: [&'static str; 3],
+    a: Matrices<'a, I>,
+    b: Matrices<'a, I>,
+    c: MatricesMut<'a, O>,
+}
+
+impl<'a, I: Element, O: Output<I>> Factors<'a, I, O> {
+    fn layouts(&self) -> [Layout; 3] {
+        [self.a.layout, self.b.layout, self.c.0.layout]
+    }
+
+    /// Fails unless the columns of A and of C fit B.
+    fn check_columns(&self) -> Result<()> {
+        let ([a, b, c], [left, right, result]) = (self.layouts(), self.names);
+        let (rows, cols) = (b.rows, b.cols);
+        if a.cols != rows {
+            let (m, k) = (a.rows, a.cols);
+            return Err(invalid!(
+                "{right} is {rows}×{cols}, but {left} is {m}×{k}: it needs {k} rows"
+            ));
+        }
+        if c.cols != cols {
+            let (m, n) = (c.rows, c.cols);
+            return Err(invalid!(
+                "{result} is {m}×{n}, but {right} is {rows}×{cols}: it needs {cols} columns"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Names the operands in `operation`. Their shapes must fit together, and C must not be empty.
+    ///
+    /// Fails if a size, a stride or a count is too large, or if a matrix is on another device.
+    fn name_in(
+        self,
+        operation: &mut Operation<'a>,
+        [alpha, beta]: [I::Scalar; 2],
+    ) -> Result<Operands> {
+        let (layouts, [alpha, beta]) = (self.layouts(), [widen(alpha), widen(beta)]);
+        let Self {
+            names,
+            a,
+            b,
+            c: MatricesMut(c),
+        } = self;
+        let (mut strides, mut counts, mut steps) = ([[0; 2]; 3], [0; 3], [0; 3]);
+        let spacings = [
+            (a.len(), a.stride),
+            (b.len(), b.stride),
+            (c.len(), c.stride),
+        ];
+        for (operand, (count, step)) in spacings.into_iter().enumerate() {
+            let (name, Layout { rows, cols, .. }) = (names[operand], layouts[operand]);
+            let (down, across) = layouts[operand].plain_strides();
+            if rows | cols | down | across > MOST {
+                return Err(invalid!(
+                    "{name} is {rows}×{cols} with strides ({down}, {across}), but each can be at most {MOST}"
+                ));
+            }
+            strides[operand] = [down as u32, across as u32];
+            counts[operand] = limited(count, MOST, "matrices in an operand")?;
+            steps[operand] = if count > 1 { step as u64 } else { 0 };
+        }
+        let addresses = [
+            operation.matrices(names[0], a, Mode::Read)?,
+            operation.matrices(names[1], b, Mode::Read)?,
+            operation.matrices(names[2], c, Mode::Write)?,
+        ];
+        if beta != 0.0 {
+            operation.read_destinations();
+        }
+        // An infinite alpha times an empty sum is still nothing.
+        let (k, alpha) = match (layouts[0].cols, alpha) {
+            (0, _) | (_, 0.0) => (0, 0.0),
+            both => both,
+        };
+        let mnk = [layouts[2].rows, layouts[2].cols, k].map(|size| size as u32);
+        Ok(Operands {
+            input: input_of::<I>(),
+            shape: Shape { mnk, strides },
+            addresses,
+            steps,
+            counts,
+            scaling: Scaling::new(alpha, beta, size_of::<O>() as u32),
+        })
+    }
+}
+
+impl<'a> Operation<'a> {
+    /// Names all of `matrices`, and returns the address of the first, or 0 if there is none.
+    fn matrices<T: Pod>(
+        &mut self,
+        name: &str,
+        matrices: Matrices<'a, T>,
+        mode: Mode,
+    ) -> Result<u64> {
+        (matrices.span()).map_or(Ok(0), |all| self.operand(name, all.region(), mode))
+    }
+
+    /// Enqueues the launches that prepare the indices, and then the one that multiplies, unless it has too many blocks.
+    ///
+    /// # Safety
+    ///
+    /// Each kind must come with launches of its own kernel. This must name all that they touch, and as written all that
+    /// they write, which no other operand may overlap.
+    unsafe fn submit_with_indices<P: Pod, Q: Pod>(
+        self,
+        preparation: Option<(Kind, impl Iterator<Item = Geometry<P>>)>,
+        (kind, product): (Kind, Option<Geometry<Q>>),
+    ) -> Result<Fence> {
+        fn launch_of<'a, P: Pod>(kernel: &'a Kernel, geometry: &'a Geometry<P>) -> RawLaunch<'a> {
+            let config = LaunchConfig::new(geometry.blocks, geometry.threads);
+            RawLaunch::new(kernel, config.shared_memory(geometry.shared_bytes))
+                .parameter(&geometry.parameter)
+        }
+
+        let product =
+            product.ok_or_else(|| invalid!("the result is too large for one launch: split it"))?;
+        crate::support::event!(DEBUG, kernel = ?kind, "route of products with indices");
+        let load = |kind| kernels::product(self.stream().device(), kind);
+        let preparation = preparation.map(|(kind, launches)| load(kind).map(|it| (it, launches)));
+        let (preparation, kernel) = (preparation.transpose()?, load(kind)?);
+        self.submit_ours(|submission| {
+            if let Some((kernel, mut launches)) = preparation {
+                // SAFETY: the caller's terms.
+                launches
+                    .try_for_each(|it| unsafe { submission.launch(&launch_of(&kernel, &it)) })?;
+            }
+            // SAFETY: the caller's terms. All that prepares the indices has been enqueued, so whatever they hold,
+            // the kernel stays within the operands.
+            unsafe { submission.launch(&launch_of(&kernel, &product)) }
+        })
+    }
+}
