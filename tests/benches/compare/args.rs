@@ -19,7 +19,7 @@ A case runs if its name contains any FILTER. `target/` selects the cases with a 
 The filter `explore` selects the explorer, which draws random calls and keeps the default settings.
 
   --seed N      which calls it draws (default: 1)
-  --draws N     how many for each family (default: 400, or 100 where there is no target)
+  --draws N     how many for each family (default: 400, or fewer where there is no target)
   --call LINE   run this call, as the explorer prints it, and draw none; may be repeated
 
 Queue settings take a list such as 512K,2M,8M. Our side is timed with every combination.

@@ -111,12 +111,15 @@ pub fn quantiles(trials: &[Trial], targets: Option<[f64; 3]>) -> Vec<Row> {
     quantiles.into_iter().enumerate().filter_map(row).collect()
 }
 
-/// The row that counts the draws which took longer than 1.15 times their peer plus 5 µs.
+/// The row that counts the draws which took longer than 1.15 times their peer plus 5 µs, if any had a peer.
 pub fn slower_than(peer: &str, trials: &[Trial]) -> Option<Row> {
     let slower = trials.iter().filter(|it| it.is_slower()).count();
     let compared = trials.iter().filter(|it| it.peer.is_some()).count();
     let mut row = Row {
-        case: format!("{} slower than {peer}", trials.first()?.case),
+        case: format!(
+            "{} slower than {peer}",
+            trials.iter().find(|it| it.peer.is_some())?.case
+        ),
         ours: Some(Figure {
             value: slower as f64,
             text: format!("{slower} of {compared}"),

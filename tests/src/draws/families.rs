@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{Draw, Spacing, Type};
+use super::{Choice, Draw, Skew, Spacing, Type};
 use crate::data::log_uniform;
 use crate::data::{MIB, pick};
 use crate::product::Product;
@@ -49,11 +49,18 @@ pub enum Family {
     Few,
     /// The fixed calls of [`NAMED`], in turn.
     Named,
+    /// 1 to 8,192 rows of x, each routed to up to 8 of 2 to 1,024 matrices, with n and k from 16 to 4,096. In seven
+    /// draws of eight, those are multiples of 8.
+    Routed,
+    /// The same, with most matrices idle, with one that gets every row, or by Zipf's law.
+    Skewed,
+    /// Indexed sums with sides of 1 to 32, and 1 to 64 terms on average. In one draw of four, most sums are empty.
+    Indexed,
 }
 
 impl Family {
     /// Every family.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 15] = [
         Self::Small,
         Self::Medium,
         Self::Long,
@@ -66,6 +73,9 @@ impl Family {
         Self::Offset,
         Self::Few,
         Self::Named,
+        Self::Routed,
+        Self::Skewed,
+        Self::Indexed,
     ];
 
     /// Call number `index` of this family for `seed`, with as many products or rows as fill `bytes`
@@ -78,6 +88,9 @@ impl Family {
         product.transposed = [rng.bool(), rng.bool()];
         let kind = match self {
             Self::Named => return named(index, bytes),
+            Self::Routed | Self::Skewed | Self::Indexed => {
+                return self.draw_with_indices(rng, element, product, bytes);
+            }
             Self::Padded => {
                 product.padding = [(); 3].map(|()| rng.usize(1..=16));
                 Self::ALL[rng.usize(..4)]
@@ -98,6 +111,7 @@ impl Family {
             adds: rng.bool(),
             spacing,
             count,
+            choice: Choice::default(),
             seed: if spacing.is_listed() {
                 rng.u32(1..10_000)
             } else {
@@ -149,10 +163,58 @@ impl Family {
                 Spacing::Even,
                 size(1, 64),
             ),
-            Self::Padded | Self::Offset | Self::Named => {
-                unreachable!("it has no shapes of its own")
-            }
+            _ => unreachable!("it has no shapes of this kind"),
         }
+    }
+
+    /// The weights of routed rows may fill four times `bytes`, and the factors of all terms fill it.
+    fn draw_with_indices(
+        self,
+        rng: &mut Rng,
+        element: Type,
+        product: Product,
+        bytes: usize,
+    ) -> Draw {
+        let (room, choice) = (bytes / element.size(), Choice::default());
+        let (adds, seed) = (rng.bool(), rng.u32(1..10_000));
+        let mut draw = Draw {
+            family: self,
+            element,
+            product,
+            adds,
+            spacing: Spacing::Indexed,
+            count: MOST,
+            choice,
+            seed,
+        };
+        if self == Self::Indexed {
+            draw.product.mnk = [(); 3].map(|()| log_uniform(rng, 1, 32));
+            let ([a, b, c], each) = (draw.product.lens(), log_uniform(rng, 1, 64));
+            draw.count = (room / a.max(b)).min(each * (room / c)).clamp(1, MOST);
+            let pool = draw.count.div_ceil(log_uniform(rng, 1, 16));
+            let skew = if each > 1 && rng.u8(..4) == 0 {
+                Skew::Few
+            } else {
+                Skew::Uniform
+            };
+            draw.choice = Choice { each, pool, skew };
+            return draw;
+        }
+        let grain = if rng.u8(..8) == 0 { 1 } else { 8 };
+        let [n, k] = [(); 2].map(|()| grain * log_uniform(rng, 16 / grain, 4096 / grain));
+        (draw.product.mnk, draw.product.transposed[0], draw.spacing) =
+            ([1, n, k], false, Spacing::Routed);
+        draw.count = log_uniform(rng, 2, 1024);
+        draw.fit(2 * bytes, 4 * bytes, 2);
+        draw.choice.each = pick(rng, [1, 2, 4, 8]).min(draw.count);
+        let [_, n, k] = draw.product.mnk;
+        draw.product.mnk[0] = log_uniform(rng, 1, 8192)
+            .min(room / k.max(n * draw.choice.each))
+            .max(1);
+        if self == Self::Skewed {
+            draw.choice.skew = pick(rng, [Skew::Zipf, Skew::Few, Skew::One]);
+        }
+        draw
     }
 }
 

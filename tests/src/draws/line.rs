@@ -5,13 +5,13 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 
-use super::{Draw, Family, Spacing, Type};
+use super::{Choice, Draw, Family, Skew, Spacing, Type};
 use crate::product::Product;
 
-const SYNTAX: &str =
-    "FAMILY TYPE MxNxK nn|nt|tn|tt beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] [seed=N]";
+const SYNTAX: &str = "FAMILY TYPE MxNxK nn|nt|tn|tt beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] \
+    [each=N] [pool=N] [skew=SKEW] [seed=N]";
 
-const SPACINGS: [Spacing; 7] = [
+const SPACINGS: [Spacing; 9] = [
     Spacing::Single,
     Spacing::Even,
     Spacing::Shared(0),
@@ -19,19 +19,20 @@ const SPACINGS: [Spacing; 7] = [
     Spacing::Listed,
     Spacing::Mixed,
     Spacing::MixedRows,
+    Spacing::Routed,
+    Spacing::Indexed,
 ];
 
-impl Display for Family {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
+macro_rules! lower_case_names {
+    ($($name:ty),*) => {$(
+        impl Display for $name {
+            fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+                f.write_str(&format!("{self:?}").to_lowercase())
+            }
+        }
+    )*};
 }
-
-impl Display for Type {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
+lower_case_names!(Family, Type, Skew);
 
 impl Display for Spacing {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -43,6 +44,8 @@ impl Display for Spacing {
             Self::Listed => "listed",
             Self::Mixed => "mixed",
             Self::MixedRows => "mixed-rows",
+            Self::Routed => "routed",
+            Self::Indexed => "indexed",
         })
     }
 }
@@ -68,6 +71,15 @@ impl Display for Draw {
             if values != [0; 3] {
                 write!(f, " {key}={a},{b},{c}")?;
             }
+        }
+        let Choice { each, pool, skew } = self.choice;
+        for (key, value) in [("each", each), ("pool", pool)] {
+            if value != 1 {
+                write!(f, " {key}={value}")?;
+            }
+        }
+        if skew != Skew::Uniform {
+            write!(f, " skew={skew}")?;
         }
         match seed {
             0 => Ok(()),
@@ -101,19 +113,28 @@ fn parse(line: &str) -> Result<Draw> {
         adds: position(beta, &["beta=0", "beta=1"])? == 1,
         spacing: SPACINGS[position(spacing, &SPACINGS)?],
         count: number(count)?,
+        choice: Choice::default(),
         seed: 0,
     };
     for option in options {
         match option.split_once('=') {
             Some(("pad", values)) => draw.product.padding = three(values, ',')?,
             Some(("off", values)) => draw.product.starts = three(values, ',')?,
+            Some(("each", value)) => draw.choice.each = number(value)?,
+            Some(("pool", value)) => draw.choice.pool = number(value)?,
+            Some(("skew", value)) => draw.choice.skew = Skew::ALL[position(value, &Skew::ALL)?],
             Some(("seed", value)) => draw.seed = number(value)? as u32,
             _ => bail!("there is no option `{option}`"),
         }
     }
     ensure!(
-        draw.count > 0 && !draw.product.mnk.contains(&0),
-        "the sides and the count must be at least 1"
+        ![
+            draw.product.mnk,
+            [draw.count, draw.choice.each, draw.choice.pool]
+        ]
+        .concat()
+        .contains(&0),
+        "the sides and the counts must be at least 1"
     );
     ensure!(
         draw.spacing != Spacing::Single || draw.count == 1,

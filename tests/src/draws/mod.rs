@@ -1,5 +1,6 @@
-//! Seeded calls of `gemm` and `gemm_batched`, which the explorer times and the exactness sweep checks.
+//! Seeded products, which the explorer times and the exactness sweep checks.
 
+mod choice;
 mod families;
 mod line;
 #[cfg(test)]
@@ -7,6 +8,7 @@ mod tests;
 
 use fastrand::Rng;
 
+pub use self::choice::{Choice, Skew};
 pub use self::families::{FULL_BYTES, Family, NAMED};
 use crate::data::log_uniform;
 use crate::product::Product;
@@ -50,12 +52,21 @@ pub enum Spacing {
     Mixed,
     /// As `Listed`, but each product has its own m, up to the draw's.
     MixedRows,
+    /// `gemm_routed`, with m rows of x and as many matrices as the draw's count.
+    Routed,
+    /// `gemm_indexed`, with as many terms as the draw's count.
+    Indexed,
 }
 
 impl Spacing {
     /// Whether the call walks lists of views.
     pub fn is_listed(self) -> bool {
         self == Self::Listed || self.is_mixed()
+    }
+
+    /// Whether indices on the device choose the matrices.
+    pub fn has_indices(self) -> bool {
+        matches!(self, Self::Routed | Self::Indexed)
     }
 
     /// Whether the products differ in shape.
@@ -65,7 +76,7 @@ impl Spacing {
 }
 
 /// One call, with an alpha of 1. It prints as a line that parses back to it:
-/// `FAMILY TYPE MxNxK LAYOUTS beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] [seed=N]`.
+/// `FAMILY TYPE MxNxK LAYOUTS beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] [each=N] [pool=N] [skew=SKEW] [seed=N]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Draw {
     /// What it was drawn as.
@@ -80,7 +91,9 @@ pub struct Draw {
     pub spacing: Spacing,
     /// The number of products.
     pub count: usize,
-    /// Decides a list's order and its mixed shapes. It is 0 for any other call.
+    /// What the indices are like, if the call has any.
+    pub choice: Choice,
+    /// Decides a list's order and its mixed shapes, or the indices. It is 0 for any other call.
     pub seed: u32,
 }
 
@@ -102,26 +115,34 @@ impl Draw {
         })
     }
 
-    /// The number of an operand's matrices.
+    /// The number of an operand's matrices. Routed rows count as a matrix of y for each of the fan-out.
     pub fn matrices(&self, operand: usize) -> usize {
-        match self.spacing == Spacing::Shared(operand) {
-            true => 1,
-            false => self.count,
+        let Choice { each, pool, .. } = self.choice;
+        match self.spacing {
+            Spacing::Shared(shared) if shared == operand => 1,
+            Spacing::Routed => [1, self.count, each][operand],
+            Spacing::Indexed => [pool, pool, self.count.div_ceil(each)][operand],
+            _ => self.count,
         }
     }
 
     /// The bytes that the call must move, and its multiplications. C counts twice if it is read,
-    /// and padding does not count.
+    /// and padding does not count. Of routed rows' matrices only the chosen count, and each term of an indexed sum has its own.
     pub fn work(&self) -> [usize; 2] {
-        let of = |product: Product, [a, b, c]: [usize; 3]| {
+        let of = |product: Product, [a, b, c]: [usize; 3], products: usize| {
             let [m, n, k] = product.mnk;
             let elements = a * m * k + b * k * n + c * m * n * (1 + usize::from(self.adds));
-            [elements * self.element.size(), c * m * n * k]
+            [elements * self.element.size(), products * m * n * k]
         };
-        match self.spacing.is_mixed() {
-            true => (self.shapes().map(|product| of(product, [1; 3])))
-                .fold([0; 2], |sum, it| [sum[0] + it[0], sum[1] + it[1]]),
-            false => of(self.product, [0, 1, 2].map(|it| self.matrices(it))),
+        let ([a, b, c], count) = ([0, 1, 2].map(|it| self.matrices(it)), self.count);
+        match self.spacing {
+            Spacing::Mixed | Spacing::MixedRows => {
+                (self.shapes().map(|product| of(product, [1; 3], 1)))
+                    .fold([0; 2], |sum, it| [sum[0] + it[0], sum[1] + it[1]])
+            }
+            Spacing::Routed => of(self.product, [a, self.chosen_matrices(), c], c),
+            Spacing::Indexed => of(self.product, [count, count, c], count),
+            _ => of(self.product, [a, b, c], c),
         }
     }
 }

@@ -69,3 +69,14 @@ fn the_work_counts_a_shared_matrix_once_and_a_c_that_is_read_twice() {
         .unwrap();
     assert_eq!(draw.work(), [4 * (100 + 15 + 2 * 60), 300]);
 }
+
+#[test]
+fn the_work_counts_only_the_matrices_that_rows_choose_and_each_terms_own() {
+    let draw = |line: &str| line.parse::<Draw>().unwrap();
+    let routed = draw("skewed f32 4x3x5 nn beta=0 routed=9 each=2 skew=one");
+    assert_eq!(routed.lists(), [[4; 8]]);
+    assert_eq!(routed.work(), [4 * (20 + 15 + 24), 120]);
+    let indexed = draw("indexed f32 2x3x5 nn beta=0 indexed=12 each=4 pool=2 skew=one");
+    assert_eq!(indexed.lists()[2], [0, 12, 12]);
+    assert_eq!(indexed.work(), [4 * (120 + 180 + 18), 360]);
+}

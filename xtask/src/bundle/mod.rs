@@ -39,8 +39,8 @@ pub fn run(parts: &[&str]) -> Result<()> {
             let is_library = built.extension().is_some_and(|it| it == "so");
             let mut stripped = if is_library { &bundle } else { &folder }.join(name);
             run_tool(Command::new("strip").arg("-o").args([&stripped, &built]))?;
-            // Each example has a copy of the libraries and the simulator.
-            if *part == "examples" && !is_library {
+            // Each program has a copy of the libraries, their kernels and the simulator.
+            if !is_library {
                 run_tool(Command::new("gzip").arg(&stripped))?;
                 stripped.set_extension("gz");
             }

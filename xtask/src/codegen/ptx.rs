@@ -10,11 +10,12 @@ use anyhow::{Context, Result};
 use super::{cache, images, output::write_or_check};
 use crate::tool::{run_tool, workspace_root};
 
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 8] = [
     "kernels/src/sentry.cu",
     "kernels/src/convert.cu",
     "kernels/src/fill.cu",
     "tests/examples/decode/gpt2.cu",
+    "tests/examples/experts/experts.cu",
     "tests/examples/custom_kernel/stack.cu",
     "kernels/src/segments.cu",
     "tests/kernels/suite.cu",

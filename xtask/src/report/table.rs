@@ -3,7 +3,7 @@
 use super::{Row, Run};
 
 /// The case or its point, its peer if it has several, and its name in the manual.
-const SHOWN: [(&str, &str, &str); 25] = [
+const SHOWN: [(&str, &str, &str); 29] = [
     ("upload-256M", "cudarc", "upload 256 MiB of ordinary memory"),
     ("upload-256M", "pinned rate", "the same"),
     ("read-256M", "cudarc", "read 256 MiB into a slice"),
@@ -50,6 +50,22 @@ const SHOWN: [(&str, &str, &str); 25] = [
     ),
     ("gemm-mixed-10000-replayed", "", "the same, as a graph"),
     ("gemm-experts", "raw grouped", "64 `bf16` experts"),
+    (
+        "routed-128-experts 64 tokens nt",
+        "torch._grouped_mm",
+        "64 tokens, each routed to 8 of 128 `bf16` experts",
+    ),
+    ("routed-128-experts 64 tokens nt", "device copy", "the same"),
+    (
+        "routed-128-experts 8192 tokens nt",
+        "",
+        "8,192 tokens to those experts",
+    ),
+    (
+        "indexed-f64",
+        "",
+        "262,144 indexed `f64` terms, at the worst of three sides",
+    ),
     ("fused-layer", "", "a `bf16` layer with bias and GELU"),
     ("fused-fp8", "", "an 8-bit product of side 4,096"),
     ("chain-500", "cudarc", "500 times allocate, launch and drop"),
@@ -60,7 +76,7 @@ const SHOWN: [(&str, &str, &str); 25] = [
 ];
 
 /// The explorer's families, and their names in the manual.
-const FAMILIES: [(&str, &str); 11] = [
+const FAMILIES: [(&str, &str); 14] = [
     ("small", "even batches, sides 1 to 32"),
     ("medium", "even batches, sides 8 to 128"),
     ("long", "long sums: m and n to 16, k from 64 to 8,192"),
@@ -72,6 +88,9 @@ const FAMILIES: [(&str, &str); 11] = [
     ("padded", "padded lines"),
     ("offset", "misaligned matrices"),
     ("few", "1 to 64 products, k to 65,536"),
+    ("routed", "routed rows"),
+    ("skewed", "routed rows, spread unevenly"),
+    ("indexed", "indexed sums, sides 1 to 32"),
 ];
 
 fn miss(row: &Row) -> &'static str {
@@ -95,9 +114,10 @@ pub(super) fn families(run: &Run) -> Option<String> {
                 target => format!(" {share:.2} ({target}{}) |", miss(row)),
             };
         }
+        let slower = row("slower than cuBLAS").and_then(|row| row.ours.as_ref());
         Some(format!(
             "{line} {} |\n",
-            row("slower than cuBLAS")?.ours.as_ref()?.text
+            slower.map_or("it has no such call", |it| &it.text)
         ))
     };
     let lines: String = FAMILIES.into_iter().filter_map(line).collect();

@@ -157,10 +157,11 @@ impl<'a> Operation<'a> {
         let preparation = preparation.map(|(kind, launches)| load(kind).map(|it| (it, launches)));
         let (preparation, kernel) = (preparation.transpose()?, load(kind)?);
         self.submit_ours(|submission| {
-            if let Some((kernel, mut launches)) = preparation {
-                // SAFETY: the caller's terms.
-                launches
-                    .try_for_each(|it| unsafe { submission.launch(&launch_of(&kernel, &it)) })?;
+            if let Some((kernel, launches)) = preparation {
+                for geometry in launches {
+                    // SAFETY: the caller's terms.
+                    unsafe { submission.launch(&launch_of(&kernel, &geometry)) }?;
+                }
             }
             // SAFETY: the caller's terms. All that prepares the indices has been enqueued, so whatever they hold,
             // the kernel stays within the operands.

@@ -196,6 +196,14 @@ fn products(list: &mut List) {
     list.add("gemm-long-mended", gemm::mended);
     list.add("gemm-long-unharmed", gemm::unharmed);
     list.add("gemm-long-listed", gemm::listed_long_sums);
+    list.add("routed-128-experts", |b| {
+        gemm::routed(b, &gemm::MANY_EXPERTS)
+    });
+    list.add("routed-8-experts", |b| {
+        gemm::routed(b, &gemm::LARGE_EXPERTS)
+    });
+    list.add("routed-adapters", gemm::adapters);
+    list.add("indexed-f64", gemm::block_sparse);
     list.add("gemm-first", gemm::start);
     list.add("fused-layer", fused::layer);
     list.add("fused-host", fused::host_time);

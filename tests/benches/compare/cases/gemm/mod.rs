@@ -1,16 +1,21 @@
 //! Batched products.
 
+mod chosen;
 mod cublas;
 mod explore;
 mod first;
+mod indices;
 mod layers;
 mod long_sums;
 mod operands;
+mod pytorch;
+mod samples;
 mod sweeps;
 mod tables;
 
 pub use explore::explore;
 pub use first::{first_product, start};
+pub use indices::{LARGE_EXPERTS, MANY_EXPERTS, adapters, block_sparse, routed};
 pub use layers::{experts, heads, listed_long_sums, mixed, repacked, shared_weights};
 pub use long_sums::{mended, unharmed};
 pub use sweeps::cubes;

@@ -36,6 +36,25 @@ numbers! {
     f64: CUDA_R_64F, CUBLAS_COMPUTE_64F;
 }
 
+/// A draw's evenly spaced operand. It calls the same methods for `Matrices` and for `MatricesMut`.
+macro_rules! even {
+    ($draw:expr, $operand:expr, $buffer:expr, $slice:ident, $matrices:ident) => {{
+        let (first, operand) = (&$draw.product, $operand);
+        let (start, [lines, length]) = (first.starts[operand], first.lines(operand));
+        let slice =
+            $buffer.$slice(start..start + $draw.matrices(operand) * first.lens()[operand])?;
+        let all = slice
+            .$matrices(lines, first.pitch(operand))?
+            .submatrices(.., ..length)?;
+        if first.is_row_major(operand) {
+            all
+        } else {
+            all.transpose()
+        }
+    }};
+}
+pub(super) use even;
+
 /// A and B, and what they hold.
 pub struct Inputs<T> {
     pub buffers: [Buffer<T>; 2],

@@ -1,6 +1,7 @@
 //! The calls that the benchmark's explorer draws, as jobs.
 
 use anyhow::{Result, anyhow};
+use cuda_copy::{Queue, bf16, f16};
 use cuda_copy_tests::data::MIB;
 use cuda_copy_tests::draws::{self, Draw, Family, Type};
 use cuda_copy_tests::product::Product;
@@ -10,6 +11,7 @@ use fastrand::Rng;
 use super::job::{Call, Job};
 use super::store::{Spacing, Store};
 use super::{for_each_seed, types};
+use crate::gemm_indices::case::Case;
 use crate::model::setting;
 
 fn store(draw: &Draw, product: &Product, operand: usize) -> Store {
@@ -61,15 +63,45 @@ fn job(draw: &Draw, seed: u32) -> Job {
     }
 }
 
+fn check_with_indices(draw: &Draw, queue: &Queue) -> Result<()> {
+    let (mut lists, mnk) = (draw.lists().into_iter(), draw.product.mnk);
+    let mut case = match (lists.next(), lists.next()) {
+        (Some(left), Some(right)) => {
+            Case::indexed(mnk, draw.choice.pool, [left, right], lists.next())
+        }
+        (ids, _) => Case::routed(mnk, draw.count, ids.unwrap_or_default()),
+    };
+    for (operand, store) in case.stores.iter_mut().enumerate() {
+        *store = Store::dense(store.count, store.shape, draw.product.is_row_major(operand));
+    }
+    case.beta = draw.adds.into();
+    match draw.element {
+        Type::F16 => case.check::<f16, f16>(queue),
+        Type::Bf16 => case.check::<bf16, bf16>(queue),
+        Type::F32 => case.check::<f32, f32>(queue),
+        Type::F64 => case.check::<f64, f64>(queue),
+    }
+}
+
 /// Takes the families in turn. Each draw fills between 1/64 of `most_bytes` and all, so that counts vary.
 fn sweep(env: &Env, threads: usize, most_bytes: usize, seeds: std::ops::Range<u32>) -> Result<()> {
     for_each_seed(&env.device(), threads, seeds, |seed, [queue, _]| {
         let bytes = most_bytes as f64 / 64_f64.powf(Rng::with_seed(seed.into()).f64());
         let families = Family::ALL.len() as u32;
-        let draw = Family::ALL[(seed % families) as usize].draw(0, seed / families, bytes as usize);
+        let family = Family::ALL[(seed % families) as usize];
+        // The reference for indices is a slow one.
+        let share = if matches!(family, Family::Routed | Family::Skewed | Family::Indexed) {
+            16
+        } else {
+            1
+        };
+        let draw = family.draw(0, seed / families, bytes as usize / share);
+        let outcome = match draw.spacing.has_indices() {
+            true => check_with_indices(&draw, queue),
+            false => job(&draw, seed).check(queue),
+        };
         // The line stands in for the job's own description, which lists every shape.
-        (job(&draw, seed).check(queue))
-            .map_err(|error| anyhow!("seed {seed}, `{draw}`: {}", error.root_cause()))
+        outcome.map_err(|error| anyhow!("seed {seed}, `{draw}`: {}", error.root_cause()))
     })
 }
 

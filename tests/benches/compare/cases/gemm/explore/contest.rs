@@ -8,18 +8,14 @@ use cuda_copy_tests::draws::{Draw, Spacing};
 use cuda_copy_tests::product::Product;
 use cuda_copy_tests::real::Real;
 use cuda_rt::cublas::table_alignment;
-use fastrand::Rng;
 
 use super::placement::Placement;
 use crate::bench::Bench;
+use crate::cases::gemm::chosen::Chosen;
 use crate::cases::gemm::cublas::Calls;
-use crate::cases::gemm::operands::{Inputs, Number, listed_results};
+use crate::cases::gemm::operands::{Inputs, Number, even, listed_results};
+use crate::cases::gemm::samples::{self, OLD, Sample};
 use crate::explorer::{Side, alternate};
-
-/// What C holds before a call that adds to it.
-const OLD: f64 = 3.0;
-/// The host adds up about so many terms to check a draw.
-const TERMS: usize = 1 << 16;
 
 /// The memory that all draws of one type use.
 pub struct Arena<T> {
@@ -29,32 +25,6 @@ pub struct Arena<T> {
     addresses: [u64; 3],
     /// The peer's pointer tables, and their address.
     tables: (Buffer<u64>, u64),
-}
-
-/// An element of C, with its exact sum.
-struct Sample {
-    product: usize,
-    element: [usize; 2],
-    place: usize,
-    sum: f64,
-}
-
-/// Calls the same methods for `Matrices` and for `MatricesMut`.
-macro_rules! even {
-    ($draw:expr, $operand:expr, $buffer:expr, $slice:ident, $matrices:ident) => {{
-        let (first, operand) = (&$draw.product, $operand);
-        let (start, [lines, length]) = (first.starts[operand], first.lines(operand));
-        let slice =
-            $buffer.$slice(start..start + $draw.matrices(operand) * first.lens()[operand])?;
-        let all = slice
-            .$matrices(lines, first.pitch(operand))?
-            .submatrices(.., ..length)?;
-        if first.is_row_major(operand) {
-            all
-        } else {
-            all.transpose()
-        }
-    }};
 }
 
 impl<T: Number> Arena<T> {
@@ -83,15 +53,21 @@ impl<T: Number> Arena<T> {
         draw: &Draw,
     ) -> Result<(f64, Result<f64, String>)> {
         let placement = &Placement::new(*draw);
+        if draw.spacing.has_indices() {
+            return Ok((
+                self.contest_with_indices(b, queue, placement)?,
+                Err("it has no such call".into()),
+            ));
+        }
         let samples = self.samples(placement);
         self.reset(b, placement)?;
         self.ours(queue, placement)?;
-        if let Some(fault) = self.fault(b, draw, &samples)? {
+        if let Some(fault) = samples::fault(b, &self.out, draw.adds, &samples)? {
             bail!("{fault}");
         }
         self.reset(b, placement)?;
         let no_peer = match self.theirs(b, placement)? {
-            Ok(_) => self.fault(b, draw, &samples)?,
+            Ok(_) => samples::fault(b, &self.out, draw.adds, &samples)?,
             Err(refusal) => Some(format!("{refusal:#}")),
         };
         let (ours, theirs) = alternate(no_peer.is_none(), |side| match side {
@@ -101,18 +77,28 @@ impl<T: Number> Arena<T> {
         Ok((ours, theirs.ok_or_else(|| no_peer.unwrap_or_default())))
     }
 
-    /// The corners of the first and the last product, and random elements, many of them on an edge.
+    /// The same for a call with indices, which cuBLAS does not have.
+    fn contest_with_indices(
+        &mut self,
+        b: &Bench,
+        queue: &Queue,
+        placement: &Placement,
+    ) -> Result<f64> {
+        let chosen = Chosen::new(b, placement.draw)?;
+        self.reset(b, placement)?;
+        chosen.call(queue, &self.inputs, &mut self.out)?;
+        chosen.check(b, &self.inputs, &self.out)?;
+        Ok(alternate(false, |_| {
+            time(|| chosen.call(queue, &self.inputs, &mut self.out))
+        })?
+        .0)
+    }
+
     fn samples(&self, placement: &Placement) -> Vec<Sample> {
-        let (draw, mut rng) = (placement.draw, Rng::with_seed(1));
-        let sample = |turn: usize| {
-            let mut choose = |len: usize, bit: usize| match (turn, rng.u8(..8)) {
-                (..8, _) => (turn >> bit & 1) * (len - 1),
-                (_, 0) => len - 1,
-                _ => rng.usize(..len),
-            };
-            let index = choose(draw.count, 2);
+        let draw = placement.draw;
+        let extents = |index| placement.product(index).shape(2);
+        let sample = |(index, element)| {
             let product = placement.product(index);
-            let element = [choose(product.mnk[0], 1), choose(product.mnk[1], 0)];
             Sample {
                 product: index,
                 element,
@@ -120,7 +106,7 @@ impl<T: Number> Arena<T> {
                 sum: self.inputs.sum(&product, element),
             }
         };
-        (0..(TERMS / draw.product.mnk[2]).clamp(12, 256))
+        samples::choose(draw.count, extents, draw.product.mnk[2])
             .map(sample)
             .collect()
     }
@@ -131,32 +117,6 @@ impl<T: Number> Arena<T> {
         Ok(b.setup
             .fill(self.out.slice_mut(..placement.ends[2])?, value)?
             .wait()?)
-    }
-
-    /// Describes the first sample that is wrong after one call, if any is.
-    fn fault(&self, b: &Bench, draw: &Draw, samples: &[Sample]) -> Result<Option<String>> {
-        let elements = samples.iter().map(|it| self.out.slice(it.place..=it.place));
-        let found = b
-            .setup
-            .download_many(elements.collect::<Result<Vec<_>, _>>()?)?
-            .wait()?;
-        let old = if draw.adds { OLD } else { 0.0 };
-        Ok(samples
-            .iter()
-            .zip(found.iter())
-            .find_map(|(sample, found)| {
-                // cuBLAS may round the sum to C's type before it adds.
-                let right = [sample.sum, T::of(sample.sum).wide()].map(|sum| T::of(sum + old));
-                let Sample {
-                    product, element, ..
-                } = sample;
-                (!right.contains(found)).then(|| {
-                    format!(
-                        "element {element:?} of product {product} is {found:?}, not {:?}",
-                        right[0]
-                    )
-                })
-            }))
     }
 
     /// The seconds of one call of ours. Its views are made off the clock.
@@ -239,6 +199,7 @@ impl<T: Number> Arena<T> {
                     Spacing::Mixed | Spacing::MixedRows => {
                         calls.grouped(&calls.groups(list), tables)
                     }
+                    Spacing::Routed | Spacing::Indexed => unreachable!("cuBLAS has no such call"),
                 }
             };
             raw.synchronize()?;

@@ -32,7 +32,7 @@ impl Rates {
             return Ok(rates);
         }
         let rates = Self {
-            bytes: copy(b)?,
+            bytes: copy_rate(b)?,
             multiplications: [
                 product::<f16>(b)?,
                 product::<bf16>(b)?,
@@ -87,7 +87,8 @@ fn seconds(mut step: impl FnMut() -> Result<()>) -> Result<f64> {
     Ok(alternate(false, time)?.0)
 }
 
-fn copy(b: &Bench) -> Result<f64> {
+/// The bytes that a device copy reads and writes in a second.
+pub fn copy_rate(b: &Bench) -> Result<f64> {
     let (bytes, raw) = (b.scale(512 * MIB, 4096), b.raw_calls());
     let inputs = Inputs::<f64>::new(b, [bytes / 8; 2])?;
     let [from, to] = inputs.addresses;

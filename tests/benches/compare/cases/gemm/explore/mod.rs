@@ -10,6 +10,7 @@ use cuda_copy_tests::draws::{Draw, FULL_BYTES, Family, NAMED, Type};
 
 use self::contest::Arena;
 use self::limit::Rates;
+pub(super) use self::limit::copy_rate;
 use super::operands::Number;
 use crate::KIB;
 use crate::bench::Bench;
@@ -43,6 +44,7 @@ fn draws(b: &Bench, family: Family) -> Vec<Draw> {
         (Family::Named, _) => NAMED.len() as u32,
         (_, Some(count)) => count,
         _ if b.smoke => 8,
+        (Family::Routed | Family::Skewed | Family::Indexed, _) => 200,
         _ if targets(family).is_some() => 400,
         _ => 100,
     };
