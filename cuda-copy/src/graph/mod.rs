@@ -126,7 +126,7 @@ impl Stream {
     /// |---|---|
     /// | a buffer from outside, or a kernel | held by the graph, even if you drop it |
     /// | a new buffer | a temporary, whose memory the capture reuses once it is dropped. All graphs of this stream share that memory, so their replays take turns. Until the capture ends, no other stream can use the buffer |
-    /// | a new buffer that outlives `record` | an output, with memory of its own. Each replay ends by copying there every slice that a recorded call has borrowed to write. What such a call skips within its slice, such as padding, is unspecified, unless the buffer came from `zeros`. An [`Operation`](crate::Operation) or a pointer array that took its earlier address fails from then on |
+    /// | a new buffer that outlives `record` | an output, with memory of its own. Each replay ends by copying there every slice that a recorded call has borrowed to write. A matrix, or a [`MatricesMut`](crate::MatricesMut), is one slice from its first element to its last. What such a call skips within its slice, such as padding, is unspecified, unless the buffer came from `zeros`. An [`Operation`](crate::Operation) or a pointer array that took its earlier address fails from then on |
     /// | a product | run with a workspace that this stream's graphs share, so their replays take turns |
     /// | pinned, managed or borrowed memory, or that of a device without peer access; a wait, a query or a fence; another capture, or a replay | an error of kind [`Capturing`](crate::ErrorKind::Capturing). The capture goes on |
     ///

@@ -257,7 +257,7 @@ impl fmt::Display for Gpu {
             self.product_kernels.is_ok(),
             "small products take one launch, and need no cuBLAS",
             &because(
-                "products go to cuBLAS, which cannot take all strides",
+                "products go to cuBLAS, which cannot take all strides, or indices on the device",
                 &self.product_kernels,
             ),
         )?;

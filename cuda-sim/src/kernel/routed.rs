@@ -159,7 +159,8 @@ pub(super) fn multiply(launch: &mut Launch<'_, '_>, input: Input, sheet: Sheet) 
                 u64::from(id) * batch.matrix_step,
                 usize::from(batch.has_columns == 0),
             );
-            if [k, n][1 - axis] > 1 {
+            // A row past k becomes zeros, by a copy that still has its address.
+            if n > 1 || axis == 1 {
                 line(1, first + u64::from(strides[1][1 - axis]), axis);
             }
             weights = (

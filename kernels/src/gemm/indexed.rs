@@ -4,8 +4,6 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Geometry, Gpu, Input, MOST_INDEX_THREADS, Operands, Scaling, Shape, Tile};
 
-const THREADS: u32 = 128;
-
 /// The parameter of the kernel that makes ends ascend. Its addresses are those of arrays of `u32`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -171,7 +169,9 @@ impl IndexedBatch {
         } = self.operands;
         let tiles = tile.counts(shape.mnk[0], shape.mnk[1]);
         let all = u64::from(tiles[0] * tiles[1]) * u64::from(counts[2]);
-        let blocks = i32::try_from(all.div_ceil((THREADS / tile.threads()).into())).ok()?;
+        // A block stays until its longest sum is done, so where lengths vary it takes few.
+        let threads = if ends == 0 { 128 } else { 64 };
+        let blocks = i32::try_from(all.div_ceil((threads / tile.threads()).into())).ok()?;
         Some(Geometry {
             parameter: Indexed {
                 scaling,
@@ -184,7 +184,7 @@ impl IndexedBatch {
                 tiles,
             },
             blocks: blocks.unsigned_abs(),
-            threads: THREADS,
+            threads,
             shared_bytes: 0,
         })
     }

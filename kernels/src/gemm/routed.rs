@@ -164,11 +164,9 @@ impl RoutedBatch {
         let ([_, n, k], weights_axis) = (shape.mnk, shape.inner_axis(1));
         let is_wide = |operand: usize, axis: usize, size: u32, unit: u32| {
             let (extents, strides) = (shape.extents()[operand], shape.strides[operand]);
-            let between = if extents[1 - axis] > 1 {
-                strides[1 - axis]
-            } else {
-                0
-            };
+            // The copies that zero the terms past k have the addresses of further rows of weights, even if there is one.
+            let has_next = extents[1 - axis] > 1 || (operand, axis) == (1, 1);
+            let between = if has_next { strides[1 - axis] } else { 0 };
             let bits = addresses[operand]
                 | (steps[operand] | u64::from(between)).wrapping_mul(size.into());
             u8::from(strides[axis] == 1 && bits.is_multiple_of(unit.into()))

@@ -127,7 +127,7 @@ impl Draw {
     }
 
     /// The bytes that the call must move, and its multiplications. C counts twice if it is read,
-    /// and padding does not count. Of routed rows' matrices only the chosen count, and each term of an indexed sum has its own.
+    /// and padding does not count. Of routed rows' matrices only the chosen count, and each term of an indexed sum has its own, and two indices.
     pub fn work(&self) -> [usize; 2] {
         let of = |product: Product, [a, b, c]: [usize; 3], products: usize| {
             let [m, n, k] = product.mnk;
@@ -141,7 +141,10 @@ impl Draw {
                     .fold([0; 2], |sum, it| [sum[0] + it[0], sum[1] + it[1]])
             }
             Spacing::Routed => of(self.product, [a, self.chosen_matrices(), c], c),
-            Spacing::Indexed => of(self.product, [count, count, c], count),
+            Spacing::Indexed => {
+                let [bytes, multiplications] = of(self.product, [count, count, c], count);
+                [bytes + 2 * count * size_of::<u32>(), multiplications]
+            }
             _ => of(self.product, [a, b, c], c),
         }
     }

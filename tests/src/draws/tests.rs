@@ -78,5 +78,5 @@ fn the_work_counts_only_the_matrices_that_rows_choose_and_each_terms_own() {
     assert_eq!(routed.work(), [4 * (20 + 15 + 24), 120]);
     let indexed = draw("indexed f32 2x3x5 nn beta=0 indexed=12 each=4 pool=2 skew=one");
     assert_eq!(indexed.lists()[2], [0, 12, 12]);
-    assert_eq!(indexed.work(), [4 * (120 + 180 + 18), 360]);
+    assert_eq!(indexed.work(), [4 * (120 + 180 + 18 + 24), 360]);
 }

@@ -33,12 +33,10 @@ fn load(queue: &Queue, is_wanted: impl Fn(&Image) -> bool) -> Result<Vec<(Image,
     let images = IMAGES
         .iter()
         .filter(|it| (it.majors.0..=it.majors.1).contains(&major) && is_wanted(it));
-    // SAFETY: the image is PTX text.
     let load = |image: &Image| {
-        Ok((
-            *image,
-            unsafe { Module::load(queue.device(), image.ptx) }?.kernel(image.entry)?,
-        ))
+        // SAFETY: the image is PTX text.
+        let module = unsafe { Module::load(queue.device(), image.ptx) }?;
+        Ok((*image, module.kernel(image.entry)?))
     };
     images.map(load).collect()
 }

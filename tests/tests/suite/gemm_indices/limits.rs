@@ -66,6 +66,11 @@ fn an_end_is_raised_to_the_largest_before_it_however_far_back(env: &Env) -> Resu
     Ok(())
 }
 
+fn a_lone_row_of_weights_may_have_any_length(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    (32..37).try_for_each(|n| Case::routed([4, n, 1], 1, vec![0; 4]).check::<f32, f32>(&queue))
+}
+
 /// Multiplies ones by the numbers of the matrices, by both calls.
 fn count_through(queue: &Queue, results: usize, matrices: usize) -> Result<()> {
     let ids = Vec::from_iter(
@@ -187,6 +192,7 @@ fn operands_may_span_more_than_four_billion_elements(env: &Env) -> Result<()> {
 register! {
     both: [
         the_sort_is_right_in_one_launch_and_in_several,
+        a_lone_row_of_weights_may_have_any_length,
         an_end_is_raised_to_the_largest_before_it_however_far_back,
     ],
     long: [a_million_rows_are_right],
