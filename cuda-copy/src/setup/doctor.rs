@@ -257,7 +257,7 @@ impl fmt::Display for Gpu {
             self.product_kernels.is_ok(),
             "small products take one launch, and need no cuBLAS",
             &because(
-                "products go to cuBLAS, which cannot take all strides, or indices on the device",
+                "products go to cuBLAS, which takes neither indices on the device nor all strides",
                 &self.product_kernels,
             ),
         )?;
