@@ -1,7 +1,7 @@
 //! Carrying out a plan, as one operation.
 
-use bytemuck::cast_slice;
-use cuda_copy_kernels::gemm::{Kind, MOST_THREADS, Repack, Table};
+use bytemuck::{Pod, cast_slice};
+use cuda_copy_kernels::gemm::{Geometry, Kind, MOST_THREADS, Repack, Table};
 use smallvec::SmallVec;
 
 use super::group::{Group, Places};
@@ -88,10 +88,8 @@ impl Queue {
             None => {}
             Some(ours @ Ours::Uniform(geometry)) => {
                 listed = table(plan.entries.words(), true, for_listed)?;
-                let config = LaunchConfig::new(geometry.blocks, geometry.threads);
-                let config = config.shared_memory(geometry.shared_bytes);
-                let launch = RawLaunch::new(kernel(ours.kind(planner.input)), config);
-                before.push(launch.parameter(&geometry.parameter).parameter(&listed));
+                let launch = launch_of(kernel(ours.kind(planner.input)), geometry);
+                before.push(launch.parameter(&listed));
             }
             Some(ours @ Ours::Panels(first)) => {
                 let ([down, across], [blocks, slices]) = (first.parameter.panels, first.grid);
@@ -140,6 +138,17 @@ impl Queue {
             self.submit_products(operation, launches, scalars, &batches)
         }
     }
+}
+
+/// The launch that `geometry` describes, with its first parameter.
+#[inline]
+pub(super) fn launch_of<'a, P: Pod>(
+    kernel: &'a Kernel,
+    geometry: &'a Geometry<P>,
+) -> RawLaunch<'a> {
+    let config = LaunchConfig::new(geometry.blocks, geometry.threads);
+    RawLaunch::new(kernel, config.shared_memory(geometry.shared_bytes))
+        .parameter(&geometry.parameter)
 }
 
 /// The columns of a grid that has one for each entry of `table`.

@@ -19,7 +19,7 @@ pub struct Matrices<'a, T> {
     start: Start<'a, T>,
     pub(crate) layout: Layout,
     offset: usize,
-    pub(crate) stride: usize,
+    stride: usize,
     indices: Range<usize>,
 }
 
@@ -82,6 +82,12 @@ impl<'a, T: Pod> Matrices<'a, T> {
     #[inline]
     fn get(&self, index: usize) -> MatRef<'a, T> {
         MatRef::at(self.start, self.offset + index * self.stride, self.layout)
+    }
+
+    /// The elements from one matrix to the next, or 0 if there is no second.
+    #[inline]
+    pub(crate) fn step(&self) -> usize {
+        if self.len() > 1 { self.stride } else { 0 }
     }
 
     /// From the first matrix to the end of the last, if there are any. As [`MatRef::span`], it must never be handed out.

@@ -72,7 +72,7 @@ impl<'a, T: Pod> MatRef<'a, T> {
     }
 
     /// Numbers that are equal for matrices with one allocation and layout, and this one's offset there.
-    /// A batch of products checks and names only the first of such matrices.
+    /// A batch of products checks only the first of such matrices.
     #[inline(always)]
     pub(crate) fn identify(&self) -> ([usize; 5], u64) {
         let (region, layout) = (self.start.take(0).region(), self.layout);

@@ -243,12 +243,7 @@ impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
         mut c: MatricesMut<'a, O>,
     ) -> Result<Option<Self>> {
         let counts = [a.len(), b.len(), c.len()];
-        let strides = [
-            (a.stride, a.len()),
-            (b.stride, b.len()),
-            (c.0.stride, c.len()),
-        ]
-        .map(|(stride, len)| if len > 1 { stride } else { 0 });
+        let strides = [a.step(), b.step(), c.0.step()];
         let (results, a, b, c) = (c.0.span(), a.next(), b.next(), c.next());
         let c_is_empty = c.as_ref().is_some_and(|c| c.0.layout.is_empty());
         let count = batch_size(counts[0], counts[1], counts[2], c_is_empty)?;

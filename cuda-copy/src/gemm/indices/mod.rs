@@ -10,14 +10,13 @@ mod routed;
 use bytemuck::Pod;
 use cuda_copy_kernels::gemm::{Geometry, Kind, Operands, Scaling, Shape};
 
+use super::run::launch_of;
 use super::{input_of, widen};
 use crate::buffer::Layout;
 use crate::fence::Mode;
-use crate::launch::{RawLaunch, kernels};
+use crate::launch::kernels;
 use crate::support::invalid;
-use crate::{
-    Element, Fence, Kernel, LaunchConfig, Matrices, MatricesMut, Operation, Output, Result,
-};
+use crate::{Element, Fence, Matrices, MatricesMut, Operation, Output, Result};
 
 /// The most rows of y, and the most matrices of C.
 const MOST_RESULTS: usize = 1 << 28;
@@ -79,13 +78,9 @@ impl<'a, I: Element, O: Output<I>> Factors<'a, I, O> {
             b,
             c: MatricesMut(c),
         } = self;
-        let (mut strides, mut counts, mut steps) = ([[0; 2]; 3], [0; 3], [0; 3]);
-        let spacings = [
-            (a.len(), a.stride),
-            (b.len(), b.stride),
-            (c.len(), c.stride),
-        ];
-        for (operand, (count, step)) in spacings.into_iter().enumerate() {
+        let steps = [a.step(), b.step(), c.step()].map(|step| step as u64);
+        let (mut strides, mut counts) = ([[0; 2]; 3], [0; 3]);
+        for (operand, count) in [a.len(), b.len(), c.len()].into_iter().enumerate() {
             let (name, Layout { rows, cols, .. }) = (names[operand], layouts[operand]);
             let (down, across) = layouts[operand].plain_strides();
             if rows | cols | down | across > MOST {
@@ -95,7 +90,6 @@ impl<'a, I: Element, O: Output<I>> Factors<'a, I, O> {
             }
             strides[operand] = [down as u32, across as u32];
             counts[operand] = limited(count, MOST, "matrices in an operand")?;
-            steps[operand] = if count > 1 { step as u64 } else { 0 };
         }
         let addresses = [
             operation.matrices(names[0], a, Mode::Read)?,
@@ -144,12 +138,6 @@ impl<'a> Operation<'a> {
         preparation: Option<(Kind, impl Iterator<Item = Geometry<P>>)>,
         (kind, product): (Kind, Option<Geometry<Q>>),
     ) -> Result<Fence> {
-        fn launch_of<'a, P: Pod>(kernel: &'a Kernel, geometry: &'a Geometry<P>) -> RawLaunch<'a> {
-            let config = LaunchConfig::new(geometry.blocks, geometry.threads);
-            RawLaunch::new(kernel, config.shared_memory(geometry.shared_bytes))
-                .parameter(&geometry.parameter)
-        }
-
         let product =
             product.ok_or_else(|| invalid!("the result is too large for one launch: split it"))?;
         crate::support::event!(DEBUG, kernel = ?kind, "route of products with indices");

@@ -45,10 +45,9 @@ struct Sheet {
         struct alignas(PIECE * sizeof(Out)) Piece {
             Out parts[PIECE];
         };
-        constexpr unsigned ACROSS = COLUMNS / PIECE < THREADS ? COLUMNS / PIECE : THREADS;
-        constexpr unsigned DOWN = THREADS / ACROSS;
+        constexpr unsigned ACROSS = COLUMNS / PIECE, DOWN = THREADS / ACROSS;
         constexpr unsigned AT_ONCE = PIECE == 1 ? 1 : ROWS / DOWN < 4 ? ROWS / DOWN : 4;
-        static_assert(ACROSS * PIECE == COLUMNS && AT_ONCE > 0);
+        static_assert(ACROSS * PIECE == COLUMNS && ACROSS <= THREADS && AT_ONCE > 0);
         const uint32_t column = first + threadIdx.x % ACROSS * PIECE;
         if (column + PIECE > columns) return;
 #pragma unroll 1

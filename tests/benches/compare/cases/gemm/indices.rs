@@ -8,7 +8,7 @@ use super::chosen::Chosen;
 use super::explore::copy_rate;
 use super::operands::{Inputs, Number, scalars};
 use super::pytorch::PyTorch;
-use super::samples::OLD;
+use super::samples;
 use crate::bench::{Bench, Peer};
 use crate::row::Figure;
 use crate::row::Goal::Speed;
@@ -60,7 +60,7 @@ impl<T: Number> Layers<T> {
         })?;
         let figure = replayed(b, queue, &graph)?;
         for (chosen, out) in &mut self.calls {
-            queue.fill(out, T::of(if chosen.draw.adds { OLD } else { f64::NAN }))?;
+            queue.fill(out, samples::before::<T>(chosen.draw.adds))?;
         }
         queue.replay(&graph)?;
         (self.calls.iter()).try_for_each(|(chosen, out)| chosen.check(b, inputs, out))?;

@@ -8,7 +8,7 @@ use super::operands::Number;
 use crate::bench::Bench;
 
 /// What C holds before a call that adds to it.
-pub const OLD: f64 = 3.0;
+const OLD: f64 = 3.0;
 /// The host adds up about so many terms to check a call.
 const TERMS: usize = 1 << 16;
 
@@ -18,6 +18,11 @@ pub struct Sample {
     pub element: [usize; 2],
     pub place: usize,
     pub sum: f64,
+}
+
+/// What C must be filled with before a call that is checked: what it adds to, or else NaN.
+pub fn before<T: Number>(adds: bool) -> T {
+    T::of(if adds { OLD } else { f64::NAN })
 }
 
 /// Of `count` results with sums of about `terms`: the corners of the first and the last, and random elements, many of

@@ -14,7 +14,7 @@ use crate::bench::Bench;
 use crate::cases::gemm::chosen::Chosen;
 use crate::cases::gemm::cublas::Calls;
 use crate::cases::gemm::operands::{Inputs, Number, even, listed_results};
-use crate::cases::gemm::samples::{self, OLD, Sample};
+use crate::cases::gemm::samples::{self, Sample};
 use crate::explorer::{Side, alternate};
 
 /// The memory that all draws of one type use.
@@ -113,7 +113,7 @@ impl<T: Number> Arena<T> {
 
     /// Fills C with what the call adds to, or else with NaN.
     fn reset(&mut self, b: &Bench, placement: &Placement) -> Result<()> {
-        let value = T::of(if placement.draw.adds { OLD } else { f64::NAN });
+        let value = samples::before::<T>(placement.draw.adds);
         Ok(b.setup
             .fill(self.out.slice_mut(..placement.ends[2])?, value)?
             .wait()?)
