@@ -95,7 +95,7 @@ pub use buffer::{Buffer, MatMut, MatRef, Matrices, MatricesMut, Slice, SliceMut}
 pub use bytemuck::{self, Pod};
 pub use cuda_rt::{Error, ErrorKind, Result, sys};
 pub use device::{Abilities, Device, Platform, Pool, PoolUsage, Stream, Timestamp};
-pub use element::{Dtype, Element, F8E4M3, F8E5M2, FusedOutput, Output};
+pub use element::{Convertible, Dtype, Element, F8E4M3, F8E5M2, FusedOutput, Output};
 pub use fence::{Fence, FenceFuture};
 pub use gemm::{Activation, Blas, Fusion};
 pub use graph::{Graph, Recorded};

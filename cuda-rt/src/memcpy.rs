@@ -190,7 +190,8 @@ impl CuStream {
     /// - As for [`memcpy_async`](Self::memcpy_async), for each copy, and no destination may overlap another
     ///   copy.
     /// - With `may_read_early`, no unfinished work may write a source. The same goes for a pinned source of
-    ///   an upload without it: driver 580 can read the end of a memset's range before that is written.
+    ///   an upload without it, unless the stream has had a [plain upload](Self::memcpy_async) since that work: driver 580
+    ///   can read the end of a memset's range before that is written.
     #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync")]
     #[inline]
     pub unsafe fn memcpy_batch_async(&self, copies: &[Memcpy], hints: BatchHints) -> Result<()> {

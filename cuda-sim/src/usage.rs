@@ -23,7 +23,7 @@ pub struct Usage {
     pub(crate) graphs: usize,
     pub(crate) blocked_threads: usize,
     pub(crate) pageable_async_copies: u64,
-    pub(crate) pinned_reads_by_kernels: u64,
+    pub(crate) pinned_bytes_by_kernels: u64,
 }
 
 impl Usage {
@@ -69,8 +69,8 @@ impl Usage {
         self.pageable_async_copies
     }
 
-    /// How many reads of pinned memory kernels and products have made so far. On a GPU, each crosses the link.
-    pub fn pinned_reads_by_kernels(&self) -> u64 {
-        self.pinned_reads_by_kernels
+    /// The bytes of pinned memory that kernels and products have read and written so far. On a GPU, they cross the link.
+    pub fn pinned_bytes_by_kernels(&self) -> u64 {
+        self.pinned_bytes_by_kernels
     }
 }

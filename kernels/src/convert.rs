@@ -1,7 +1,8 @@
-//! The kernel that converts between floating-point formats.
+//! The kernel that converts numbers to a floating-point format.
 //!
-//! It takes `(void *dst, const void *src, uint64_t count, Format to, Format from)`, for two different
-//! formats and ranges that do not overlap. Any one-dimensional grid of blocks of [`THREADS`] is right.
+//! It takes `(void *dst, const void *src, uint64_t count, Format to, Format from, uint32_t is_scaled, double scale,
+//! double offset)`, for ranges that do not overlap. `to` is one of the first four formats, and differs from `from`
+//! unless the values are scaled. Any one-dimensional grid of blocks of [`THREADS`] is right.
 
 /// The module that holds [`ENTRY`].
 pub const PTX: &str = include_str!("convert.ptx");
@@ -27,4 +28,28 @@ pub enum Format {
     F32,
     /// 11 and 52.
     F64,
+    /// 4 and 3, with no infinity.
+    F8E4M3,
+    /// 5 and 2.
+    F8E5M2,
+    /// `u8`.
+    U8,
+    /// `i8`.
+    I8,
+    /// `u16`.
+    U16,
+    /// `i16`.
+    I16,
+}
+
+impl Format {
+    /// The bytes in an element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F8E4M3 | Self::F8E5M2 | Self::U8 | Self::I8 => 1,
+            Self::F16 | Self::Bf16 | Self::U16 | Self::I16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
 }

@@ -1,4 +1,4 @@
-// The fill kernel: repeats a short pattern over a range of bytes.
+// The fill kernel: repeats a pattern over a range of bytes.
 //
 // `cargo xtask codegen` turns this file into fill.ptx.
 
@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __shared__ Pattern shared;
     if (threadIdx.x == 0) shared = pattern;
     __syncthreads();
-    const uint8_t *bytes = reinterpret_cast<const uint8_t *>(shared.words);
+    const uint8_t *bytes = period > sizeof(Pattern) ? dst - period : reinterpret_cast<const uint8_t *>(shared.words);
 
     const unsigned thread = blockIdx.x * THREADS + threadIdx.x;
     const unsigned to_boundary = static_cast<unsigned>(0 - reinterpret_cast<uint64_t>(dst)) % WORD;

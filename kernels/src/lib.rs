@@ -1,5 +1,5 @@
 //! The gather/scatter kernel of `cuda-copy`, as PTX, and the layout of its arguments. The crate also
-//! holds the kernels for products, conversion, fills and waits, which have no stable interface.
+//! holds the kernels for products, conversion, strided copies, fills and waits, which have no stable interface.
 //!
 //! One launch performs any number of copies, which is far cheaper than a driver call for each when
 //! they are small. The PTX is checked in, so building needs no CUDA toolkit; the driver compiles it
@@ -26,6 +26,8 @@ pub mod fill;
 pub mod gemm;
 #[doc(hidden)]
 pub mod sentry;
+#[doc(hidden)]
+pub mod strided;
 
 use core::ffi::CStr;
 

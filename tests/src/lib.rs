@@ -23,6 +23,7 @@ pub mod real;
 pub mod routes;
 pub mod stand_in;
 pub mod threads;
+pub mod transfers;
 
 pub use harness::{Env, Hold, Kind, Test, main, simulate, skip};
 #[doc(hidden)]

@@ -53,28 +53,3 @@ pub(super) fn bytes_of(dtype: Dtype, shape: &[usize]) -> Option<usize> {
     let bits = count.checked_mul(dtype.bits())?;
     bits.is_multiple_of(8).then_some(bits / 8)
 }
-
-/// Evaluates `$body` with `$name` as the Rust type of a convertible `$dtype`.
-macro_rules! with_float {
-    ($name:ident = $dtype:expr => $body:expr) => {
-        match $dtype {
-            $crate::Dtype::F16 => {
-                type $name = $crate::f16;
-                $body
-            }
-            $crate::Dtype::Bf16 => {
-                type $name = $crate::bf16;
-                $body
-            }
-            $crate::Dtype::F32 => {
-                type $name = f32;
-                $body
-            }
-            _ => {
-                type $name = f64;
-                $body
-            }
-        }
-    };
-}
-pub(super) use with_float;

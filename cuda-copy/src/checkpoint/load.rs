@@ -1,19 +1,21 @@
 //! Bringing tensors to the device, many small ones in one transfer.
 
+use std::cmp::Reverse;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::dtype::with_float;
 use super::headroom::Headroom;
 use super::pick::Part;
 use super::{Checkpoint, Pick, Tensor, read};
 use crate::launch::kernels;
-use crate::transfer::Flow;
-use crate::{Buffer, Element, Error, Fence, Queue, Result, Slice, SliceMut, Space};
+use crate::transfer::{Conversion, Flow};
+use crate::{Buffer, Error, Fence, Queue, Result, Slice, SliceMut, Space};
 
 const ALIGNMENT: usize = 256;
 /// Tensors share an allocation of up to this size, and a larger one has its own.
 const GRANULE: usize = 32 << 20;
+/// Those that share one differ in size by less than this factor, so that a small tensor keeps no large one alive.
+const CLASS_FACTOR: usize = 4;
 /// Elements that the device widens arrive in pieces of this size.
 const PIECE: usize = 32 << 20;
 /// About how much host memory a buffer takes, with its place in the lists of a load.
@@ -26,16 +28,23 @@ fn room(part: &Part<'_>) -> usize {
 
 /// One kernel widens a whole group, so that has one pair of types.
 pub(super) fn widening(part: &Part<'_>) -> Option<(u8, u8)> {
-    (part.growth() > 1).then(|| (part.crossing() as u8, part.dtype as u8))
+    part.widening().map(|it| (it.from as u8, it.to as u8))
 }
 
-/// The indices of the parts that are not empty: those that are widened alike together, and then as they lie in
-/// the files.
-pub(super) fn reading_order(parts: &[Part<'_>]) -> Vec<usize> {
+/// What the parts of one allocation have in common. Larger ones come first, so that most of a file is read in order.
+fn kinship(part: &Part<'_>) -> impl Ord + use<> {
+    (widening(part), Reverse(room(part).ilog(CLASS_FACTOR)))
+}
+
+/// The indices of the parts that are not empty: those of one `kind` together, and then as they lie in the files.
+pub(super) fn reading_order<K: Ord>(
+    parts: &[Part<'_>],
+    kind: impl Fn(&Part<'_>) -> K,
+) -> Vec<usize> {
     let mut order = Vec::from_iter((0..parts.len()).filter(|&index| parts[index].stored > 0));
-    order.sort_by_key(|&index| {
+    order.sort_by_cached_key(|&index| {
         let part = &parts[index];
-        (widening(part), part.entry.shard, part.position)
+        (kind(part), part.entry.shard, part.position)
     });
     order
 }
@@ -44,7 +53,7 @@ pub(super) fn reading_order(parts: &[Part<'_>]) -> Vec<usize> {
 /// loading them in turn needs at once.
 fn plan<'a>(parts: &[Part<'_>], order: &'a [usize]) -> (Vec<&'a [usize]>, usize) {
     let (mut groups, mut held, mut peak) = (Vec::new(), 0_usize, 0);
-    for mut rest in order.chunk_by(|&a, &b| widening(&parts[a]) == widening(&parts[b])) {
+    for mut rest in order.chunk_by(|&a, &b| kinship(&parts[a]) == kinship(&parts[b])) {
         while let Some(first) = rest.first().map(|&index| &parts[index]) {
             let (mut count, mut size) = (1, room(first));
             while let Some(next) = rest.get(count).map(|&index| room(&parts[index]))
@@ -65,13 +74,16 @@ fn plan<'a>(parts: &[Part<'_>], order: &'a [usize]) -> (Vec<&'a [usize]>, usize)
 }
 
 /// Where the kernel can never be loaded, the elements make a round trip through the host.
-pub(super) fn widen<D: Element, S: Element>(
+pub(super) fn widen(
     queue: &Queue,
-    mut dst: SliceMut<'_, D>,
-    src: Slice<'_, S>,
+    conversion: Conversion,
+    mut dst: SliceMut<'_, u8>,
+    src: Slice<'_, u8>,
 ) -> Result<Fence> {
-    match queue.copy_as(&mut dst, src) {
-        Err(error) if kernels::is_for_good(&error) => queue.write_as(dst, &queue.to_vec(src)?),
+    match queue.copy_converted(conversion, dst.reborrow(), src) {
+        Err(error) if kernels::is_for_good(&error) => {
+            queue.write_converted(conversion, dst, &queue.to_vec(src)?)
+        }
         outcome => outcome,
     }
 }
@@ -100,7 +112,7 @@ impl Checkpoint {
     /// captured with: change those with [`load_into`](Self::load_into).
     ///
     /// The files are read straight into staging, on the queue's workers. Every tensor has its own fences.
-    /// Neighbours share an allocation of up to 32 MiB, which is freed with the last of them. Widening
+    /// Those within a factor of four in size share allocations of up to 32 MiB, each freed with its last tensor. Widening
     /// takes scratch on the device, in pieces of 32 MiB, as many as the
     /// [retire budget](crate::Pool::set_retire_budget) lets be in flight.
     ///
@@ -164,7 +176,7 @@ impl Checkpoint {
             total: parts.iter().map(|part| part.stored as u64).sum(),
             report: report.map(Mutex::new),
         };
-        let order = reading_order(&parts);
+        let order = reading_order(&parts, kinship);
         let (groups, peak) = plan(&parts, &order);
         let heap = queue.device().heap();
         // A dropped adoption may still own buffers that count as live. An allocation waits for those.
@@ -228,17 +240,15 @@ impl Checkpoint {
             })?;
             Ok(words.cast()?)
         };
-        let whole = if growth == 1 {
-            upload(0, sent)?
-        } else {
+        let whole = if let Some(conversion) = parts[0].widening() {
             let mut whole = queue.alloc::<u8>(sent * growth)?;
             for (index, dst) in whole.as_slice_mut().chunks(PIECE * growth)?.enumerate() {
                 let narrow = upload(index * PIECE, dst.len() / growth)?;
-                with_float!(D = parts[0].dtype => with_float!(S = parts[0].crossing() => {
-                    widen(queue, dst.cast::<D>()?, narrow.as_slice().cast::<S>()?)
-                }))?;
+                widen(queue, conversion, dst, narrow.as_slice())?;
             }
             whole
+        } else {
+            upload(0, sent)?
         };
         let mut buffers = whole.into_parts(&rooms)?;
         for (buffer, part) in buffers.iter_mut().zip(parts) {

@@ -6,17 +6,14 @@
 use std::any::type_name;
 use std::ops::Range;
 
-use super::dtype::with_float;
 use super::headroom::Headroom;
 use super::load::{BOOKKEEPING, reading_order, widen, widening};
 use super::pick::Part;
 use super::view::other_number;
 use super::{Brief, Checkpoint, Pick, invalid, read};
 use crate::fence::Mode;
-use crate::heap::Request;
-use crate::support::unless_out_of_memory;
 use crate::transfer::Flow;
-use crate::{Buffer, Fence, Pod, Queue, Result, Slice, SliceMut, Space, Stream};
+use crate::{Fence, Pod, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// Each tensor starts at a multiple of this in the upload, which is the gather kernel's widest access.
 const ALIGNMENT: usize = 16;
@@ -89,7 +86,7 @@ impl Checkpoint {
             headroom.push(&mut all, Some(dst.into_bytes()))?;
         }
         headroom.spend(parts.len() * BOOKKEEPING)?;
-        let order = reading_order(&parts);
+        let order = reading_order(&parts, widening);
         read::check(self, &parts, &order)?;
 
         let uses = all.iter().flatten().map(|dst| (dst.region(), Mode::Write));
@@ -129,36 +126,25 @@ impl Checkpoint {
             let within = placed.partition_point(|(at, part)| at + part.sent() <= bytes.start)
                 ..placed.partition_point(|(at, _)| *at < bytes.end);
             let pieces = (&placed[within.clone()], &mut dsts[within.clone()]);
-            let fence = if first.growth() == 1 {
-                let crosses_whole = is_for_device && within.len() > FEW && !stream.is_recording();
-                let near = crosses_whole
-                    .then(|| bring_over(stream, chunk))
-                    .transpose()?
-                    .flatten();
-                let src = near.as_ref().map_or(chunk, Buffer::as_slice);
-                scatter(queue, stream, pieces, &bytes, src)?
-            } else {
+            let fence = if let Some(conversion) = first.widening() {
                 let here = Queue::from_stream(stream);
                 let mut wide = here.alloc::<u8>(chunk.len() * first.growth())?;
-                with_float!(D = first.dtype => with_float!(S = first.crossing() => {
-                    widen(&here, wide.as_slice_mut().cast::<D>()?, chunk.cast::<S>()?)
-                }))?;
+                widen(&here, conversion, wide.as_slice_mut(), chunk)?;
                 scatter(queue, stream, pieces, &bytes, wide.as_slice())?
+            } else if is_for_device
+                && within.len() > FEW
+                && !stream.is_recording()
+                && let Some(mut near) = queue.scratch(stream, chunk.len())?
+            {
+                stream.copy(&mut near, chunk)?;
+                scatter(queue, stream, pieces, &bytes, near.as_slice())?
+            } else {
+                scatter(queue, stream, pieces, &bytes, chunk)?
             };
             last = Fence::from_iter([std::mem::take(&mut last), fence]);
             Ok(last.clone())
         })
     }
-}
-
-/// A copy of `chunk` on the device, if that has room.
-fn bring_over(stream: &Stream, chunk: Slice<'_, u8>) -> Result<Option<Buffer<u8>>> {
-    let request = Request::buffer(Space::Device).without_waiting();
-    let mut near = unless_out_of_memory(Buffer::request(stream, request, chunk.len()))?;
-    if let Some(near) = &mut near {
-        stream.copy(near, chunk)?;
-    }
-    Ok(near)
 }
 
 /// Copies `src`, which is these `bytes` of the upload after any widening, to the slices of the parts in it.

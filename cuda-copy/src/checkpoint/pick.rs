@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
-use super::dtype::bytes_of;
+use smallvec::SmallVec;
+
 use super::headroom::Headroom;
 use super::{Brief, Checkpoint, Dtype, Entry, Shape, invalid};
 use crate::Result;
+use crate::element::format_named;
+use crate::transfer::Conversion;
 
 /// A tensor to [load](Checkpoint::load): all of it as it is stored, unless said otherwise. A name or an
 /// [`Entry`] converts into one. No method blocks, and the load checks what they ask for.
@@ -30,14 +33,16 @@ impl<'a> Pick<'a> {
         }
     }
 
-    /// Only `range` along `dimension`, such as a tensor-parallel shard. The load refuses a second range.
+    /// Only `range` along `dimension`, such as a tensor-parallel shard. Each dimension may have one, and the load
+    /// refuses a second.
     pub fn range(mut self, dimension: usize, range: Range<usize>) -> Self {
         self.ranges.push((dimension, range));
         self
     }
 
-    /// Converted to `dtype`, as by [`convert`](crate::convert). Unless it is of that type already, both
-    /// must be [convertible](Dtype::is_convertible).
+    /// Converted to `dtype`, as by [`convert`](crate::convert). Unless it is of that type already, `dtype`
+    /// must be [one of the four floats](Dtype::is_convertible), and the tensor's type [`Convertible`](crate::Convertible).
+    /// An 8-bit tensor's scales are tensors of their own, and are not applied.
     pub fn convert(self, dtype: Dtype) -> Self {
         Self {
             dtype: Some(dtype),
@@ -67,7 +72,7 @@ impl<'a> From<&'a Entry> for Pick<'a> {
     }
 }
 
-/// A pick that has been checked. Its `stored` bytes lie in runs of `run`, which start `pitch` apart.
+/// A pick that has been checked. Its `stored` bytes lie in runs of `run`.
 pub(super) struct Part<'a> {
     pub(super) entry: &'a Entry,
     pub(super) shape: Shape,
@@ -75,7 +80,8 @@ pub(super) struct Part<'a> {
     pub(super) position: u64,
     pub(super) stored: usize,
     pub(super) run: usize,
-    pub(super) pitch: usize,
+    /// The axes along which the runs lie, innermost first: the length of each, and its stride in the file.
+    axes: SmallVec<[(usize, usize); 1]>,
 }
 
 impl<'a> Part<'a> {
@@ -84,7 +90,7 @@ impl<'a> Part<'a> {
         Pick {
             name,
             entry,
-            mut ranges,
+            ranges,
             dtype,
         }: Pick<'_>,
         headroom: &mut Headroom,
@@ -98,9 +104,9 @@ impl<'a> Part<'a> {
         let entry =
             entry.ok_or_else(|| invalid(format!("the checkpoint has no tensor `{name}`")))?;
         let (from, dtype, shape) = (entry.dtype(), dtype.unwrap_or(entry.dtype()), entry.shape());
-        if dtype != from && !(dtype.is_convertible() && from.is_convertible()) {
+        if dtype != from && !(dtype.is_convertible() && format_named(from).is_some()) {
             return Err(invalid(format!(
-                "tensor `{name}` is {from}, and cannot become {dtype}: only F16, BF16, F32 and F64 convert"
+                "tensor `{name}` is {from}, and cannot become {dtype}: F16, BF16, F32 and F64 convert to each other, and F8_E4M3, F8_E5M2, U8, I8, U16 and I16 to those"
             )));
         }
         let mut part = Self {
@@ -110,44 +116,103 @@ impl<'a> Part<'a> {
             position: entry.position,
             stored: entry.byte_len(),
             run: entry.byte_len(),
-            pitch: entry.byte_len(),
+            axes: SmallVec::new(),
         };
-        if ranges.len() > 1 {
-            return Err(invalid(format!(
-                "tensor `{name}` is given the ranges {ranges:?}, but only one can be loaded"
-            )));
-        }
-        let Some((dimension, range)) = ranges.pop() else {
-            return Ok(part);
-        };
-        let size = shape
-            .get(dimension)
-            .filter(|&&size| range.start <= range.end && range.end <= size);
-        let &size = size.ok_or_else(|| {
-            let shape = Brief(shape);
-            invalid(format!("tensor `{name}` has the shape {shape}, and so no {range:?} along dimension {dimension}"))
-        })?;
-        part.shape[dimension] = range.len();
-        if part.shape.contains(&0) {
-            part.stored = 0;
-        } else if range.len() < size {
-            let inner: usize = shape[dimension + 1..].iter().product();
-            let bytes = |count: usize| bytes_of(from, &[count, inner]);
-            let (Some(skipped), Some(run), Some(pitch)) =
-                (bytes(range.start), bytes(range.len()), bytes(size))
-            else {
-                return Err(invalid(format!(
-                    "tensor `{name}` is {from}, and {range:?} along dimension {dimension} would cut a byte in two"
-                )));
-            };
-            part.position += skipped as u64;
-            (part.stored, part.run, part.pitch) = (entry.byte_len() / pitch * run, run, pitch);
-        }
+        part.cut(ranges, headroom)?;
         Ok(part)
     }
 
+    /// Narrows a whole tensor to these ranges.
+    fn cut(
+        &mut self,
+        mut ranges: Vec<(usize, Range<usize>)>,
+        headroom: &mut Headroom,
+    ) -> Result<()> {
+        let (name, dtype, shape) = (
+            Brief(self.entry.name()),
+            self.entry.dtype(),
+            self.entry.shape(),
+        );
+        ranges.sort_by_key(|it| it.0);
+        if let Some([(dimension, a), (_, b)]) = ranges.array_windows().find(|[a, b]| a.0 == b.0) {
+            return Err(invalid(format!(
+                "tensor `{name}` is given both {a:?} and {b:?} along dimension {dimension}: give each dimension one range"
+            )));
+        }
+        for (dimension, range) in &ranges {
+            if (shape.get(*dimension))
+                .is_none_or(|&size| range.start > range.end || range.end > size)
+            {
+                let shape = Brief(shape);
+                return Err(invalid(format!(
+                    "tensor `{name}` has the shape {shape}, and so no {range:?} along dimension {dimension}"
+                )));
+            }
+            self.shape[*dimension] = range.len();
+        }
+        ranges.retain(|(dimension, range)| range.len() < shape[*dimension]);
+        let Some((last, range)) = ranges.last().cloned() else {
+            return Ok(());
+        };
+        if self.shape.contains(&0) {
+            self.stored = 0;
+            return Ok(());
+        }
+
+        let bytes = |elements: usize| match elements * dtype.bits() {
+            bits if bits.is_multiple_of(8) => Ok(bits / 8),
+            _ => Err(invalid(format!(
+                "tensor `{name}` is {dtype}, and {range:?} along dimension {last} would cut a byte in two"
+            ))),
+        };
+        // All in elements. No product is larger than the tensor, whose bits fit.
+        let (mut stride, mut skipped) = (shape[last + 1..].iter().product::<usize>(), 0);
+        self.run = bytes(range.len() * stride)?;
+        self.stored = self.run;
+        for dimension in (0..=last).rev() {
+            skipped += ranges
+                .pop_if(|it| it.0 == dimension)
+                .map_or(0, |it| it.1.start * stride);
+            let (len, is_outer) = (self.shape[dimension], dimension < last);
+            if is_outer && len > 1 {
+                let pitch = bytes(stride)?;
+                self.stored *= len;
+                match self.axes.last_mut() {
+                    Some(inner) if inner.0 * inner.1 == pitch => inner.0 *= len,
+                    _ => self.axes.push((len, pitch)),
+                }
+            }
+            stride *= shape[dimension];
+        }
+        if self.axes.spilled() {
+            headroom.spend(2 * size_of_val(&self.axes[..]))?;
+        }
+        self.position += bytes(skipped)? as u64;
+        Ok(())
+    }
+
+    /// Where in the file one of its runs starts.
+    pub(super) fn position_of(&self, mut run: usize) -> u64 {
+        let offsets = self.axes.iter().map(|&(len, stride)| {
+            let place = run % len;
+            run /= len;
+            (place * stride) as u64
+        });
+        self.position + offsets.sum::<u64>()
+    }
+
+    /// What the host does to the stored elements, if anything.
+    pub(super) fn narrowing(&self) -> Option<Conversion> {
+        conversion(self.crossing(), self.entry.dtype())
+    }
+
+    /// What the device does to those that have crossed, if anything.
+    pub(super) fn widening(&self) -> Option<Conversion> {
+        conversion(self.dtype, self.crossing())
+    }
+
     /// The type that crosses the link: the narrower.
-    pub(super) fn crossing(&self) -> Dtype {
+    fn crossing(&self) -> Dtype {
         match self.dtype.bits() > self.entry.dtype().bits() {
             true => self.entry.dtype(),
             false => self.dtype,
@@ -168,4 +233,12 @@ impl<'a> Part<'a> {
     pub(super) fn sent(&self) -> usize {
         self.stored / self.shrinking()
     }
+}
+
+fn conversion(to: Dtype, from: Dtype) -> Option<Conversion> {
+    (to != from).then_some(Conversion {
+        to: format_named(to)?,
+        from: format_named(from)?,
+        scaling: None,
+    })
 }

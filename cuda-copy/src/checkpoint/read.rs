@@ -1,16 +1,14 @@
 //! Filling a chunk of staging from the files, with few reads.
 
-use std::borrow::Cow;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec, try_cast_slice};
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::dtype::with_float;
 use super::pick::Part;
 use super::{Brief, Checkpoint, file};
-use crate::{Element, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Bytes that must be converted or spread out pass through this much memory, in the core's own cache.
 const SCRATCH: usize = 128 << 10;
@@ -34,7 +32,7 @@ impl Piece<'_> {
     }
 
     fn is_plain(&self) -> bool {
-        self.part.crossing() == self.part.entry.dtype()
+        self.part.narrowing().is_none()
     }
 }
 
@@ -91,7 +89,7 @@ pub(super) fn fill(
             let (row, column) = (done / part.run, done % part.run);
             let mut piece = Piece {
                 part,
-                position: part.position + (row * part.pitch + column) as u64,
+                position: part.position_of(row) + column as u64,
                 len: (part.run - column).min(last - done),
                 to: at + done / shrinking - start,
             };
@@ -153,21 +151,12 @@ impl<'a> Reader<'a> {
         for piece in self.pending.drain(..) {
             let src = &cast_slice(&self.scratch)[(piece.position - first.position) as usize..]
                 [..piece.len];
-            if piece.is_plain() {
-                self.chunk[piece.to..][..piece.len].copy_from_slice(src);
-                continue;
-            }
             let dst = &mut self.chunk[piece.to..][..piece.len / piece.part.shrinking()];
-            let (to, from) = (piece.part.crossing(), piece.part.entry.dtype());
-            with_float!(D = to => with_float!(S = from => convert::<D, S>(dst, src)))?;
+            match piece.part.narrowing() {
+                Some(conversion) => conversion.apply(dst, src),
+                None => dst.copy_from_slice(src),
+            }
         }
         Ok(())
     }
-}
-
-/// `dst` is aligned. A file's offsets need not be.
-fn convert<D: Element, S: Element>(dst: &mut [u8], src: &[u8]) -> Result<()> {
-    let src =
-        try_cast_slice::<u8, S>(src).map_or_else(|_| pod_collect_to_vec(src).into(), Cow::Borrowed);
-    crate::convert(cast_slice_mut::<u8, D>(dst), &src)
 }

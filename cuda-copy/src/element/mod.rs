@@ -3,8 +3,6 @@
 mod dtype;
 mod fp8;
 
-use std::any::TypeId;
-
 use bytemuck::Pod;
 use cuda_copy_kernels::convert::Format;
 use half::{bf16, f16};
@@ -18,6 +16,10 @@ mod sealed {
         const TYPE: super::cudaDataType;
     }
 
+    pub trait Source {
+        const FORMAT: super::Format;
+    }
+
     pub trait Fused<A, B> {
         /// Those of A, B and C, the scalars and the bias.
         const TYPES: [super::cudaDataType; 5];
@@ -25,8 +27,11 @@ mod sealed {
 }
 pub(crate) use sealed::Sealed;
 
-/// An element of A and B in a GEMM: `f16`, `bf16`, `f32` or `f64`.
-pub trait Element: Sealed + Pod + Send + Sync {
+/// What converts to an [`Element`]: one of those, [`F8E4M3`], [`F8E5M2`], `u8`, `i8`, `u16` or `i16`.
+pub trait Convertible: sealed::Source + Pod + Send + Sync {}
+
+/// An element of A and B in a GEMM, and the result of a conversion: `f16`, `bf16`, `f32` or `f64`.
+pub trait Element: Sealed + Convertible {
     /// The type of alpha and beta, and of the sums: `f64` for `f64`, and `f32` for the others.
     type Scalar: Element;
 }
@@ -107,11 +112,26 @@ macro_rules! only_fused {
 }
 only_fused!(F8E4M3: CUDA_R_8F_E4M3, F8E5M2: CUDA_R_8F_E5M2, i8: CUDA_R_8I, i32: CUDA_R_32I);
 
-pub(crate) fn format_of<T: Element>() -> Format {
-    match size_of::<T>() {
-        2 if TypeId::of::<T>() == TypeId::of::<bf16>() => Format::Bf16,
-        2 => Format::F16,
-        4 => Format::F32,
-        _ => Format::F64,
-    }
+macro_rules! convertible {
+    ($($element:ty: $name:ident),*) => {
+        $(impl sealed::Source for $element {
+            const FORMAT: Format = Format::$name;
+        }
+
+        impl Convertible for $element {})*
+
+        /// `None` for a type that is not [`Convertible`].
+        #[cfg(feature = "safetensors")]
+        pub(crate) fn format_named(dtype: Dtype) -> Option<Format> {
+            match dtype {
+                $(Dtype::$name => Some(Format::$name),)*
+                _ => None,
+            }
+        }
+    };
+}
+convertible!(f16: F16, bf16: Bf16, f32: F32, f64: F64, F8E4M3: F8E4M3, F8E5M2: F8E5M2, u8: U8, i8: I8, u16: U16, i16: I16);
+
+pub(crate) fn format_of<T: Convertible>() -> Format {
+    T::FORMAT
 }

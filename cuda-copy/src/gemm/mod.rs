@@ -78,7 +78,7 @@ fn input_of<I: Element>() -> Input {
         Format::F16 => Input::F16,
         Format::Bf16 => Input::Bf16,
         Format::F32 => Input::F32,
-        Format::F64 => Input::F64,
+        _ => Input::F64,
     }
 }
 

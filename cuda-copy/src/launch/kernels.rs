@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use cuda_copy_kernels::gemm::{IMAGES, Kind};
-use cuda_copy_kernels::{ENTRY, PTX, convert, fill};
+use cuda_copy_kernels::{ENTRY, PTX, convert, fill, strided};
 
 use crate::sys::driver::CUresult;
 use crate::{Device, Error, ErrorKind, Kernel, Module, Result};
@@ -15,6 +15,7 @@ struct Loaded {
     gather: Slot,
     convert: Slot,
     fill: Slot,
+    strided: Slot,
     products: [Slot; IMAGES.len()],
 }
 
@@ -24,6 +25,7 @@ impl Default for Loaded {
             gather: Slot::new(),
             convert: Slot::new(),
             fill: Slot::new(),
+            strided: Slot::new(),
             products: [const { Slot::new() }; IMAGES.len()],
         }
     }
@@ -43,6 +45,14 @@ pub(crate) fn is_for_good(error: &Error) -> bool {
     ];
     let is_refusal = |refusal: &CUresult| error.code() == Some(refusal.0);
     error.kind() == ErrorKind::Unsupported || REFUSALS.iter().any(is_refusal)
+}
+
+/// `None` for a kernel that will never load, where the caller has another way. `diagnose` says why.
+pub(crate) fn unless_refused(outcome: Result<Kernel>) -> Result<Option<Kernel>> {
+    match outcome {
+        Err(error) if is_for_good(&error) => Ok(None),
+        outcome => outcome.map(Some),
+    }
 }
 
 fn load(slot: &Slot, device: &Device, ptx: &[u8], entry: &str) -> Result<Kernel> {
@@ -77,6 +87,12 @@ pub(crate) fn conversion(device: &Device) -> Result<Kernel> {
 pub(crate) fn fill(device: &Device) -> Result<Kernel> {
     let loaded = device.local::<Loaded>();
     load(&loaded.fill, device, fill::PTX.as_bytes(), fill::ENTRY)
+}
+
+/// The strided kernel.
+pub(crate) fn strided(device: &Device) -> Result<Kernel> {
+    let (loaded, ptx) = (device.local::<Loaded>(), strided::PTX.as_bytes());
+    load(&loaded.strided, device, ptx, strided::ENTRY)
 }
 
 /// One of the product kernels.

@@ -39,8 +39,8 @@ pub struct Queue(Arc<Inner>);
 
 struct Inner {
     stream: Stream,
-    /// The upload and download streams, if this queue may have them.
-    copy_streams: Option<[OnceLock<Stream>; 2]>,
+    /// The upload and download streams and the one that feeds the first, if this queue may have them.
+    copy_streams: Option<[OnceLock<Stream>; 3]>,
     staging: Arc<Staging>,
     link: Arc<Link>,
     options: QueueOptions,

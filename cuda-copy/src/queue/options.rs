@@ -87,7 +87,8 @@ impl QueueOptions {
     }
 
     /// How many small copies a batch needs to go by the gather/scatter kernel. The default is 5, and
-    /// within the device half as many will do. `usize::MAX` leaves every copy to the driver, also a small one on a busy link.
+    /// within the device half as many will do. A window goes by the strided kernel once the driver would take as long as for
+    /// half as many calls. `usize::MAX` leaves every copy to the driver, also a small one on a busy link.
     pub fn kernel_from(self, copies: usize) -> Self {
         Self {
             kernel_from: copies,
@@ -96,7 +97,8 @@ impl QueueOptions {
     }
 
     /// The size below which a copy to or from the host counts as small. The default is 128 KiB.
-    /// Within the device, the limit is 64 times this.
+    /// Within the device, the limit is 64 times this. In a large batch over the link it is an eighth of it, where the driver
+    /// has a batch call, so that bulk copies leave the multiprocessors alone.
     pub fn kernel_below(self, bytes: usize) -> Self {
         Self {
             kernel_below: bytes,
@@ -131,6 +133,11 @@ impl QueueOptions {
 
     pub(crate) fn largest_chunk(&self) -> usize {
         self.chunk_size.min(self.staging_cap / 2).max(1)
+    }
+
+    /// Whether so many bytes are about a chunk of a large transfer, or more.
+    pub(crate) fn is_bulk(&self, bytes: usize) -> bool {
+        bytes > self.large_from.min(self.largest_chunk()) / 2
     }
 
     /// The chunk size for a transfer of `bytes`: several chunks, so that the CPU and the link work at

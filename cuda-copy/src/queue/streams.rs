@@ -1,4 +1,4 @@
-//! Which of the queue's three streams a transfer goes on.
+//! Which of the queue's streams a transfer goes on.
 
 use std::sync::OnceLock;
 
@@ -53,7 +53,19 @@ impl Queue {
         else {
             return Ok(self.stream());
         };
-        let slot = &streams[direction as usize];
+        self.copy_stream(&streams[direction as usize])
+    }
+
+    /// The stream that is to bring bytes over the link for a kernel on `stream`. The upload stream has another for
+    /// that, so that the link does not idle while the kernel runs, or waits for a multiprocessor.
+    pub(crate) fn feeder_of<'a>(&'a self, stream: &'a Stream) -> Result<&'a Stream> {
+        match (&self.0.copy_streams, self.direction_of(stream)) {
+            (Some([.., feeder]), Some(Direction::Up)) => self.copy_stream(feeder),
+            _ => Ok(stream),
+        }
+    }
+
+    fn copy_stream<'a>(&self, slot: &'a OnceLock<Stream>) -> Result<&'a Stream> {
         if let Some(stream) = slot.get() {
             return Ok(stream);
         }

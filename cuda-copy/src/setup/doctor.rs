@@ -47,6 +47,7 @@ struct Gpu {
     abilities: Abilities,
     uses_batch_copy: bool,
     gather_kernel: Result<()>,
+    strided_kernel: Result<()>,
     conversion_kernel: Result<()>,
     product_kernels: Result<()>,
     cublas_faults: Result<Vec<String>>,
@@ -136,6 +137,7 @@ impl Gpu {
             abilities: *device.abilities(),
             uses_batch_copy: device.uses_batch_copy(),
             gather_kernel: kernels::gather(device).map(drop),
+            strided_kernel: kernels::strided(device).map(drop),
             conversion_kernel: kernels::conversion(device).map(drop),
             product_kernels: (kernels::all_products(device).into_iter())
                 .try_for_each(|(_, kernel)| kernel.map(drop)),
@@ -241,6 +243,15 @@ impl fmt::Display for Gpu {
             &because(
                 "many small copies go to the driver (check that its PTX compiler is installed)",
                 &self.gather_kernel,
+            ),
+        )?;
+        line(
+            "strided kernel",
+            self.strided_kernel.is_ok(),
+            "narrow rows and transposed arrays are put in place on the device",
+            &because(
+                "the driver copies narrow rows, slowly, and the host transposes arrays",
+                &self.strided_kernel,
             ),
         )?;
         line(

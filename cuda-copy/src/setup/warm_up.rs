@@ -29,7 +29,7 @@ impl Queue {
         self.device().warm_up()?;
         workers::start(workers::count_for(self.options(), usize::MAX));
         for direction in [Direction::Up, Direction::Down] {
-            self.stream_for(Some(direction), usize::MAX)?;
+            self.feeder_of(self.stream_for(Some(direction), usize::MAX)?)?;
         }
         // The extra chunk covers tables and rounding. Where pinning is limited, less will do.
         let bytes = self
@@ -49,6 +49,7 @@ impl Queue {
         unsafe { Stream::from_raw(self.device(), std::ptr::null_mut()) }?;
         gemm::warm_up(self.stream())?;
         self.warm_up_conversion()?;
+        self.warm_up_windows()?;
         self.stream().warm_up_fill()?;
         self.warm_up_kernel()
     }

@@ -12,7 +12,7 @@ impl Queue {
         Buffer::zeros(self.stream(), Space::Device, len)
     }
 
-    /// Enqueues setting every element to `value`. Does not block.
+    /// Enqueues setting every element to `value`. Blocks and fails as [`Stream::fill`](crate::Stream::fill) does.
     pub fn fill<'a, T: Pod>(&self, dst: impl Into<SliceMut<'a, T>>, value: T) -> Result<Fence> {
         self.stream().fill(dst, value)
     }

@@ -7,9 +7,9 @@
 //!
 //! | Transfer | A chunk is |
 //! |---|---|
-//! | a window or an array | packed or unpacked on the workers. On the device, a window's chunk is at most five boxes |
+//! | a window or an array | packed or unpacked on the workers, in the order of the host's memory. On the device, the driver or the strided kernel takes it from there |
 //! | a conversion, where the host has the wider type | converted on the workers, with vector instructions that are chosen at run time |
-//! | a conversion, where the device has it | read or written in place by the conversion kernel, over PCIe. If that cannot load, the host converts |
+//! | any other conversion | converted by a kernel. If that cannot load, the host converts |
 //! | a checkpoint | read from the files on the workers, near neighbours in one system call. Up to 32 MiB of tensors are one upload, which `into_parts` then cuts |
 
 use std::collections::VecDeque;
@@ -33,6 +33,8 @@ pub(crate) struct Flow {
     len: usize,
     /// Chunks are cut only at multiples of this.
     pub(super) row: usize,
+    /// How many times a plain copy's work the host has with each byte.
+    pub(super) effort: usize,
     /// Whether a user's closure gets the chunks.
     is_for_user: bool,
     /// The bytes that were sent just before these, as parts of one long upload.
@@ -47,10 +49,24 @@ impl Flow {
         Self {
             len,
             row: 1,
+            effort: 1,
             is_for_user: false,
             earlier: 0,
             is_from_files: false,
         }
+    }
+
+    /// For bytes that are elements of `size` bytes.
+    pub(crate) fn of_elements(bytes: usize, size: usize) -> Self {
+        Self {
+            row: size,
+            ..Self::of(bytes)
+        }
+    }
+
+    /// For a download that is more work to drain than a plain one.
+    pub(crate) fn with_effort(self, effort: usize) -> Self {
+        Self { effort, ..self }
     }
 
     /// For a user's closure. Fails unless the elements are whole rows.
@@ -182,7 +198,8 @@ impl Queue {
         let stream = self.stream_for(Some(Direction::Down), bytes)?;
         let chunk = self.options().chunk_for(bytes);
         let ahead = (cap / chunk.max(flow.row * size_of::<T>())).clamp(1, AHEAD);
-        let host_plan = self.host_plan(bytes).draining(bytes.min(chunk * ahead));
+        let host_plan =
+            (self.host_plan_with_effort(bytes, flow.effort)).draining(bytes.min(chunk * ahead));
         let (mut asked, mut received, mut slots) = (0, 0, VecDeque::new());
         while received < flow.len {
             while asked < flow.len && slots.len() < ahead {

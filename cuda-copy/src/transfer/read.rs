@@ -118,7 +118,11 @@ impl Queue {
         let bytes = src.into_bytes().len();
         if src.space() == Space::Pinned && bytes > 0 {
             self.refuse_capture("a read")?;
-            return drain(self.host_plan(bytes), 0..src.len(), src);
+            return drain(
+                self.host_plan_with_effort(bytes, flow.effort),
+                0..src.len(),
+                src,
+            );
         }
         let fetch =
             |stream: &Stream, chunk: SliceMut<'_, T>, range| stream.copy(chunk, src.slice(range)?);

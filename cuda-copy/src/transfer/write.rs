@@ -150,8 +150,36 @@ impl Queue {
         T: Pod + Send,
         E: From<Error> + Send,
     {
+        self.upload_rows_with(len, 1, fill)
+    }
+
+    /// As [`upload_with`](Self::upload_with), with chunks that are whole rows of `row` elements, as for
+    /// [`write_rows_with`](Self::write_rows_with). It blocks and fails as those do. `len` counts elements.
+    ///
+    /// ```
+    /// # use cuda_copy::*;
+    /// # let queue = Queue::new(&cuda_sim::Sim::new().device(0)?)?;
+    /// let images = [[1_u8; 3], [2; 3]];
+    /// let batch = queue.upload_rows_with(2 * 3, 3, |offset, chunk: &mut [u8]| {
+    ///     chunk.chunks_mut(3).zip(&images[offset / 3..]).for_each(|(row, it)| row.copy_from_slice(it));
+    ///     Result::<()>::Ok(())
+    /// })?;
+    /// assert_eq!(queue.to_vec(&batch)?, [1, 1, 1, 2, 2, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn upload_rows_with<T, E>(
+        &self,
+        len: usize,
+        row: usize,
+        fill: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
+    ) -> Result<Buffer<T>, E>
+    where
+        T: Pod + Send,
+        E: From<Error> + Send,
+    {
+        let flow = Flow::for_user(len, row)?;
         let mut buffer = self.alloc_for_upload(len)?;
-        self.write_with(&mut buffer, fill)?;
+        self.write_shares(buffer.as_slice_mut(), flow, fill)?;
         Ok(buffer)
     }
 

@@ -13,7 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
-use cuda_copy_kernels::{Segment, fill};
+use cuda_copy_kernels::{Segment, fill, strided};
 
 use crate::ReportKind;
 use crate::machine::{Access, Run, code, panic_text};
@@ -168,10 +168,11 @@ impl Kernel {
             twin(cuda_copy_kernels::ENTRY, &[8, 8], copy_segments),
             twin(
                 cuda_copy_kernels::convert::ENTRY,
-                &[8, 8, 8, 4, 4],
+                &[8, 8, 8, 4, 4, 4, 8, 8],
                 convert::convert,
             ),
             twin(fill::ENTRY, &[8, 8, 4, fill::LONGEST], repeat_pattern),
+            twin(strided::ENTRY, &[size_of::<strided::Walk>()], copy_strided),
         ]);
         all.map(|(name, kernel)| (name.to_owned(), kernel))
             .collect()
@@ -210,9 +211,34 @@ fn copy_segments(launch: &mut Launch<'_, '_>) {
     }
 }
 
+fn copy_strided(launch: &mut Launch<'_, '_>) {
+    let walk: strided::Walk = launch.arg(0);
+    let (word, count) = (u64::from(walk.word), walk.count as u32);
+    assert!(walk.count <= strided::MOST_WORDS);
+    launch.run.parts_are_unordered();
+    let mut words = (0..count).map(|index| walk.addresses(index)).peekable();
+    while let Some(first @ [dst, src]) = words.next() {
+        let mut len = word;
+        while words
+            .next_if_eq(&first.map(|it| it.wrapping_add(len)))
+            .is_some()
+        {
+            len += word;
+        }
+        let from = launch.touch(src, len, word, Access::Read);
+        let to = launch.touch(dst, len, word, Access::Write);
+        // SAFETY: `touch` vouches for `len` bytes at each.
+        unsafe { std::ptr::copy(from.cast::<u8>(), to.cast(), len as usize) };
+    }
+}
+
 fn repeat_pattern(launch: &mut Launch<'_, '_>) {
-    let (period, pattern) = (launch.arg::<u32>(2), launch.arg::<[u8; fill::LONGEST]>(3));
-    let (pattern, len) = (&pattern[..period as usize], launch.arg::<u64>(1) as usize);
-    let values = pattern.repeat(len.div_ceil(pattern.len()));
-    launch.write(launch.arg(0), &values[..len]);
+    let (dst, len) = (launch.arg::<u64>(0), launch.arg::<u64>(1) as usize);
+    let period = launch.arg::<u32>(2) as usize;
+    assert!(period <= (launch.grid()[0] * launch.block()[0]) as usize);
+    let pattern = match launch.arg::<[u8; fill::LONGEST]>(3).get(..period) {
+        Some(pattern) => pattern.to_vec(),
+        None => launch.read(dst - period as u64, period),
+    };
+    launch.write(dst, &pattern.repeat(len.div_ceil(period))[..len]);
 }

@@ -103,8 +103,8 @@ impl<'a> Run<'a> {
                 format_args!("{what}"),
             );
         }
-        if self.is_kernel && is_pinned && access == Access::Read {
-            self.state.pinned_reads_by_kernels += 1;
+        if self.is_kernel && is_pinned {
+            self.state.pinned_bytes_by_kernels += len;
         }
         if let Some(parts) = &mut self.parts {
             parts[access as usize].push(bytes.clone());

@@ -42,7 +42,7 @@ pub struct State {
     pub calls_by_name: BTreeMap<&'static str, u64>,
     pub blocked_threads: usize,
     pub pageable_async_copies: u64,
-    pub pinned_reads_by_kernels: u64,
+    pub pinned_bytes_by_kernels: u64,
 
     pub lanes: Vec<Lane>,
     pub lanes_opened: u32,
@@ -96,7 +96,7 @@ impl State {
             calls_by_name: BTreeMap::new(),
             blocked_threads: 0,
             pageable_async_copies: 0,
-            pinned_reads_by_kernels: 0,
+            pinned_bytes_by_kernels: 0,
             lanes: Vec::new(),
             lanes_opened: 0,
             captures: 0,
@@ -180,7 +180,7 @@ impl State {
             graphs: self.graphs.len() + self.executables.len(),
             blocked_threads: self.blocked_threads + self.spinning_threads(),
             pageable_async_copies: self.pageable_async_copies,
-            pinned_reads_by_kernels: self.pinned_reads_by_kernels,
+            pinned_bytes_by_kernels: self.pinned_bytes_by_kernels,
         }
     }
 

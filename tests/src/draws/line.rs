@@ -108,7 +108,7 @@ fn parse(line: &str) -> Result<Draw> {
         element: Type::ALL[position(element, &Type::ALL)?],
         product: Product {
             transposed: [layouts & 2 != 0, layouts & 1 != 0],
-            ..Product::new(three(mnk, 'x')?, [0; 3])
+            ..Product::new(numbers(mnk, 'x')?, [0; 3])
         },
         adds: position(beta, &["beta=0", "beta=1"])? == 1,
         spacing: SPACINGS[position(spacing, &SPACINGS)?],
@@ -118,8 +118,8 @@ fn parse(line: &str) -> Result<Draw> {
     };
     for option in options {
         match option.split_once('=') {
-            Some(("pad", values)) => draw.product.padding = three(values, ',')?,
-            Some(("off", values)) => draw.product.starts = three(values, ',')?,
+            Some(("pad", values)) => draw.product.padding = numbers(values, ',')?,
+            Some(("off", values)) => draw.product.starts = numbers(values, ',')?,
             Some(("each", value)) => draw.choice.each = number(value)?,
             Some(("pool", value)) => draw.choice.pool = number(value)?,
             Some(("skew", value)) => draw.choice.skew = Skew::ALL[position(value, &Skew::ALL)?],
@@ -146,22 +146,22 @@ fn parse(line: &str) -> Result<Draw> {
 }
 
 /// Which of `choices` prints as `word`.
-fn position(word: &str, choices: &[impl Display]) -> Result<usize> {
+pub fn position(word: &str, choices: &[impl Display]) -> Result<usize> {
     let names = Vec::from_iter(choices.iter().map(ToString::to_string));
     (names.iter().position(|name| name == word))
         .with_context(|| format!("`{word}` is none of {}", names.join(", ")))
 }
 
 /// cuBLAS takes no larger size.
-fn number(text: &str) -> Result<usize> {
+pub fn number(text: &str) -> Result<usize> {
     (text.parse::<i32>().ok().and_then(|it| it.try_into().ok()))
         .with_context(|| format!("`{text}` is not a number from 0 to {}", i32::MAX))
 }
 
-fn three(text: &str, separator: char) -> Result<[usize; 3]> {
+pub fn numbers<const N: usize>(text: &str, separator: char) -> Result<[usize; N]> {
     let numbers = text
         .split(separator)
         .map(number)
         .collect::<Result<Vec<_>>>()?;
-    (numbers.try_into().ok()).with_context(|| format!("`{text}` is not three numbers"))
+    (numbers.try_into().ok()).with_context(|| format!("`{text}` is not {N} numbers"))
 }

@@ -2,7 +2,7 @@
 
 mod choice;
 mod families;
-mod line;
+pub(crate) mod line;
 #[cfg(test)]
 mod tests;
 

@@ -31,6 +31,7 @@ fn a_diagnosis_names_the_device_and_the_drivers_file(env: &Env) -> Result<()> {
             place,
             &device,
             "gather/scatter kernel: yes",
+            "strided kernel: yes",
             "product kernels: yes",
         ],
     );

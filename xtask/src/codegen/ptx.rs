@@ -10,10 +10,11 @@ use anyhow::{Context, Result};
 use super::{cache, images, output::write_or_check};
 use crate::tool::{run_tool, workspace_root};
 
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 9] = [
     "kernels/src/sentry.cu",
     "kernels/src/convert.cu",
     "kernels/src/fill.cu",
+    "kernels/src/strided.cu",
     "tests/examples/decode/gpt2.cu",
     "tests/examples/experts/experts.cu",
     "tests/examples/custom_kernel/stack.cu",

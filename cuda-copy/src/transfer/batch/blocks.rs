@@ -11,6 +11,9 @@ use crate::support::invalid;
 use crate::transfer::copy::Route;
 use crate::{Buffer, ErrorKind, Fence, Queue, Result, Slice, SliceMut, Space, Stream};
 
+/// A smaller block crosses the link in less time than it takes to sort.
+const SORTED_FROM: usize = 1 << 10;
+
 /// Index pairs that have been checked against two slices.
 struct Blocks {
     /// `(destination, source)`, each in range, and no destination twice.
@@ -83,7 +86,9 @@ impl Queue {
     ///
     /// A large swap between device and pinned memory passes through device scratch of its own size.
     /// The device buffer is then held only for a gather or scatter on the device, and work on it goes
-    /// on while the blocks cross the link.
+    /// on while the blocks cross the link. They cross by a copy engine, which leaves the multiprocessors to that
+    /// work, unless they lie in pinned memory in runs of under 16 KiB, or 128 KiB without the driver's batch call.
+    /// Each run costs the host about 0.4 µs.
     ///
     /// Does not block, unless the device is too full for the scratch: it then waits for dropped
     /// buffers, and does without if that is not enough. Fails, before anything moves, if an index is out of range or a destination
@@ -106,7 +111,7 @@ impl Queue {
         pairs: impl IntoIterator<Item = (usize, usize)>,
     ) -> Result<Fence> {
         let (dst, src) = (dst.into(), src.into());
-        let blocks = Blocks::check::<T>(pairs, block_len, dst.len(), src.len())?;
+        let mut blocks = Blocks::check::<T>(pairs, block_len, dst.len(), src.len())?;
         let (dst, src) = (dst.into_bytes(), src.into_bytes());
         let direction = Direction::of(dst.space(), src.space());
         let link = self.stream_for(direction, blocks.bytes())?;
@@ -118,15 +123,23 @@ impl Queue {
             (self.stream()).step([(dst.region(), Mode::Write), (src.region(), Mode::Read)])?;
 
         // On the way down, the gather must not queue behind an earlier trip over the link. On the way
-        // up, the scatter waits for the link, and must not make the compute stream wait with it.
+        // up, the scatter waits for the link, and must not make the compute stream wait with it. A
+        // destination that is filled whole is a spare one, which needs no second in front of it.
+        let is_spare = blocks.bytes() == dst.len() && blocks.size >= self.least_for_engine(link);
         let first = match (dst.space(), src.space()) {
             (Space::Pinned, Space::Device) => Some(self.stream()),
-            (Space::Device, Space::Pinned) => Some(link),
+            (Space::Device, Space::Pinned) if !is_spare => Some(link),
             _ => None,
         };
         if let Some(first) = first.filter(|_| self.overlaps(blocks.bytes())) {
             match Buffer::<u8>::new(first, Space::Device, blocks.bytes()) {
                 Ok(mut scratch) => {
+                    // Scratch is in the order of the pairs, so neighbours on the host become one copy.
+                    match direction {
+                        _ if blocks.size < SORTED_FROM => {}
+                        Some(Direction::Up) => blocks.pairs.sort_unstable_by_key(|it| it.1),
+                        _ => blocks.pairs.sort_unstable_by_key(|it| it.0),
+                    }
                     self.run_leg(first, scratch.as_slice_mut(), src, &blocks, Leg::Gather)?;
                     return self.run_leg(link, dst, scratch.as_slice(), &blocks, Leg::Scatter);
                 }

@@ -134,7 +134,7 @@ impl Queue {
             });
             let (most, mut fence) = (self.window(), Fence::default());
             for done in (0..count).step_by(most) {
-                fence = self.copy_window(stream, route, &mut pairs, most.min(count - done))?;
+                fence = self.copy_next_pairs(stream, route, &mut pairs, most.min(count - done))?;
             }
             fences.push(fence);
         }
@@ -142,7 +142,7 @@ impl Queue {
     }
 
     /// Enqueues the next `count` pairs, which all take `route`.
-    fn copy_window<'a>(
+    fn copy_next_pairs<'a>(
         &self,
         stream: &'a Stream,
         route: Route,

@@ -10,7 +10,7 @@ use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::{MOST_EXPECTED, invalid, total};
 use crate::transfer::copy::Route;
-use crate::{Buffer, Download, Queue, Result, Slice, SliceMut, Space, Stream};
+use crate::{Buffer, Download, Operation, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// A longer source is listed in parts, so that a length fits in 32 bits.
 const LONGEST_PIECE: usize = 1 << 31;
@@ -69,6 +69,32 @@ impl<'a> Sources<'a> {
             elements,
         })
     }
+
+    /// Has `operation` name the chosen of some pieces, and `dst`, which holds those end to end. Gives their copies.
+    fn name(
+        &self,
+        operation: &mut Operation<'a>,
+        dst: SliceMut<'a, u8>,
+        pieces: &[Piece],
+        chosen: &[bool],
+    ) -> Result<Copies> {
+        let (mut dst, mut copies) = (operation.write(dst)?, Copies::default());
+        copies.reserve(pieces.len());
+        let (mut previous, mut base) = (None, 0);
+        for &Piece { offset, len, home } in pieces {
+            if chosen[home as usize] {
+                let is_named = previous.replace(home) == Some(home);
+                if !is_named {
+                    let home = self.homes[home as usize];
+                    base = operation.read(home)? - home.region().offset;
+                }
+                let (src, len) = (base + offset, len as usize);
+                copies.push(Memcpy { dst, src, len }, is_named);
+            }
+            dst += u64::from(len);
+        }
+        Ok(copies)
+    }
 }
 
 impl Queue {
@@ -99,47 +125,55 @@ impl Queue {
         let route_of = |&src| Route::between(dst.as_slice(), src, self.device());
         let routes: Vec<Route> = sources.homes.iter().map(route_of).collect::<Result<_>>()?;
         let mut done = Vec::new();
-        for &route in &routes {
+        for (&route, &home) in routes.iter().zip(&sources.homes) {
             if !done.contains(&route) {
                 done.push(route);
                 let chosen = Vec::from_iter(routes.iter().map(|&other| other == route));
-                self.gather(stream, dst.reborrow(), &sources, route, &chosen)?;
+                self.gather(stream, dst.reborrow(), &sources, home, &chosen)?;
             }
         }
         Download::of(buffer)
     }
 
-    /// Copies the pieces whose homes are `chosen`, which take `route`. `dst` holds all the pieces.
+    /// Copies the pieces whose homes are `chosen`, which take the same route as `example`. `dst` holds all the pieces.
     fn gather(
         &self,
         stream: &Stream,
         mut dst: SliceMut<'_, u8>,
         sources: &Sources<'_>,
-        route: Route,
+        example: Slice<'_, u8>,
         chosen: &[bool],
     ) -> Result<()> {
-        let mut done = 0;
-        for window in sources.pieces.chunks(self.window()) {
-            let (mut operation, mut copies) = (stream.operation(), Copies::default());
-            let start = operation.write(&mut dst)?;
-            copies.reserve(window.len());
-            let (mut previous, mut base) = (None, 0);
-            for &Piece { offset, len, home } in window {
-                if chosen[home as usize] {
-                    let is_named = previous.replace(home) == Some(home);
-                    if !is_named {
-                        let home = sources.homes[home as usize];
-                        base = operation.read(home)? - home.region().offset;
-                    }
-                    let (dst, src, len) = (start + done, base + offset, len as usize);
-                    copies.push(Memcpy { dst, src, len }, is_named);
-                }
-                done += u64::from(len);
+        // The route to pinned memory is the same from a peer, but the route to scratch is not.
+        let is_here = |home: &Slice<'_, u8>| home.device() == self.device();
+        let is_one_run = chosen.iter().all(|&it| it) && sources.homes.iter().all(is_here);
+        let mut rest = &sources.pieces[..];
+        while !rest.is_empty() {
+            // A window ends once it has a chunk, which bounds its scratch.
+            let (most, chunk) = (
+                rest.len().min(self.window()),
+                self.options().largest_chunk(),
+            );
+            let (mut count, mut bytes) = (0, 0);
+            while count < most && bytes < chunk {
+                (count, bytes) = (count + 1, bytes + rest[count].len as usize);
             }
-            // SAFETY: each source is borrowed, in an allocation that the operation names, and takes
-            // `route`, by which the device can address it. The destinations are disjoint parts of
-            // `dst`, and copies merge only within one allocation.
-            unsafe { self.run(stream, operation, route, copies) }?;
+            let (window, part);
+            (window, rest) = rest.split_at(count);
+            (part, dst) = dst.split_at(bytes)?;
+            let gather = |dst: SliceMut<'_, u8>, example: Slice<'_, u8>| {
+                let route = Route::between(dst.as_slice(), example, self.device())?;
+                let mut operation = stream.operation();
+                let copies = sources.name(&mut operation, dst, window, chosen)?;
+                // SAFETY: each source is borrowed, in an allocation that the operation names, and takes
+                // `route`, by which the device can address it. The destinations are disjoint parts of
+                // `dst`, and copies merge only within one allocation.
+                unsafe { self.run(stream, operation, route, copies) }
+            };
+            match is_one_run && self.are_many_and_small(count, bytes) {
+                true => self.through_device(stream, part, example, gather)?,
+                false => gather(part, example)?,
+            };
         }
         Ok(())
     }

@@ -31,6 +31,10 @@ impl Copies {
         self.0.len()
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        (self.0.iter()).fold(0, |sum, copy| sum.saturating_add(copy.len))
+    }
+
     pub(super) fn reserve(&mut self, more: usize) {
         self.0.reserve(more);
     }

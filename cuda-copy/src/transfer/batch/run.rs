@@ -12,11 +12,47 @@ use crate::{Fence, Operation, Queue, Result, Stream};
 const LONGEST_WINDOW: usize = 16_384;
 /// A driver call costs a few microseconds, in which the device itself copies many megabytes.
 const LOCAL_FACTOR: usize = 64;
+/// Bulk bytes [stay off the multiprocessors](crate::transfer::landing) down to copies of this share of the usual size,
+/// if there is a batch call to take them. By default the host then takes about as long as the link does.
+const BULK_SHARE: usize = 8;
 
 impl Queue {
     /// A window's table, with as many segments again for cuts, fits in a chunk.
     pub(super) fn window(&self) -> usize {
         (self.options().largest_chunk() / (2 * size_of::<Segment>())).clamp(8, LONGEST_WINDOW)
+    }
+
+    /// The size below which a copy is one for the kernel.
+    fn small_below(&self, stream: &Stream, route: Route, copies: &Copies) -> usize {
+        let usual = self.options().kernel_below;
+        if route.is_local() {
+            return usual.saturating_mul(LOCAL_FACTOR);
+        }
+        // Where most copies are for the kernel anyway, giving the driver the rest would only cost the host's time.
+        let (bytes, least) = (copies.bytes(), self.least_for_engine(stream));
+        let is_for_engine =
+            bytes >= self.options().large_from && bytes / copies.len().max(1) >= least;
+        if route.has_pinned_end() && is_for_engine {
+            least
+        } else {
+            usual
+        }
+    }
+
+    /// The size from which the copies of a large batch cross the link by a copy engine.
+    pub(super) fn least_for_engine(&self, stream: &Stream) -> usize {
+        let share = if stream.takes_batches() {
+            BULK_SHARE
+        } else {
+            1
+        };
+        self.options().kernel_below.div_ceil(share)
+    }
+
+    /// Whether copies between the device and one run of pinned memory are better made by the kernel
+    /// [within the device](Self::through_device).
+    pub(super) fn are_many_and_small(&self, count: usize, bytes: usize) -> bool {
+        count >= self.options().kernel_from.max(1) && bytes / count < self.options().kernel_below
     }
 
     /// Enqueues one window of copies, under `operation`, which is of `stream`.
@@ -38,11 +74,7 @@ impl Queue {
                 copies if route.is_local() => copies / 2,
                 copies => copies,
             },
-            kernel_below: options.kernel_below.saturating_mul(if route.is_local() {
-                LOCAL_FACTOR
-            } else {
-                1
-            }),
+            kernel_below: self.small_below(stream, route, &copies),
             extra_segments: self.window(),
         };
         let mut plan = Plan::new(copies, limits);

@@ -8,12 +8,18 @@ use super::plan::Copies;
 use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::{BUFFER_ALIGNMENT, MOST_EXPECTED, bytes_of, invalid, total};
-use crate::transfer::host::HostPlan;
+use crate::transfer::host::{HostPlan, wide};
 use crate::transfer::{Flow, SMALLEST_CHUNK};
-use crate::{Buffer, Fence, Queue, Result, SliceMut, Stream};
+use crate::{Buffer, Fence, Queue, Result, Slice, SliceMut, Stream};
 
 /// The kernel's widest access, which needs both ends equally far from such a boundary.
 const WIDEST_ACCESS: usize = 16;
+
+/// The CPU cannot guess where the next pieces are. So many bytes are fetched of the one that is so far ahead.
+const FETCHED: usize = 1 << 10;
+const AHEAD: usize = 4;
+/// Scattered pieces cost the host about twice what one run does.
+const EFFORT: usize = 2;
 
 /// Bytes, and their offset in some destination.
 type Piece<'a> = (usize, &'a [u8]);
@@ -24,7 +30,11 @@ fn pack(host_plan: HostPlan, pieces: &[Piece<'_>], start: usize, chunk: &mut [u8
     host_plan.share_out(chunk, |offset, share| {
         let (start, end) = (start + offset, start + offset + share.len());
         let first = pieces.partition_point(|(at, bytes)| at + bytes.len() <= start);
-        for &(at, bytes) in pieces[first..].iter().take_while(|(at, _)| *at < end) {
+        let pieces = &pieces[first..pieces.partition_point(|(at, _)| *at < end)];
+        for (index, &(at, bytes)) in pieces.iter().enumerate() {
+            if let Some((_, later)) = pieces.get(index + AHEAD) {
+                wide::fetch(&later[..later.len().min(FETCHED)]);
+            }
             let (from, to) = (at.max(start), (at + bytes.len()).min(end));
             host_plan.copy_here(
                 &mut share[from - start..to - start],
@@ -134,7 +144,7 @@ impl Queue {
         let bytes = total(pieces.iter().map(|(_, bytes)| bytes.len()))?;
         let (stream, host_plan) = (
             self.stream_for(Some(Direction::Up), bytes)?,
-            self.host_plan(bytes),
+            self.host_plan_with_effort(bytes, EFFORT),
         );
         // Each chunk costs a launch, so they are larger than those of a plain transfer.
         let mut chunk = self
@@ -186,21 +196,21 @@ impl Queue {
         }
 
         let source = self.source(stream, used, |bytes| pack(host_plan, &packed, 0, bytes))?;
-        let (mut operation, mut copies) = (stream.operation(), Copies::default());
-        let (route, base) = operation.transfer(dst, source.slice()?)?;
-        copies.reserve(packed.len());
-        for ((at, bytes), &(offset, _)) in packed.into_iter().zip(&*pieces) {
-            copies.push(
-                Memcpy {
-                    dst: base.dst + offset as u64,
-                    src: base.src + at as u64,
-                    len: bytes.len(),
-                },
-                true,
-            );
-        }
-        // SAFETY: the sources lie in `source`, and the destinations are disjoint parts of `dst`.
-        let fence = unsafe { self.run(stream, operation, route, copies) }?;
+        let scatter = |dst: SliceMut<'_, u8>, src: Slice<'_, u8>| {
+            let (mut operation, mut copies) = (stream.operation(), Copies::default());
+            let (route, base) = operation.transfer(dst, src)?;
+            copies.reserve(packed.len());
+            for (&(at, bytes), &(offset, _)) in packed.iter().zip(&*pieces) {
+                let (dst, src, len) = (base.dst + offset as u64, base.src + at as u64, bytes.len());
+                copies.push(Memcpy { dst, src, len }, true);
+            }
+            // SAFETY: `src` is as long as `source`, where the sources lie, and the destinations are disjoint parts of `dst`.
+            unsafe { self.run(stream, operation, route, copies) }
+        };
+        let fence = match self.are_many_and_small(packed.len(), used) {
+            true => self.through_device(stream, dst, source.slice()?, scatter)?,
+            false => scatter(dst, source.slice()?)?,
+        };
         if let Some(unsent) = unsent {
             pieces[done] = unsent;
         }

@@ -1,10 +1,13 @@
 //! Filling memory with a value.
 //!
-//! A capture records our kernel in place of a memset. A graph of kernels and copies takes one place in the
+//! The driver's memsets take a value that repeats every 1, 2 or 4 bytes, and our kernel takes any other. In pinned
+//! and managed memory, and without the kernel, the filled part is copied to double its length.
+//!
+//! A capture records our kernel in place of a memset too. A graph of kernels and copies takes one place in the
 //! driver's queue, but each memset node takes more: of a graph with 500, the third replay waits for the stream.
 
 use bytemuck::{Pod, pod_read_unaligned};
-use cuda_copy_kernels::fill::{LONGEST, THREADS};
+use cuda_copy_kernels::fill::{LONGEST, LONGEST_PERIOD, THREADS};
 use cuda_rt::Memcpy;
 
 use super::Route;
@@ -28,12 +31,11 @@ impl<T: Pod> Buffer<T> {
 }
 
 impl Stream {
-    /// Enqueues setting every element to `value`. A value that repeats every 1, 2 or 4 bytes takes
-    /// one driver call. Any other takes one for each word of it, and one for each doubling of the
-    /// length.
+    /// Enqueues setting every element to `value`.
     ///
-    /// Does not block, except that a capture's first fill loads a kernel if
-    /// [`warm_up`](crate::Queue::warm_up) has not. Fails if the stream's device cannot address the memory.
+    /// Does not block, except to load a kernel if [`warm_up`](crate::Queue::warm_up) has not. That is for a fill
+    /// in a capture, and for a value that does not repeat every 1, 2 or 4 bytes. Fails if the stream's device cannot
+    /// address the memory.
     #[doc(alias = "cudaMemsetAsync", alias = "memset")]
     pub fn fill<'a, T: Pod>(&self, dst: impl Into<SliceMut<'a, T>>, value: T) -> Result<Fence> {
         let dst = dst.into().into_bytes();
@@ -52,12 +54,12 @@ impl Stream {
                 .chunks(*width)
                 .all(|word| word == &pattern[..*width])
         };
-        let kernel = match self.is_recording().then(|| kernels::fill(self.device())) {
-            Some(Err(error)) if kernels::is_for_good(&error) => None,
-            outcome => outcome.transpose()?,
+        let word = [4, 2, 1].into_iter().filter(fits).find(repeats);
+        let kernel = match self.is_recording() || word.is_none() && route.is_local() {
+            true => kernels::unless_refused(kernels::fill(self.device()))?,
+            false => None,
         };
         let outcome = operation.submit_ours(|submission| {
-            let word = [4, 2, 1].into_iter().filter(fits).find(repeats);
             let period = word.unwrap_or(pattern.len());
             let most = match kernel {
                 Some(_) => LONGEST,
@@ -76,6 +78,15 @@ impl Stream {
                 set(at, piece, piece.len())?;
             }
             let mut done = pattern.len();
+            if let Some(kernel) = kernel
+                .as_ref()
+                .filter(|_| done <= LONGEST_PERIOD && done < bytes)
+            {
+                // SAFETY: the range is the rest of the slice, and the pattern lies just before it.
+                return unsafe {
+                    submission.repeat(kernel, address + done as u64, pattern, bytes - done)
+                };
+            }
             while done < bytes {
                 let copy = Memcpy {
                     dst: address + done as u64,
@@ -93,7 +104,7 @@ impl Stream {
 
     /// Loads the kernel and launches it once: some drivers load code only then.
     pub(crate) fn warm_up_fill(&self) -> Result<()> {
-        let Ok(kernel) = kernels::fill(self.device()) else {
+        let Some(kernel) = kernels::unless_refused(kernels::fill(self.device()))? else {
             return Ok(());
         };
         // SAFETY: the range is empty.
@@ -103,20 +114,23 @@ impl Stream {
 }
 
 impl Submission<'_> {
-    /// Has the fill kernel repeat `piece`, which has from 1 to [`LONGEST`] bytes, over `len` bytes.
+    /// Has the fill kernel repeat `piece`, which has from 1 to [`LONGEST_PERIOD`] bytes, over `len` bytes.
     ///
     /// # Safety
     ///
-    /// The operation must write those bytes.
+    /// The operation must write those bytes. A piece of more than [`LONGEST`] must lie just before them, in memory
+    /// that the operation names.
     unsafe fn repeat(&self, kernel: &Kernel, first: u64, piece: &[u8], len: usize) -> Result<()> {
         let mut pattern = [0_u8; LONGEST];
-        pattern[..piece.len()].copy_from_slice(piece);
+        let passed = piece.len().min(LONGEST);
+        pattern[..passed].copy_from_slice(&piece[..passed]);
         let most = self.stream.device().abilities().multiprocessors as usize;
         let blocks = (len.div_ceil(BLOCK_BYTES)).min(most * BLOCKS_PER_MULTIPROCESSOR);
-        let launch = RawLaunch::new(kernel, LaunchConfig::new(blocks.max(1) as u32, THREADS));
+        let blocks = blocks.max(piece.len().div_ceil(THREADS as usize));
+        let launch = RawLaunch::new(kernel, LaunchConfig::new(blocks as u32, THREADS));
         let (len, period) = (len as u64, piece.len() as u32);
         let launch = launch.parameter(&first).parameter(&len);
-        // SAFETY: these are the kernel's parameters, and it touches only that range.
+        // SAFETY: these are the kernel's parameters, and it touches only that range and such a piece.
         unsafe { self.launch(&launch.parameter(&period).parameter(&pattern)) }
     }
 

@@ -7,10 +7,13 @@ use crate::buffer::{Reach, Region};
 use crate::fence::Mode;
 use crate::support::{Bytes, invalid};
 use crate::sys::driver::CUcontext;
-use crate::{Device, ErrorKind, Operation, Result, Slice, SliceMut, Space, Submission};
+use crate::{Device, ErrorKind, Operation, Result, Slice, SliceMut, Space, Stream, Submission};
 
 /// Below this size, an upload can be a microsecond quicker if its source may be read early.
 const SMALL_UPLOAD: usize = 32 << 10;
+/// A batch call's copies start only when the host has gone through all of them, at 0.4 µs each. In calls of this
+/// many the two overlap. Long calls of small uploads also cost the host several times as much for each.
+const BATCH_PART: usize = 256;
 
 /// The kinds of memory at the two ends of a copy, as one stream's device sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,12 +76,16 @@ impl Route {
         self.spaces == [Space::Device; 2] && self.peers.is_none()
     }
 
+    pub(crate) fn has_pinned_end(&self) -> bool {
+        self.spaces.contains(&Space::Pinned)
+    }
+
     fn is_upload(&self) -> bool {
         self.spaces == [Space::Device, Space::Pinned]
     }
 
     /// Whether the plain calls would treat this as host to host, and hold the host to do it.
-    pub(super) fn is_on_host(&self) -> bool {
+    pub(crate) fn is_on_host(&self) -> bool {
         self.spaces == [Space::Pinned; 2]
     }
 }
@@ -120,6 +127,14 @@ impl<'a> Operation<'a> {
     }
 }
 
+impl Stream {
+    /// Whether its copies may go by the batch call.
+    #[inline]
+    pub(crate) fn takes_batches(&self) -> bool {
+        self.device().uses_batch_copy() && !self.core().is_legacy() && !self.core().records
+    }
+}
+
 impl Submission<'_> {
     /// The contexts to give a copy between devices. A graph has only memory that its device can
     /// address, and copies that by the plain calls.
@@ -139,19 +154,22 @@ impl Submission<'_> {
     /// gives for them. No destination may overlap a source or another destination, and
     /// no source in pinned memory that goes to the device may be written earlier in the same operation.
     pub(crate) unsafe fn copy(&self, route: Route, copies: &[Memcpy]) -> Result<()> {
-        // Driver 580's batch call can upload the last 128 bytes of a memset before they are written,
-        // though both are on one stream. The plain call keeps order, so it takes unsettled sources.
-        let batch_call = (self.pinned_is_settled || !route.is_upload())
-            && self.stream.device().uses_batch_copy()
-            && !self.stream.core().is_legacy()
-            && !self.stream.core().records
+        let mut by_batch_call = self.stream.takes_batches()
             && route.peers.is_none()
             && !(route.is_local() && copies.len() == 1);
-        let mut by_batch_call = batch_call && !copies.is_empty();
+        // Driver 580's batch call can upload the last 128 bytes of a memset before they are written, though both
+        // are on one stream. The plain call keeps order, and so does a batch behind it. So it goes first.
+        let plain = match route.is_upload() && !self.pinned_is_settled {
+            true => (copies.iter().position(|it| it.len > 0)).map_or(copies.len(), |at| at + 1),
+            false => 0,
+        };
+        by_batch_call &= plain < copies.len();
         // SAFETY: the caller's terms.
         let mut enqueue = || unsafe {
             if by_batch_call {
-                match self.copy_by_batch_call(route, copies) {
+                let (first, rest) = copies.split_at(plain);
+                (first.last().into_iter()).try_for_each(|copy| self.copy_one(route, copy))?;
+                match self.copy_by_batch_call(route, rest) {
                     Err(error) if error.kind() == ErrorKind::Unsupported => {
                         self.stream.device().allow_batch_copy(false);
                         by_batch_call = false;
@@ -161,7 +179,7 @@ impl Submission<'_> {
             }
             let mut filled = copies.iter().filter(|copy| copy.len > 0);
             if route.is_on_host() && !copies.is_empty() {
-                self.copy_by_host_function(Vec::from_iter(filled.copied()).into_iter())
+                self.copy_by_host_function(filled.copied().collect())
             } else {
                 filled.try_for_each(|copy| self.copy_one(route, copy))
             }
@@ -197,16 +215,19 @@ impl Submission<'_> {
 
     /// # Safety
     ///
-    /// As for [`copy`](Self::copy). If they are uploads, their sources must be settled.
+    /// As for [`copy`](Self::copy). If they are uploads, their sources must be settled, or a plain copy must be just ahead.
     #[inline]
     unsafe fn copy_by_batch_call(&self, route: Route, copies: &[Memcpy]) -> Result<()> {
         let hints = BatchHints {
             may_read_early: route.is_upload()
+                && self.pinned_is_settled
                 && matches!(copies, [only] if only.len < SMALL_UPLOAD),
             dst_is_managed: route.spaces[0] == Space::Managed,
             src_is_managed: route.spaces[1] == Space::Managed,
         };
-        // SAFETY: the caller's terms.
-        self.enqueue(|stream| unsafe { stream.memcpy_batch_async(copies, hints) })
+        copies.chunks(BATCH_PART).try_for_each(|part| {
+            // SAFETY: the caller's terms.
+            self.enqueue(|stream| unsafe { stream.memcpy_batch_async(part, hints) })
+        })
     }
 }

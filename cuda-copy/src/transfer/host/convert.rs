@@ -1,20 +1,20 @@
-//! Converting between floating-point formats on the CPU.
+//! Converting numbers to a floating-point format on the CPU.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use cuda_copy_kernels::convert::Format;
 use half::slice::HalfFloatSliceExt;
 
-use super::{HostPlan, wide};
+use super::{HostPlan, Method, wide};
 use crate::element::format_of;
 use crate::support::{bytes_of, check_lengths};
-use crate::{Element, Result, f16};
+use crate::{Convertible, Element, Result, f16};
 
 /// Elements are converted this many at a time, while later ones are being fetched.
 const STEP: usize = 256;
-/// A transfer stores this many at a time, which until then stay in the first cache.
-const BLOCK: usize = 8192;
+/// A transfer stores this many bytes at a time, which until then stay in the first cache.
+const BLOCK: usize = 16 << 10;
 
-/// Converts ordinary memory among `f64`, `f32`, `f16` and `bf16`, on this thread, as the queue's
+/// Converts ordinary memory to `f64`, `f32`, `f16` or `bf16`, on this thread, as the queue's
 /// conversions do: for the closure of a [`write_with`](crate::Queue::write_with), say.
 ///
 /// Each element is rounded once, to the nearest, and in a tie to the even. A NaN stays one. It does not
@@ -28,42 +28,105 @@ const BLOCK: usize = 8192;
 /// assert_eq!(narrow.map(f64::from), [1.0, 1.0078125]);
 /// # Ok::<(), cuda_copy::Error>(())
 /// ```
-pub fn convert<D: Element, S: Element>(dst: &mut [D], src: &[S]) -> Result<()> {
+pub fn convert<D: Element, S: Convertible>(dst: &mut [D], src: &[S]) -> Result<()> {
     check_lengths(dst.len(), src.len())?;
-    convert_all(dst, src);
+    Conversion::of::<D, S>().apply(cast_slice_mut(dst), bytes_of(src));
     Ok(())
 }
 
-/// The two are as long.
-fn convert_all<D: Element, S: Element>(dst: &mut [D], src: &[S]) {
-    let (to, from) = (format_of::<D>(), format_of::<S>());
-    match (to, from) {
-        _ if to == from => dst.copy_from_slice(cast_slice(src)),
-        (Format::F32, _) => to_f32(cast_slice_mut(dst), from, bytes_of(src), false),
-        (_, Format::F32) => from_f32(to, cast_slice_mut(dst), cast_slice(src)),
-        _ => {
-            let mut between = [0.0; STEP];
-            for (dst, src) in dst.chunks_mut(STEP).zip(src.chunks(STEP)) {
-                let between = &mut between[..src.len()];
-                to_f32(between, from, bytes_of(src), true);
-                from_f32(to, cast_slice_mut(dst), between);
+/// What becomes of each element.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Conversion {
+    /// That of an [`Element`].
+    pub(crate) to: Format,
+    pub(crate) from: Format,
+    /// The scale and the offset, which are `f32` values unless the result is `f64`.
+    pub(crate) scaling: Option<[f64; 2]>,
+}
+
+impl Conversion {
+    pub(crate) fn of<D: Element, S: Convertible>() -> Self {
+        Self {
+            to: format_of::<D>(),
+            from: format_of::<S>(),
+            scaling: None,
+        }
+    }
+
+    pub(crate) fn scaled<D: Element, S: Convertible>(by: [D::Scalar; 2]) -> Self {
+        let mut wide = [0.0; 2];
+        Self::of::<f64, D::Scalar>().apply(cast_slice_mut(&mut wide), bytes_of(&by));
+        Self {
+            scaling: Some(wide),
+            ..Self::of::<D, S>()
+        }
+    }
+
+    pub(crate) fn is_a_copy(self) -> bool {
+        self.to == self.from && self.scaling.is_none()
+    }
+
+    /// The two have as many elements. `dst` is aligned for its own, and `src` need not be.
+    pub(crate) fn apply(self, dst: &mut [u8], src: &[u8]) {
+        let (to, from) = (self.to.size(), self.from.size());
+        let (mut aligned, mut between) = ([0_u64; STEP], [0.0; STEP]);
+        for (dst, mut src) in dst.chunks_mut(STEP * to).zip(src.chunks(STEP * from)) {
+            wide::fetch_ahead(src);
+            if !src.as_ptr().addr().is_multiple_of(from) {
+                let aligned = &mut cast_slice_mut(&mut aligned)[..src.len()];
+                aligned.copy_from_slice(src);
+                src = aligned;
+            }
+            let count = dst.len() / to;
+            self.step(dst, src, &mut between[..count]);
+        }
+    }
+
+    fn step(self, dst: &mut [u8], src: &[u8], between: &mut [f32]) {
+        let Self { to, from, scaling } = self;
+        match (to, from, scaling) {
+            _ if self.is_a_copy() => dst.copy_from_slice(src),
+            (Format::F32, _, None) => to_f32(cast_slice_mut(dst), from, src, false),
+            (_, Format::F32, None) => from_f32(to, dst, cast_slice(src)),
+            (_, _, None) => {
+                to_f32(between, from, src, true);
+                from_f32(to, dst, between);
+            }
+            (Format::F64, Format::F64, Some([scale, offset])) => {
+                let scaled = |value: f64| value.mul_add(scale, offset);
+                each(cast_slice_mut(dst), cast_slice(src), scaled);
+            }
+            (Format::F64, _, Some([scale, offset])) => {
+                to_f32(between, from, src, false);
+                let scaled = |value| f64::from(value).mul_add(scale, offset);
+                each(cast_slice_mut(dst), between, scaled);
+            }
+            (_, _, Some(scaling)) => {
+                to_f32(between, from, src, false);
+                let ([scale, offset], mut scaled) = (scaling.map(|it| it as f32), [0.0; STEP]);
+                each(&mut scaled, between, |value| value.mul_add(scale, offset));
+                from_f32(to, dst, &scaled[..between.len()]);
             }
         }
     }
 }
 
 impl HostPlan {
-    /// Converts `src` into `dst`, which is as long, and stores as a copy of this transfer would.
-    pub(crate) fn convert<D: Element, S: Element>(self, dst: &mut [D], src: &[S]) {
-        self.share_out(dst, |offset, share| {
-            let mut block = [D::zeroed(); BLOCK];
-            for (dst, src) in share.chunks_mut(BLOCK).zip(src[offset..].chunks(BLOCK)) {
-                let block = &mut block[..dst.len()];
-                for (step, src) in block.chunks_mut(STEP).zip(src[..dst.len()].chunks(STEP)) {
-                    wide::fetch_ahead(bytes_of(src));
-                    convert_all(step, src);
-                }
-                self.copy_here(cast_slice_mut(dst), bytes_of(block));
+    /// Converts `src` into `dst`, which has as many elements, and stores as a copy of this transfer would.
+    pub(crate) fn convert(self, conversion: Conversion, dst: &mut [u8], src: &[u8]) {
+        let (to, from) = (conversion.to.size(), conversion.from.size());
+        // The block is not worth evicting.
+        let plan = Self {
+            method: self.method.min(Method::Wide),
+            ..self
+        };
+        self.share_out_rows(dst, to, |offset, share| {
+            let mut block = [0_u64; BLOCK / 8];
+            let sources = src[offset / to * from..].chunks(BLOCK / to * from);
+            for (dst, src) in share.chunks_mut(BLOCK).zip(sources) {
+                let block = &mut cast_slice_mut(&mut block)[..dst.len()];
+                conversion.apply(block, &src[..dst.len() / to * from]);
+                plan.copy_here(dst, block);
             }
         });
     }
@@ -79,13 +142,13 @@ fn each<D, S: Copy>(dst: &mut [D], src: &[S], convert: impl Fn(S) -> D) {
 
     #[cfg(target_arch = "x86_64")]
     {
-        #[target_feature(enable = "avx2")]
+        #[target_feature(enable = "avx2,fma")]
         fn with_avx2<D, S: Copy>(dst: &mut [D], src: &[S], convert: impl Fn(S) -> D) {
             plain(dst, src, convert);
         }
 
-        if std::is_x86_feature_detected!("avx2") {
-            // SAFETY: the CPU has AVX2.
+        if std::is_x86_feature_detected!("avx2") && std::is_x86_feature_detected!("fma") {
+            // SAFETY: the CPU has both.
             return unsafe { with_avx2(dst, src, convert) };
         }
     }
@@ -106,6 +169,21 @@ fn round_to_odd(value: f64) -> f32 {
     f32::from_bits((nearest.to_bits() - is_above) | is_above | is_below)
 }
 
+/// The value of an 8-bit float with so many bits of fraction, whose magnitudes are finite up to `MAX`. It has
+/// no branch, and makes no denormal.
+#[inline(always)]
+fn widen_f8<const FRACTION: u32, const MAX: u32>(bits: u8) -> f32 {
+    let (magnitude, bias) = (u32::from(bits & 0x7f), (1 << (6 - FRACTION)) - 1);
+    let step = f32::from_bits((128 - bias - FRACTION) << 23);
+    let wide = match magnitude {
+        _ if magnitude >> FRACTION == 0 => (magnitude as i32 as f32 * step).to_bits(),
+        _ if magnitude <= MAX => (magnitude << (23 - FRACTION)) + ((127 - bias) << 23),
+        _ if magnitude % (1 << FRACTION) == 0 => f32::INFINITY.to_bits(),
+        _ => 0x7fc0_0000,
+    };
+    f32::from_bits(u32::from(bits & 0x80) << 24 | wide)
+}
+
 /// If the result `is_passing`, it is on the way to another format.
 fn to_f32(dst: &mut [f32], from: Format, src: &[u8], is_passing: bool) {
     match from {
@@ -117,6 +195,12 @@ fn to_f32(dst: &mut [f32], from: Format, src: &[u8], is_passing: bool) {
         Format::F32 => dst.copy_from_slice(cast_slice(src)),
         Format::F64 if is_passing => each(dst, cast_slice(src), round_to_odd),
         Format::F64 => each(dst, cast_slice(src), |value: f64| value as f32),
+        Format::F8E4M3 => each(dst, src, widen_f8::<3, 0x7e>),
+        Format::F8E5M2 => each(dst, src, widen_f8::<2, 0x7b>),
+        Format::U8 => each(dst, src, f32::from),
+        Format::I8 => each(dst, cast_slice::<u8, i8>(src), f32::from),
+        Format::U16 => each(dst, cast_slice::<u8, u16>(src), f32::from),
+        Format::I16 => each(dst, cast_slice::<u8, i16>(src), f32::from),
     }
 }
 
@@ -132,6 +216,6 @@ fn from_f32(to: Format, dst: &mut [u8], src: &[f32]) {
             } >> 16) as u16
         }),
         Format::F32 => dst.copy_from_slice(cast_slice(src)),
-        Format::F64 => each(cast_slice_mut(dst), src, f64::from),
+        _ => each(cast_slice_mut(dst), src, f64::from),
     }
 }

@@ -4,10 +4,12 @@ mod board;
 pub(crate) mod convert;
 mod cpus;
 pub(crate) mod pages;
+mod rows;
 mod waking;
 pub(crate) mod wide;
 pub(crate) mod workers;
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use self::board::Work;
@@ -33,7 +35,7 @@ const BEYOND_CORE_CACHES: usize = 48 << 20;
 
 /// How bytes are copied on the host. Besides its own speed, each leaves staging in another place in
 /// the caches, and the link runs at half its rate on lines that are in a core's own cache.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Method {
     /// `memcpy`.
     Plain,
@@ -128,13 +130,13 @@ impl HostPlan {
         }
     }
 
-    /// The elements in a share of `all`: whole rows of `row` elements. `None` if it is not worth sharing.
-    fn share_of<T>(self, all: &[T], row: usize) -> Option<usize> {
+    /// The elements in a share of `len`: whole rows of `row` elements. `None` if it is not worth sharing.
+    fn share_of<T>(self, len: usize, row: usize) -> Option<usize> {
         // Several shares for each thread, so that a slow thread holds the others up only briefly.
-        let even = size_of_val(all) / self.workers.saturating_add(1).saturating_mul(8);
+        let even = len * size_of::<T>() / self.workers.saturating_add(1).saturating_mul(8);
         let share = even.next_multiple_of(self.share).max(self.share) / size_of::<T>().max(1);
         let share = (share - share % row).max(row);
-        (self.workers > 0 && all.len() > share).then_some(share)
+        (self.workers > 0 && len > share).then_some(share)
     }
 
     /// Cuts `dst` into shares and calls `fill` with each one's offset, on the workers and this thread.
@@ -151,7 +153,7 @@ impl HostPlan {
         row: usize,
         fill: impl Fn(usize, &mut [T]) + Sync,
     ) {
-        let Some(share) = self.share_of(dst, row) else {
+        let Some(share) = self.share_of::<T>(dst.len(), row) else {
             return fill(0, dst);
         };
         let shares: Vec<_> = dst
@@ -171,12 +173,16 @@ impl HostPlan {
         row: usize,
         look: impl Fn(usize, &[T]) + Sync,
     ) {
-        let Some(share) = self.share_of(src, row) else {
-            return look(0, src);
+        self.share_ranges::<T>(src.len(), row, |range| look(range.start, &src[range]));
+    }
+
+    /// The same for elements that are only counted.
+    fn share_ranges<T>(self, len: usize, row: usize, work: impl Fn(Range<usize>) + Sync) {
+        let Some(share) = self.share_of::<T>(len, row) else {
+            return work(0..len);
         };
-        self.for_each(src.len().div_ceil(share), &|index| {
-            let rest = &src[index * share..];
-            look(index * share, &rest[..share.min(rest.len())]);
+        self.for_each(len.div_ceil(share), &|index| {
+            work(index * share..len.min((index + 1) * share));
         });
     }
 
@@ -214,5 +220,14 @@ impl HostPlan {
 impl Queue {
     pub(crate) fn host_plan(&self, bytes: usize) -> HostPlan {
         HostPlan::new(self.options(), bytes)
+    }
+
+    /// For bytes that each cost the host `effort` times what a plain copy does.
+    pub(crate) fn host_plan_with_effort(&self, bytes: usize, effort: usize) -> HostPlan {
+        let plan = self.host_plan(bytes.saturating_mul(effort));
+        HostPlan {
+            share: (plan.share >> effort.clamp(1, 16).ilog2()).max(1),
+            ..plan
+        }
     }
 }

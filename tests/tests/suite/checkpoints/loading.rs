@@ -3,8 +3,10 @@
 use anyhow::Result;
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use cuda_copy::safetensors::{Checkpoint, Pick};
-use cuda_copy::{Buffer, Dtype, ErrorKind, Queue, QueueOptions, Space, bf16, f16};
-use cuda_copy_tests::data::{MIB, noise};
+use cuda_copy::{
+    Buffer, Convertible, Dtype, ErrorKind, F8E4M3, F8E5M2, Queue, QueueOptions, Space, bf16, f16,
+};
+use cuda_copy_tests::data::{MIB, log_uniform, noise, shuffled};
 use cuda_copy_tests::expect::{invalid, pending, refused, same};
 use cuda_copy_tests::heap::peak_bytes;
 use cuda_copy_tests::real::Real;
@@ -12,6 +14,7 @@ use cuda_copy_tests::{Env, register, simulate};
 use cuda_sim::{Failure, MemoryKind, Sim};
 use cuda_sys::driver::CUresult;
 use fastrand::Rng;
+use ndarray::{ArrayViewD, Axis};
 use tempfile::TempDir;
 
 use super::loading_into::loads_into;
@@ -95,12 +98,13 @@ fn encoded(dtype: Dtype, values: &[u8]) -> Vec<u8> {
     }
 }
 
-fn any_range_of_any_dimension_loads_as_any_floating_type(env: &Env) -> Result<()> {
+fn any_ranges_of_any_dimensions_load_as_any_floating_type(env: &Env) -> Result<()> {
     let shapes = [
         &[5000][..],
         &[3, 1, 2],
         &[2000, 3],
         &[9, 30, 20],
+        &[4, 5, 3, 6, 7],
         &[3, 40_000],
         &[4, 0],
     ];
@@ -122,27 +126,27 @@ fn any_range_of_any_dimension_loads_as_any_floating_type(env: &Env) -> Result<()
         let (mut rng, queue) = (Rng::with_seed(seed), &queues[usize::from(seed > 3)]);
         let (mut picks, mut expected) = (Vec::new(), Vec::new());
         for ((name, _, shape, _), values) in all[1..].iter().zip(&values) {
-            let (dimension, (_, dtype)) = (rng.usize(..shape.len()), FLOATS[rng.usize(..4)]);
-            let (size, inner) = (
-                shape[dimension],
-                shape[dimension + 1..].iter().product::<usize>(),
+            let (_, dtype) = FLOATS[rng.usize(..4)];
+            let (mut pick, mut cut) = (
+                Pick::new(name).convert(dtype),
+                ArrayViewD::from_shape(&shape[..], values)?,
             );
-            let start = rng.usize(..=size / 2) * rng.usize(..2);
-            let range = start..if rng.bool() {
-                size
-            } else {
-                rng.usize(start..=size)
-            };
-            let kept =
-                (values.iter().enumerate()).filter(|(at, _)| range.contains(&(at / inner % size)));
-            let mut shape = shape.clone();
-            shape[dimension] = range.len();
+            for dimension in shuffled(rng.usize(..), shape.len())
+                .into_iter()
+                .take(rng.usize(1..6))
+            {
+                let size = shape[dimension];
+                let start = rng.usize(..=size / 2) * rng.usize(..2);
+                let range = start..[size, rng.usize(start..=size)][rng.usize(..2)];
+                cut.slice_axis_inplace(Axis(dimension), range.clone().into());
+                pick = pick.range(dimension, range);
+            }
             expected.push((
                 dtype,
-                shape,
-                encoded(dtype, &Vec::from_iter(kept.map(|(_, &it)| it))),
+                cut.shape().to_vec(),
+                encoded(dtype, &Vec::from_iter(cut.iter().copied())),
             ));
-            picks.push(Pick::new(name).range(dimension, range).convert(dtype));
+            picks.push(pick);
         }
         let bytes = expected.iter().map(|(.., bytes)| &bytes[..]);
         loads_into(
@@ -155,6 +159,81 @@ fn any_range_of_any_dimension_loads_as_any_floating_type(env: &Env) -> Result<()
             assert_eq!((tensor.dtype(), tensor.shape()), (dtype, &shape[..]));
             same(&queue.to_vec(tensor.buffer())?, &bytes);
         }
+    }
+    Ok(())
+}
+
+fn narrow_tensors_load_as_any_floating_type(env: &Env) -> Result<()> {
+    fn check<S: Convertible + Into<f64>>(queue: &Queue, spelt: &'static str) -> Result<()> {
+        let values = Vec::from_iter(
+            noise::<S>(1, 5000)
+                .into_iter()
+                .filter(|&it| !it.into().is_nan())
+                .take(4000),
+        );
+        let all = [
+            stored("odd", "U8", &[1], &[1]),
+            stored("w", spelt, &[40, 100], cast_slice(&values)),
+        ];
+        let (_folder, checkpoint) = open(&all)?;
+        let kept = || {
+            values
+                .chunks(100)
+                .skip(3)
+                .flat_map(|row| &row[1..70])
+                .map(|&it| it.into())
+        };
+        let expected: [Vec<u8>; 4] = [
+            cast_slice(&Vec::from_iter(kept().map(f16::from_f64))).to_vec(),
+            cast_slice(&Vec::from_iter(kept().map(bf16::from_f64))).to_vec(),
+            cast_slice(&Vec::from_iter(kept().map(|it| it as f32))).to_vec(),
+            cast_slice(&Vec::from_iter(kept())).to_vec(),
+        ];
+        let picks = FLOATS.map(|(_, dtype)| {
+            Pick::new("w")
+                .range(0, 3..40)
+                .range(1, 1..70)
+                .convert(dtype)
+        });
+        for (tensor, bytes) in checkpoint.load(queue, picks.clone())?.iter().zip(&expected) {
+            same(&queue.to_vec(tensor.buffer())?, bytes);
+        }
+        let pairs = picks.into_iter().zip(expected.iter().map(Vec::as_slice));
+        loads_into(&checkpoint, queue, pairs, &mut Rng::with_seed(0))
+    }
+    for queue in queues(env)? {
+        check::<F8E4M3>(&queue, "F8_E4M3")?;
+        check::<F8E5M2>(&queue, "F8_E5M2")?;
+        check::<u8>(&queue, "U8")?;
+        check::<i8>(&queue, "I8")?;
+        check::<u16>(&queue, "U16")?;
+        check::<i16>(&queue, "I16")?;
+    }
+    Ok(())
+}
+
+fn a_tensor_keeps_none_alive_that_is_four_times_its_size(env: &Env) -> Result<()> {
+    let (queue, pool) = (Queue::new(&env.device())?, env.device().pool(Space::Device));
+    let mut rng = Rng::with_seed(1);
+    let lens = Vec::from_iter(
+        (0..100)
+            .map(|_| log_uniform(&mut rng, 1, MIB))
+            .chain([1024, 4096]),
+    );
+    let tensor = |(index, &len): (usize, _)| {
+        stored(&index.to_string(), "U8", &[len], &vec![index as u8; len])
+    };
+    let (_folder, checkpoint) = open(&Vec::from_iter(lens.iter().enumerate().map(tensor)))?;
+    let mut tensors = checkpoint.load(&queue, checkpoint.entries())?;
+    queue.synchronize()?;
+    let room = |len: usize| len.next_multiple_of(256);
+    for largest in [300_000, 70_000, 16_384, 5000, 1024, 1] {
+        tensors.retain(|it| it.buffer().len() <= largest);
+        let akin = lens
+            .iter()
+            .map(|&it| room(it))
+            .filter(|&it| it < 4 * room(largest));
+        assert!(pool.usage()?.live <= akin.sum(), "{largest}");
     }
     Ok(())
 }
@@ -178,8 +257,11 @@ fn a_bad_pick_is_refused_before_anything_is_loaded(env: &Env) -> Result<()> {
         ),
         (Pick::new("ids").range(0, backwards), ["`ids`", "2..1"]),
         (
-            Pick::new("ids").range(0, 0..1).range(1, 0..1),
-            ["`ids`", "only one"],
+            Pick::new("ids")
+                .range(0, 0..1)
+                .range(1, 0..1)
+                .range(0, 1..2),
+            ["`ids`", "0..1 and 1..2 along dimension 0"],
         ),
         (Pick::new("one").range(0, 0..1), ["`one`", "dimension 0"]),
         (
@@ -191,6 +273,14 @@ fn a_bad_pick_is_refused_before_anything_is_loaded(env: &Env) -> Result<()> {
             ["F16", "cannot become I16"],
         ),
         (Pick::new("packed").range(1, 1..3), ["F4", "cut a byte"]),
+        (
+            Pick::new("packed").range(0, 1..2).range(1, 0..3),
+            ["F4", "cut a byte"],
+        ),
+        (
+            Pick::new("one").convert(Dtype::F8E4M3),
+            ["F16", "cannot become F8_E4M3"],
+        ),
     ] {
         invalid(checkpoint.load(&queue, ["ids".into(), pick]), &phrases);
     }
@@ -395,7 +485,8 @@ register! {
     both: [
         every_type_and_shape_loads_from_misaligned_shards,
         an_entry_of_another_checkpoint_stands_for_its_name,
-        any_range_of_any_dimension_loads_as_any_floating_type,
+        any_ranges_of_any_dimensions_load_as_any_floating_type,
+        narrow_tensors_load_as_any_floating_type,
         a_file_that_shrinks_is_an_error,
         progress_rises_to_the_stored_bytes,
     ],
@@ -403,6 +494,7 @@ register! {
     held: [tensors_have_their_own_fences],
     sim: [
         without_the_kernel_the_host_widens,
+        a_tensor_keeps_none_alive_that_is_four_times_its_size,
         host_memory_is_under_a_kib_for_each_tensor,
         a_bad_pick_is_refused_before_anything_is_loaded,
         a_load_that_cannot_fit_is_refused_before_any_read,

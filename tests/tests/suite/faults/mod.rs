@@ -23,12 +23,11 @@ use crate::model::program::{OPS, Setup, Step};
 use crate::model::setting;
 use crate::model::world::{Machine, QUEUES, World};
 use crate::queue::exact::published::RELEASES;
+use crate::queue::random_transfers::{Twist, check};
 use crate::queue::support::{PLANNED, WAYS, Way};
 
-type Job = fn(&Queue) -> Result<()>;
-
 /// Sweeps a whole life: opening the device, `job`, and teardown.
-fn sweep_job(profile: Profile, way: Way, job: Job) -> Result<()> {
+fn sweep_job(profile: Profile, way: Way, job: impl Fn(&Queue) -> Result<()>) -> Result<()> {
     sweep(profile, |trial| {
         let platform = way(trial.env).platform();
         let open = || -> Result<Queue> {
@@ -70,6 +69,35 @@ fn the_panel_kernel_survives_any_failure(env: &Env) -> Result<()> {
     jobs::multiply_in_panels(&Queue::new(&env.device())?)?;
     assert_eq!(routes.take(), Route::ALL[3..7]);
     sweep_job(Profile::Cuda13, PLANNED, jobs::multiply_in_panels)
+}
+
+/// With chunks of 256 bytes, these take scratch, the stream that feeds it, staging within pinned memory, and
+/// batches that are sorted or split.
+fn every_route_of_a_transfer_survives_any_failure(_: &Env) -> Result<()> {
+    const LINES: [&str; 15] = [
+        "write-pitched 100x3 pitch=4,5 layers=10",
+        "read-pitched 100x3 pitch=4,5 layers=10",
+        "pitched-device 100x3 pitch=4,5 layers=10",
+        "pitched-up 100x3 pitch=4,5 layers=10",
+        "pitched-up 289x1 pitch=2,9 layers=17",
+        "pitched-down 100x3 pitch=3,5 layers=10",
+        "pitched-down 289x1 pitch=2,2 layers=17",
+        "pitched-host 100x3 pitch=4,5",
+        "write-many 8x32 pitch=64,32",
+        "download-many 8x32 pitch=32,64",
+        "blocks-up 3x16384 pitch=16384,32768",
+        "blocks-down 6x1024 pitch=1024,2048",
+        "write-as 300x1 types=F32,U8 seed=1",
+        "read-as 150x1 types=F16,F32",
+        "fill 9x72 seed=1",
+    ];
+    LINES.into_iter().try_for_each(|line| {
+        let draw = line.parse()?;
+        sweep_job(Profile::Cuda13, PLANNED, |queue| {
+            check(queue, draw, Twist::Plain)
+        })
+        .context(line)
+    })
 }
 
 macro_rules! job_sweeps {
@@ -188,6 +216,7 @@ register! {
         the_main_job_survives_any_failure,
         detours_round_cublas_survive_any_failure,
         the_panel_kernel_survives_any_failure,
+        every_route_of_a_transfer_survives_any_failure,
         every_step_of_the_model_survives_any_failure,
         a_fault_reaches_every_wait_for_earlier_work,
     ],

@@ -10,12 +10,13 @@ use fastrand::Rng;
 use super::turn::{Turn, length, noise, pick, place, span};
 
 pub fn fill(turn: &mut Turn<'_>) -> Result<()> {
-    match turn.rng.u8(..5) {
+    match turn.rng.u8(..6) {
         0 => fill_with::<1>(turn),
         1 => fill_with::<2>(turn),
         2 => fill_with::<3>(turn),
         3 => fill_with::<4>(turn),
-        _ => fill_with::<8>(turn),
+        4 => fill_with::<8>(turn),
+        _ => fill_with::<67>(turn),
     }
 }
 

@@ -27,6 +27,8 @@ const CAPTURABLE: &[Run] = &[
     tensors::write_pitched,
     tensors::write_as,
     tensors::copy_as,
+    tensors::scale,
+    tensors::upload_array,
     batches::write_many,
     batches::copy_many,
     batches::copy_blocks,

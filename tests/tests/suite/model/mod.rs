@@ -21,8 +21,10 @@ pub mod world;
 
 use std::cell::RefCell;
 use std::fmt::Debug;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cuda_copy_kernels::{convert, fill, strided};
 use cuda_copy_tests::data::SPACES;
 use cuda_copy_tests::routes::{Route, Routes};
 use cuda_copy_tests::{Env, register, simulate};
@@ -38,6 +40,14 @@ use crate::queue::exact::published::RELEASES;
 use crate::queue::support::WAYS;
 
 const DEFAULT_PROGRAMS: u32 = 1000;
+
+/// The kernels of transfers.
+const KERNELS: [&str; 4] = [
+    cuda_copy_kernels::ENTRY,
+    convert::ENTRY,
+    fill::ENTRY,
+    strided::ENTRY,
+];
 
 /// A call that marks each route through the libraries.
 const ROUTES: &[&str] = &[
@@ -154,7 +164,8 @@ fn random_programs_match_the_model_on_every_profile(_: &Env) -> Result<()> {
         prop::bool::weighted(0.4),
     );
     let of_our_kernels = Routes::default();
-    let unreached = RefCell::new([ROUTES, &["the gather/scatter kernel"]].concat());
+    let unreached = RefCell::new(ROUTES.to_vec());
+    let unused = Arc::new(Mutex::new(KERNELS.to_vec()));
     let cases = programs()?;
     for_all(cases, (machines, program()), |(machine, program)| {
         let (profile, schedule, seed, is_through_cublas) = machine;
@@ -163,28 +174,22 @@ fn random_programs_match_the_model_on_every_profile(_: &Env) -> Result<()> {
             let env = WAYS[usize::from(is_through_cublas)](env);
             let sim = env.expect_sim();
             of_our_kernels.watch(sim);
+            for entry in KERNELS {
+                let unused = unused.clone();
+                sim.watch_kernel(entry, move |_| {
+                    unused.lock().unwrap().retain(|&it| it != entry)
+                });
+            }
             let machine = world::Machine::open(&env.platform())?;
-            let loaded = sim.calls_to("cuModuleGetFunction");
             run_alone(env, machine, &program)?;
             ensure!(sim.usage().pageable_async_copies() == 0);
-            unreached.borrow_mut().retain(|route| {
-                if ROUTES.contains(route) {
-                    sim.calls_to(route) == 0
-                } else {
-                    // Products and conversions load kernels too.
-                    sim.calls_to("cuModuleGetFunction") == loaded
-                        || program.bystander
-                        || program.steps.iter().any(|step| {
-                            step.op.name.starts_with("gemm")
-                                || step.op.name.ends_with("_as")
-                                || step.op.may_capture()
-                        })
-                }
-            });
+            unreached
+                .borrow_mut()
+                .retain(|route| sim.calls_to(route) == 0);
             Ok(())
         })
     })?;
-    let unreached = unreached.into_inner();
+    let unreached = [unreached.into_inner(), unused.lock().unwrap().clone()].concat();
     ensure!(
         cases < DEFAULT_PROGRAMS || unreached.is_empty(),
         "no program reached {unreached:?}"

@@ -77,10 +77,14 @@ ops! {
     copies::prefetch, 1, 1;
     tensors::write_pitched, 1, 2;
     tensors::read_pitched, 1, 1;
+    tensors::upload_array, 1, 1;
+    tensors::read_array, 1, 1;
+    tensors::upload_rows_with, 1, 1;
     tensors::read_rows_with, 1, 1;
     tensors::write_as, 1, 2;
     tensors::read_as, 1, 1;
     tensors::copy_as, 2, 1;
+    tensors::scale, 2, 2;
     batches::write_many, 1, 3;
     batches::download_many, 3, 2;
     batches::copy_many, 3, 3;

@@ -1,13 +1,14 @@
-//! Steps that move windows and rows, and convert elements.
+//! Steps that move windows, arrays and rows, and convert elements.
 
 use std::ops::Range;
 use std::sync::Mutex;
 
 use anyhow::Result;
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use cuda_copy::{Element, bf16, convert, f16};
+use cuda_copy::{Convertible, Element, F8E4M3, bf16, convert, f16};
 use cuda_copy_tests::expect::compare;
 use fastrand::Rng;
+use ndarray::{ArrayView2, ArrayViewMut2, s};
 
 use super::copies::boxes;
 use super::turn::{Turn, noise, pick, place, span};
@@ -42,6 +43,74 @@ pub fn read_pitched(turn: &mut Turn<'_>) -> Result<()> {
     compare(&found, &to.copied(before, &from, &a.bytes[src]))
 }
 
+/// Rows and columns, with at most so many elements.
+fn shape(rng: &mut Rng, most: usize) -> [usize; 2] {
+    let rows = rng.usize(1..40);
+    [rows, rng.usize(..=most.min(2000) / rows)]
+}
+
+pub fn upload_array(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, .. } = turn;
+    let [rows, columns] = shape(rng, a.len().min(turn.lane.longest));
+    let array = ArrayView2::from_shape([2 * columns, rows], noise(rng, 2 * rows * columns))?;
+    let (view, to) = (
+        array.slice(s![..;-2, ..]).reversed_axes(),
+        place(rng, rows * columns, a.len()),
+    );
+    let queue = &turn.lane.queue;
+    queue.copy(a.buffer.slice_mut(to.clone())?, &queue.upload_array(&view)?)?;
+    a.bytes[to].copy_from_slice(&Vec::from_iter(view.iter().copied()));
+    Ok(())
+}
+
+pub fn read_array(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, .. } = turn;
+    let [rows, columns] = shape(rng, a.len().min(turn.lane.longest));
+    let (from, mut found) = (place(rng, rows * columns, a.len()), vec![0; rows * columns]);
+    let mut view = ArrayViewMut2::from_shape([columns, rows], &mut found)?.reversed_axes();
+    (turn.lane.queue).read_array(&mut view, a.buffer.slice(from.clone())?)?;
+    compare(&Vec::from_iter(view.iter().copied()), &a.bytes[from])
+}
+
+pub fn upload_rows_with(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, .. } = turn;
+    let [row, rows] = shape(rng, a.len().min(turn.lane.longest));
+    let (to, bytes, queue) = (
+        place(rng, row * rows, a.len()),
+        noise(rng, row * rows),
+        &turn.lane.queue,
+    );
+    let new = queue.upload_rows_with(bytes.len(), row, |offset, chunk| {
+        chunk.copy_from_slice(&bytes[offset..][..chunk.len()]);
+        anyhow::Ok(())
+    })?;
+    queue.copy(a.buffer.slice_mut(to.clone())?, &new)?;
+    a.bytes[to].copy_from_slice(bytes);
+    Ok(())
+}
+
+/// From the host, or from the second buffer.
+pub fn scale(turn: &mut Turn<'_>) -> Result<()> {
+    let Turn { rng, a, b, .. } = turn;
+    let count = rng.usize(..=(a.len() / 4).min(b.len()).min(turn.lane.longest).min(2000));
+    let (to, from) = (place_of::<f32>(rng, count, a), place(rng, count, b.len()));
+    let (dst, queue) = (
+        a.buffer.slice_mut(to.clone())?.cast::<f32>()?,
+        &turn.lane.queue,
+    );
+    let bytes = if rng.bool() {
+        let bytes = noise(rng, count);
+        queue.write_scaled(dst, &Vec::from(bytes), 0.5, -3.0)?;
+        bytes
+    } else {
+        queue.copy_scaled(dst, b.buffer.slice(from.clone())?, 0.5, -3.0)?;
+        &b.bytes[from]
+    };
+    let values = Vec::from_iter(bytes.iter().map(|&it| f32::from(it) * 0.5 - 3.0));
+    a.bytes[to].copy_from_slice(cast_slice(&values));
+    Ok(())
+}
+
 pub fn read_rows_with(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, .. } = turn;
     let (mut range, row) = (
@@ -63,7 +132,7 @@ fn place_of<T>(rng: &mut Rng, count: usize, entry: &Entry) -> Range<usize> {
     elements.start * size_of::<T>()..elements.end * size_of::<T>()
 }
 
-fn converted<D: Element, S: Element>(bytes: &[u8]) -> Result<Vec<D>> {
+fn converted<D: Element, S: Convertible>(bytes: &[u8]) -> Result<Vec<D>> {
     let mut values = vec![D::zeroed(); bytes.len() / size_of::<S>()];
     convert(&mut values, &pod_collect_to_vec::<u8, S>(bytes))?;
     Ok(values)
@@ -73,7 +142,7 @@ fn converted<D: Element, S: Element>(bytes: &[u8]) -> Result<Vec<D>> {
 macro_rules! with_two_types {
     ($($step:ident: $generic:ident;)*) => {$(
         pub fn $step(turn: &mut Turn<'_>) -> Result<()> {
-            let steps = [$generic::<f32, bf16>, $generic::<f16, f32>, $generic::<bf16, f16>];
+            let steps = [$generic::<f32, bf16>, $generic::<f16, f32>, $generic::<bf16, f16>, $generic::<bf16, F8E4M3>, $generic::<f32, i16>];
             pick(&mut turn.rng, steps)(turn)
         }
     )*};
@@ -85,7 +154,7 @@ with_two_types! {
     copy_as: copy_converted;
 }
 
-fn write_converted<D: Element, S: Element>(turn: &mut Turn<'_>) -> Result<()> {
+fn write_converted<D: Element, S: Convertible>(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, .. } = turn;
     let count = rng.usize(..=a.len().min(turn.lane.longest) / 4);
     let (to, bytes) = (
@@ -98,7 +167,7 @@ fn write_converted<D: Element, S: Element>(turn: &mut Turn<'_>) -> Result<()> {
     Ok(())
 }
 
-fn read_converted<D: Element, S: Element>(turn: &mut Turn<'_>) -> Result<()> {
+fn read_converted<D: Element, S: Convertible>(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, .. } = turn;
     let count = rng.usize(..=a.len().min(turn.lane.longest) / 4);
     let from = place_of::<S>(rng, count, a);
@@ -109,7 +178,7 @@ fn read_converted<D: Element, S: Element>(turn: &mut Turn<'_>) -> Result<()> {
     )
 }
 
-fn copy_converted<D: Element, S: Element>(turn: &mut Turn<'_>) -> Result<()> {
+fn copy_converted<D: Element, S: Convertible>(turn: &mut Turn<'_>) -> Result<()> {
     let Turn { rng, a, b, .. } = turn;
     let count = rng.usize(..=(a.len().min(b.len()) / 4).min(2000));
     let (to, from) = (place_of::<D>(rng, count, a), place_of::<S>(rng, count, b));

@@ -24,10 +24,14 @@ fn twisted(array: &mut ArrayD<u32>, seed: u64) -> ArrayViewMutD<'_, u32> {
 }
 
 fn views_with_any_strides_go_up_and_come_back(env: &Env) -> Result<()> {
-    let queue = miniature().open(&env.device())?;
-    for seed in 0..300 {
-        let mut rng = Rng::with_seed(seed);
-        let (axes, longest) = [(1, 5000), (2, 90), (3, 22), (5, 7)][rng.usize(..4)];
+    // The first leaves most of these to the host, and the second to the kernel, up to its number of axes.
+    let queues = [
+        miniature().open(&env.device())?,
+        miniature().kernel_below(1).open(&env.device())?,
+    ];
+    for seed in 0..400 {
+        let (mut rng, queue) = (Rng::with_seed(seed), &queues[seed as usize % 2]);
+        let (axes, longest) = [(1, 5000), (2, 90), (3, 22), (5, 7), (6, 6), (7, 5)][rng.usize(..6)];
         let shape = Vec::from_iter((0..axes).map(|_| rng.usize(usize::from(seed > 9)..longest)));
         let mut array = Array::from_shape_vec(&shape[..], noise(1, shape.iter().product()))?;
         let view = twisted(&mut array, seed).to_owned();
@@ -46,10 +50,49 @@ fn views_with_any_strides_go_up_and_come_back(env: &Env) -> Result<()> {
     Ok(())
 }
 
+/// The bytes between a view's elements are not the call's to read or write back.
+fn threads_read_into_views_that_interleave(env: &Env) -> Result<()> {
+    const LEN: usize = 50_000;
+    let (queue, mut pixels) = (Queue::new(&env.device())?, Array::<u8, _>::zeros((LEN, 3)));
+    let planes = [1, 2, 3].map(|seed| noise::<u8>(seed, LEN));
+    for _ in 0..10 {
+        pixels.fill(0);
+        std::thread::scope(|scope| {
+            for (mut channel, plane) in pixels.columns_mut().into_iter().zip(&planes) {
+                let queue = &queue;
+                scope.spawn(move || {
+                    queue
+                        .read_array(&mut channel, &queue.upload(plane).unwrap())
+                        .unwrap()
+                });
+            }
+        });
+        (pixels.columns().into_iter().zip(&planes))
+            .for_each(|(it, plane)| same(&it.to_vec(), plane));
+    }
+    Ok(())
+}
+
 fn broadcasts_scalars_and_wrong_shapes(env: &Env) -> Result<()> {
     let (queue, row) = (Queue::new(&env.device())?, array![1_u8, 2]);
     let repeated = queue.upload_array(&row.broadcast((2, 2)).unwrap())?;
     assert_eq!(queue.to_array(&repeated, (2, 2))?, array![[1, 2], [1, 2]]);
+    let column = Array::from_shape_vec((300, 1), noise::<[u8; 3]>(1, 300))?;
+    let turned = column.t();
+    for view in [
+        column.broadcast((300, 70)).unwrap(),
+        turned.broadcast((70, 300)).unwrap(),
+    ] {
+        assert_eq!(
+            queue.to_array(&queue.upload_array(&view)?, view.dim())?,
+            view
+        );
+    }
+    let mut units = Array::from_elem((3, 4), ());
+    queue.read_array(
+        &mut units.view_mut().reversed_axes(),
+        &queue.upload_array(&Array::from_elem((3, 4), ()).t())?,
+    )?;
     assert_eq!(
         queue.to_array(&queue.upload_array(&arr0(7_u8))?, ())?,
         arr0(7)
@@ -68,5 +111,5 @@ fn broadcasts_scalars_and_wrong_shapes(env: &Env) -> Result<()> {
 }
 
 register! {
-    both: [views_with_any_strides_go_up_and_come_back, broadcasts_scalars_and_wrong_shapes],
+    both: [views_with_any_strides_go_up_and_come_back, threads_read_into_views_that_interleave, broadcasts_scalars_and_wrong_shapes],
 }

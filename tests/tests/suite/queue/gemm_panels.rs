@@ -172,10 +172,10 @@ fn our_kernels_sum_f32_in_full_with_tf32_on(env: &Env) -> Result<()> {
     Ok(())
 }
 
-/// The reads of pinned memory that the products of `case` make.
+/// The bytes of pinned memory that the products of `case` read.
 fn pinned_reads(env: &Env, case: &Case) -> Result<u64> {
     let queue = Queue::new(&env.device())?;
-    let reads = || env.expect_sim().usage().pinned_reads_by_kernels();
+    let reads = || env.expect_sim().usage().pinned_bytes_by_kernels();
     let mut batch = case.upload::<f32, f32>(&queue)?;
     queue.synchronize()?;
     let before = reads();

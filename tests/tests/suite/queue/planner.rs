@@ -28,7 +28,7 @@ fn many_small_copies_take_the_kernel_and_few_or_large_the_driver(env: &Env) -> R
     let queue = Queue::from_stream(Queue::new(&env.device())?.stream());
     let mut dst = queue.alloc::<u8>(8 * MIB)?;
     let src = Buffer::zeros(queue.stream(), Space::Pinned, 8 * MIB)?;
-    // A source that is still being written would take the loop.
+    // A source that is still being written would take a plain copy first.
     queue.synchronize()?;
     let mut calls = |count: usize, len| {
         calls_of(env, || {

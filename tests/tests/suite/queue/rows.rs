@@ -17,11 +17,16 @@ fn rows_are_never_cut(queue: &Queue, space: Space, row: usize, rows: usize) -> R
     );
     let is_whole =
         |offset: usize, len: usize| offset.is_multiple_of(row) && len.is_multiple_of(row);
-    queue.write_rows_with(&mut buffer, row, |offset, chunk| {
+    let fill = |offset, chunk: &mut [u16]| {
         assert!(is_whole(offset, chunk.len()));
         chunk.copy_from_slice(&values[offset..][..chunk.len()]);
         anyhow::Ok(())
-    })?;
+    };
+    queue.write_rows_with(&mut buffer, row, fill)?;
+    same(
+        &queue.to_vec(&queue.upload_rows_with(values.len(), row, fill)?)?,
+        &values,
+    );
     let seen = Mutex::new(Vec::new());
     queue.read_rows_with(&buffer, row, |offset, chunk| {
         assert!(is_whole(offset, chunk.len()));

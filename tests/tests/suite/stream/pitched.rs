@@ -114,7 +114,7 @@ fn a_box_that_overlaps_itself_or_does_not_fit_is_refused(env: &Env) -> Result<()
             most,
             Extent::new(usize::MAX, usize::MAX).layers(usize::MAX),
         ),
-        &["source has 35"],
+        &["destination has 34"],
     );
     holds_only(&stream, &dst, 0)
 }
