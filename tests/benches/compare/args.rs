@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use cuda_copy::QueueOptions;
 use cuda_copy_tests::draws::Draw;
+use cuda_copy_tests::transfers::{Call, Transfer};
 
 use crate::{GIB, KIB, MIB};
 
@@ -19,7 +20,8 @@ A case runs if its name contains any FILTER. `target/` selects the cases with a 
 The filter `explore` selects the explorer, which draws random calls and keeps the default settings.
 
   --seed N      which calls it draws (default: 1)
-  --draws N     how many for each family (default: 400, or fewer where there is no target)
+  --draws N     how many for each family (default: 400, or fewer where there is no target),
+                or for each kind of transfer (default: 40)
   --call LINE   run this call, as the explorer prints it, and draw none; may be repeated
 
 Queue settings take a list such as 512K,2M,8M. Our side is timed with every combination.
@@ -50,8 +52,20 @@ pub struct Setting {
 pub struct Exploration {
     pub seed: u32,
     pub draws: Option<u32>,
-    /// Unless this is empty, nothing is drawn.
+    /// Unless these are empty, nothing is drawn.
     pub calls: Vec<Draw>,
+    pub transfers: Vec<Transfer>,
+}
+
+impl Exploration {
+    fn add(&mut self, line: &str) -> Result<()> {
+        let first = line.split_whitespace().next();
+        match Call::ALL.iter().any(|call| first == Some(call.name())) {
+            true => self.transfers.push(line.parse()?),
+            false => self.calls.push(line.parse()?),
+        }
+        Ok(())
+    }
 }
 
 pub struct Args {
@@ -75,6 +89,7 @@ impl Args {
                 seed: 1,
                 draws: None,
                 calls: Vec::new(),
+                transfers: Vec::new(),
             },
         };
         while let Some(word) = words.next() {
@@ -96,7 +111,7 @@ impl Args {
                 "--json" => args.json = Some(value()?.into()),
                 "--seed" => args.exploration.seed = parse_number(flag, &value()?)?,
                 "--draws" => args.exploration.draws = Some(parse_number(flag, &value()?)?),
-                "--call" => args.exploration.calls.push(value()?.parse()?),
+                "--call" => args.exploration.add(&value()?)?,
                 "--run-cases" => {
                     args.role = Role::Worker(value()?.split(',').map(Into::into).collect());
                 }
@@ -112,10 +127,15 @@ impl Args {
                 _ => args.filters.push(word),
             }
         }
-        if !args.exploration.calls.is_empty() {
-            // A call runs in the case of its family, whatever the filters were.
-            let calls = args.exploration.calls.iter();
-            args.filters = calls.map(|it| format!("explore-{}", it.family)).collect();
+        // A call runs in the case of its family, whatever the filters were.
+        let Exploration {
+            calls, transfers, ..
+        } = &args.exploration;
+        let products = calls.iter().map(|it| format!("explore-{}", it.family));
+        let cases =
+            Vec::from_iter(products.chain(transfers.iter().map(|_| "explore-transfers".into())));
+        if !cases.is_empty() {
+            args.filters = cases;
         }
         Ok(args)
     }

@@ -1,11 +1,20 @@
 //! The explorer's part that knows nothing of the calls: timing a draw beside its peer, and judging a family.
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use cuda_copy::Queue;
 use serde::{Deserialize, Serialize};
 
 use crate::row::{Figure, Goal, Row};
+use crate::worker::Message;
+
+/// What any call may take, in seconds.
+pub const LATENCY: f64 = 10e-6;
+
+/// A family goes on after a draw that fails, up to this many.
+const MOST_FAILURES: usize = 8;
 
 const TIMINGS: usize = 7;
 /// A call that takes over `SLOW` seconds gets fewer timings.
@@ -47,10 +56,16 @@ impl Trial {
         self.excess() > 1.0
     }
 
-    /// A row that compares it with its limit, and is named after the case and `what`.
-    pub fn row(&self, what: &str, least_share: Option<f64>) -> Row {
+    /// A row for a call that was asked for by name.
+    pub fn own_row(&self) -> Row {
+        let (_family, call) = self.line.split_once(' ').unwrap_or_default();
+        self.row(format!("{} {call}", self.case), None)
+    }
+
+    /// A row that compares it with its limit.
+    fn row(&self, case: String, least_share: Option<f64>) -> Row {
         let mut row = Row {
-            case: format!("{} {what}", self.case),
+            case,
             ours: Some(Figure::seconds(vec![self.ours])),
             peer_name: "the limit".into(),
             peer: Some(Figure::seconds(vec![self.limit])),
@@ -94,6 +109,46 @@ pub fn alternate(
     Ok((median(ours), has_peer.then(|| median(theirs))))
 }
 
+/// The median time of `step`, after a first call.
+pub fn seconds(mut step: impl FnMut() -> Result<()>) -> Result<f64> {
+    step()?;
+    let time = |_| {
+        let start = Instant::now();
+        step()?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    Ok(alternate(false, time)?.0)
+}
+
+/// The draws of a case that have failed.
+#[derive(Default)]
+pub struct Failures(usize);
+
+impl Failures {
+    /// Reports one. Fails if the case cannot go on.
+    pub fn add(
+        &mut self,
+        case: &str,
+        queue: &Queue,
+        draw: impl Display,
+        error: anyhow::Error,
+    ) -> Result<()> {
+        let error = format!("--call '{draw}': {error:#}");
+        Message::Row(Box::new(Row::failure(case, error))).send();
+        queue.synchronize().context("the device has faulted")?;
+        self.0 += 1;
+        ensure!(self.0 < MOST_FAILURES, "too many draws failed");
+        Ok(())
+    }
+}
+
+/// Sends a case's rows, and its draws.
+pub fn report(rows: Vec<Row>, trials: Vec<Trial>) {
+    rows.into_iter()
+        .for_each(|row| Message::Row(Box::new(row)).send());
+    Message::Trials(trials).send();
+}
+
 fn worst_first(trials: &[Trial]) -> Vec<&Trial> {
     let mut sorted = Vec::from_iter(trials);
     sorted.sort_by(|a, b| a.share().total_cmp(&b.share()));
@@ -101,11 +156,15 @@ fn worst_first(trials: &[Trial]) -> Vec<&Trial> {
 }
 
 /// The rows of a family's median, 5th percentile and worst draw. `targets` has their least shares of the limit.
-pub fn quantiles(trials: &[Trial], targets: Option<[f64; 3]>) -> Vec<Row> {
+pub fn quantiles(case: &str, trials: &[Trial], targets: [Option<f64>; 3]) -> Vec<Row> {
     let sorted = worst_first(trials);
     let row = |(index, (name, percent)): (usize, (&str, usize))| {
         let rank = (sorted.len() * percent).div_ceil(100).saturating_sub(1);
-        Some(sorted.get(rank)?.row(name, targets.map(|it| it[index])))
+        Some(
+            sorted
+                .get(rank)?
+                .row(format!("{case} {name}"), targets[index]),
+        )
     };
     let quantiles = [("median", 50), ("5th percentile", 5), ("worst", 0)];
     quantiles.into_iter().enumerate().filter_map(row).collect()

@@ -10,8 +10,10 @@ mod latency;
 mod memory;
 mod overlap;
 mod process;
+mod random_transfers;
 mod replay;
 mod sharing;
+mod swapping;
 mod tensors;
 mod thin;
 mod transfers;
@@ -134,6 +136,10 @@ fn targets(list: &mut List) {
         tensors::load_into(b, 18_000, &[256 * KIB, KIB])
     });
     list.add("f32-as-bf16-256M", tensors::narrowed);
+    list.add("u8-as-f32-256M", tensors::widened::<u8, f32>);
+    list.add("i8-as-f64-256M", tensors::widened::<i8, f64>);
+    list.add("u16-as-f16-256M", tensors::widened::<u16, f16>);
+    list.add("i16-as-bf16-256M", tensors::widened::<i16, bf16>);
     list.add("column-shard-256M", tensors::column_shard);
     list.add("cuda-slice-256M", sharing::cuda_slice);
     list.add("gemm-borrowed", sharing::borrowed_gemm);
@@ -152,8 +158,8 @@ fn targets(list: &mut List) {
     list.add("replay-among-readers", replay::among_readers);
     list.add("round-trip", latency::round_trip);
     list.add("pipeline", overlap::pipeline);
-    list.add("kv-swap", overlap::kv_swap);
-    list.add("kv-swap-both", overlap::kv_swap_both);
+    list.add("kv-swap-out", |b| swapping::swap(b, swapping::Swap::Out));
+    list.add("kv-swap-in", |b| swapping::swap(b, swapping::Swap::In));
     list.add("echo-beside-read", |b| busy::beside_bulk(b, true));
     list.add("echo-beside-write", |b| busy::beside_bulk(b, false));
     list.add("wait-500ms", busy::long_wait);
@@ -253,6 +259,7 @@ fn extras(list: &mut List) {
     list.process = Process::ManyConnections;
     list.add("echo-behind-kernels", busy::behind_kernels);
     list.process = Process::Explorer;
+    list.add("explore-transfers", random_transfers::explore);
     for family in Family::ALL {
         list.add(format!("explore-{family}"), move |b| {
             gemm::explore(b, family)

@@ -1,19 +1,17 @@
-//! Plain loops in which transfers should hide behind compute.
+//! A plain loop in which transfers should hide behind compute.
 
 use std::collections::VecDeque;
 use std::ptr::without_provenance_mut;
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Downloaded, Kernel, LaunchConfig, Queue, Space};
+use cuda_copy::{Buffer, Downloaded, Queue, Space};
 use cuda_copy_tests::data::shuffled;
-use cuda_copy_tests::kernels::SPIN_THEN_ADD;
 
 use super::gemm::{PLAIN, integers};
 use crate::bench::{Bench, Peer};
 use crate::peers::check_blas;
-use crate::rig::{POISON, Rig, Target};
+use crate::rig::Target;
 use crate::row::{Figure, Goal};
-use crate::{KIB, MIB};
 
 /// Multiplies the first `depth` columns of a square input by as many rows of weights.
 struct Layer {
@@ -175,161 +173,6 @@ pub fn pipeline(b: &Bench) -> Result<()> {
         &peaks,
         Peer::new("live memory", Ok(Figure::memory(2 * bytes))),
         Goal::Cost(4.0),
-    );
-    Ok(())
-}
-
-/// A KV cache, to each word of which a step adds one, and the host memory that some of it goes to.
-struct Cache<'a> {
-    start: &'a [u32],
-    device: Buffer<u32>,
-    host: Buffer<u32>,
-    /// The block of the host, and that of the device. Empty for the steps alone.
-    swapped: &'a [(usize, usize)],
-    steps: usize,
-}
-
-const BLOCK: usize = 64 * KIB / size_of::<u32>();
-
-impl<'a> Cache<'a> {
-    fn new(
-        b: &Bench,
-        start: &'a [u32],
-        swapped: &'a [(usize, usize)],
-        steps: usize,
-    ) -> Result<Self> {
-        Ok(Self {
-            start,
-            device: b.place(Space::Device, start)?.0,
-            host: Buffer::new(b.setup.stream(), Space::Pinned, swapped.len() * BLOCK)?,
-            swapped,
-            steps,
-        })
-    }
-
-    /// Enqueues a step, and the swap out after it.
-    fn step(&mut self, queue: &Queue, kernel: &Kernel) -> Result<()> {
-        const SPIN_NANOS: u64 = 9_000_000;
-        // One block on each multiprocessor, so that all spin at the same time.
-        let grid = LaunchConfig::new(queue.device().abilities().multiprocessors, 1024);
-        let arguments = (&mut self.device, self.start.len() as u64, 1_u32, SPIN_NANOS);
-        // SAFETY: the arguments are the kernel's, and the length is the buffer's.
-        unsafe { queue.launch(kernel, grid, arguments) }?;
-        if !self.swapped.is_empty() {
-            queue.copy_blocks(
-                &mut self.host,
-                &self.device,
-                BLOCK,
-                self.swapped.iter().copied(),
-            )?;
-        }
-        Ok(())
-    }
-
-    fn time(&mut self, b: &Bench, queue: &Queue, kernel: &Kernel) -> Result<Figure> {
-        let time = b.time(self, |cache, _| {
-            (0..cache.steps).try_for_each(|_| cache.step(queue, kernel))?;
-            Ok(queue.synchronize()?)
-        })?;
-        Ok(time.per(self.steps))
-    }
-}
-
-impl Rig for Cache<'_> {
-    fn poison(&mut self, b: &Bench, _: usize) -> Result<()> {
-        b.setup.write(&mut self.device, self.start)?;
-        b.setup
-            .fill(self.host.as_slice_mut().into_bytes(), POISON)?;
-        Ok(b.setup.synchronize()?)
-    }
-
-    fn is_right(&self, b: &Bench, _: usize) -> Result<bool> {
-        let stepped = |found: &[u32], start: &[u32]| {
-            found
-                .iter()
-                .zip(start)
-                .all(|(found, start)| *found == start.wrapping_add(self.steps as u32))
-        };
-        let host = self.host.view()?;
-        let arrived = |&(to, from): &(usize, usize)| {
-            stepped(&host[to * BLOCK..][..BLOCK], &self.start[from * BLOCK..])
-        };
-        Ok(self.swapped.iter().all(arrived)
-            && b.inspect(&self.device, |found| stepped(found, self.start))?)
-    }
-}
-
-/// Steps of about 10 ms that write the cache, each followed by a swap of 256 MiB. The figures are
-/// for one step, and include the last swap, which has no step to hide behind.
-pub fn kv_swap(b: &Bench) -> Result<()> {
-    let (bytes, steps) = (b.scale(256 * MIB, MIB), b.scale(16, 3));
-    let start: &[u32] = bytemuck::cast_slice(b.host.source(2 * bytes, 0));
-    let blocks = start.len() / BLOCK;
-    let pairs: Vec<_> = shuffled(1, blocks / 2)
-        .into_iter()
-        .zip(shuffled(2, blocks))
-        .collect();
-    let (mut cache, kernel) = (
-        Cache::new(b, start, &pairs, steps)?,
-        b.kernel(SPIN_THEN_ADD)?,
-    );
-    let ours = b.ours(|queue| cache.time(b, queue, &kernel))?;
-    cache.swapped = &[];
-    b.compare(
-        &ours,
-        Peer::new("steps alone", cache.time(b, &b.setup, &kernel)),
-        Goal::Cost(1.15),
-    );
-    Ok(())
-}
-
-/// The same steps, each followed by a swap out and a swap in of 128 MiB. What comes in goes to a spare
-/// buffer, and into the cache a step later.
-pub fn kv_swap_both(b: &Bench) -> Result<()> {
-    let (bytes, steps) = (b.scale(128 * MIB, MIB), b.scale(16, 3));
-    let start: &[u32] = bytemuck::cast_slice(b.host.source(4 * bytes, 0));
-    let (count, order) = (start.len() / BLOCK / 4, shuffled(2, start.len() / BLOCK));
-    let (going, coming) = (
-        Vec::from_iter(order[..count].iter().copied().enumerate()),
-        &order[count..2 * count],
-    );
-    // The blocks that come in are those that the last step has to find.
-    let incoming = coming
-        .iter()
-        .flat_map(|&block| &start[block * BLOCK..][..BLOCK]);
-    let incoming = b
-        .place(
-            Space::Pinned,
-            &Vec::from_iter(incoming.map(|it| it.wrapping_add(steps as u32 - 1))),
-        )?
-        .0;
-    let (mut cache, kernel) = (
-        Cache::new(b, start, &going, steps)?,
-        b.kernel(SPIN_THEN_ADD)?,
-    );
-    let ours = b.ours(|queue| {
-        let time = b.time(&mut cache, |cache, _| {
-            let mut spare = None;
-            for _ in 0..steps {
-                if let Some(arrived) = spare.replace(queue.copy_to(Space::Device, &incoming)?) {
-                    queue.copy_blocks(
-                        &mut cache.device,
-                        &arrived,
-                        BLOCK,
-                        coming.iter().copied().zip(0..),
-                    )?;
-                }
-                cache.step(queue, &kernel)?;
-            }
-            Ok(queue.synchronize()?)
-        })?;
-        Ok(time.per(steps))
-    })?;
-    cache.swapped = &[];
-    b.compare(
-        &ours,
-        Peer::new("steps alone", cache.time(b, &b.setup, &kernel)),
-        Goal::Speed(0.85),
     );
     Ok(())
 }

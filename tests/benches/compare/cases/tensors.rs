@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use cuda_copy::safetensors::{self, Checkpoint, Entry, Tensor, View};
-use cuda_copy::{Buffer, Dtype, Extent, Pitch, Queue, Space, bf16};
+use cuda_copy::{Buffer, Convertible, Dtype, Element, Extent, Pitch, Queue, Space, bf16};
 use tempfile::TempDir;
 
 use super::transfers::link;
@@ -178,6 +178,49 @@ pub fn narrowed(b: &Bench) -> Result<()> {
         Ok(figure?.moving(bytes))
     })?;
     b.compare(&ours, pinned_rate(b, bytes), Goal::Speed(1.1));
+    Ok(())
+}
+
+/// 256 MiB of integers, up as scaled floats, against a plain write of the same bytes. The two take turns.
+pub fn widened<S: Convertible + Into<f64>, D: Element<Scalar: From<f32>>>(b: &Bench) -> Result<()> {
+    let (bytes, scale, offset) = (b.scale(256 * MIB, 256 * KIB), 0.5, -3.0);
+    let source = |turn| bytemuck::cast_slice::<u8, S>(b.host.source(bytes, turn));
+    let queue = b.queue(Default::default())?;
+    let (mut wide, mut plain) = (
+        queue.alloc::<D>(source(0).len())?,
+        queue.alloc::<S>(source(0).len())?,
+    );
+    let (mut times, mut last) = ([Vec::new(), Vec::new()], 0);
+    for side in [0, 1].repeat(b.scale(12, 2)) {
+        let (turn, start) = (b.timer.next_turn(), Instant::now());
+        match side {
+            0 => queue.write(&mut plain, source(turn))?,
+            _ => queue.write_scaled(&mut wide, source(turn), scale.into(), offset.into())?,
+        }
+        .wait()?;
+        times[side].push(start.elapsed().as_secs_f64());
+        last = turn;
+    }
+    // A piece from each MiB.
+    for start in (0..wide.len()).step_by(MIB - 1) {
+        let range = start..wide.len().min(start + 4 * KIB);
+        let exact = source(last)[range.clone()]
+            .iter()
+            .map(|&it| it.into() * f64::from(scale) + f64::from(offset));
+        let mut expected = vec![D::zeroed(); range.len()];
+        cuda_copy::convert(&mut expected, &Vec::from_iter(exact))?;
+        let found = queue.to_vec(wide.slice(range)?.into_bytes())?;
+        ensure!(
+            found == bytemuck::cast_slice::<D, u8>(&expected),
+            "wrong result"
+        );
+    }
+    let [plain, ours] = times.map(|mut it| Figure::seconds(it.split_off(1)).moving(bytes));
+    b.compare(
+        &vec![("", ours)],
+        Peer::new("our write", Ok(plain)),
+        Goal::Speed(0.9),
+    );
     Ok(())
 }
 

@@ -13,7 +13,7 @@ mod samples;
 mod sweeps;
 mod tables;
 
-pub use explore::explore;
+pub use explore::{copy_rate, explore};
 pub use first::{first_product, start};
 pub use indices::{LARGE_EXPERTS, MANY_EXPERTS, adapters, block_sparse, routed};
 pub use layers::{experts, heads, listed_long_sums, mixed, repacked, shared_weights};

@@ -1,7 +1,6 @@
 //! The card's limit for a draw, from the speeds of a device copy and of a large product.
 
 use std::sync::OnceLock;
-use std::time::Instant;
 
 use anyhow::Result;
 use cuda_copy::{bf16, f16};
@@ -10,12 +9,9 @@ use cuda_copy_tests::draws::{Draw, Type};
 use crate::MIB;
 use crate::bench::Bench;
 use crate::cases::gemm::operands::{Inputs, Number, scalars};
-use crate::explorer::alternate;
+use crate::explorer::{LATENCY, seconds};
 use crate::row::{Figure, Row};
 use crate::worker::Message;
-
-/// What any call may take, in seconds.
-const LATENCY: f64 = 10e-6;
 
 pub struct Rates {
     /// The bytes that a device copy reads and writes in a second.
@@ -74,17 +70,6 @@ fn report(what: &str, value: f64, text: String) {
         ..Row::default()
     };
     Message::Row(Box::new(row)).send();
-}
-
-/// The median time of `step`, after a first call.
-fn seconds(mut step: impl FnMut() -> Result<()>) -> Result<f64> {
-    step()?;
-    let time = |_| {
-        let start = Instant::now();
-        step()?;
-        Ok(start.elapsed().as_secs_f64())
-    };
-    Ok(alternate(false, time)?.0)
 }
 
 /// The bytes that a device copy reads and writes in a second.

@@ -4,22 +4,17 @@ mod contest;
 mod limit;
 mod placement;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use cuda_copy::{Queue, QueueOptions, bf16, f16};
 use cuda_copy_tests::draws::{Draw, FULL_BYTES, Family, NAMED, Type};
 
 use self::contest::Arena;
 use self::limit::Rates;
-pub(super) use self::limit::copy_rate;
+pub use self::limit::copy_rate;
 use super::operands::Number;
 use crate::KIB;
 use crate::bench::Bench;
-use crate::explorer::{self, Trial};
-use crate::row::Row;
-use crate::worker::Message;
-
-/// A family goes on after a draw that fails, up to this many.
-const MOST_FAILURES: usize = 8;
+use crate::explorer::{self, Failures, Trial};
 
 /// The least shares of the limit for a family's median, 5th percentile and worst draw.
 fn targets(family: Family) -> Option<[f64; 3]> {
@@ -62,7 +57,7 @@ pub fn explore(b: &Bench, family: Family) -> Result<()> {
         queue: b.queue(QueueOptions::default())?,
         rates: Rates::of_this_process(b)?,
         trials: Vec::new(),
-        failures: 0,
+        failures: Failures::default(),
     };
     let outcome = Type::ALL.into_iter().try_for_each(|element| {
         let draws = Vec::from_iter(draws.iter().copied().filter(|it| it.element == element));
@@ -77,18 +72,17 @@ pub fn explore(b: &Bench, family: Family) -> Result<()> {
 
     let trials = run.trials;
     let mut rows = match family == Family::Named || !b.exploration.calls.is_empty() {
-        true => Vec::from_iter(trials.iter().map(|trial| {
-            let (_family, call) = trial.line.split_once(' ').unwrap_or_default();
-            trial.row(call, None)
-        })),
+        true => Vec::from_iter(trials.iter().map(Trial::own_row)),
         // A family that was cut short has no figures.
         false if outcome.is_err() => Vec::new(),
-        false => explorer::quantiles(&trials, targets(family)),
+        false => explorer::quantiles(
+            &b.case,
+            &trials,
+            targets(family).map_or([None; 3], |it| it.map(Some)),
+        ),
     };
     rows.extend(explorer::slower_than("cuBLAS", &trials));
-    rows.into_iter()
-        .for_each(|row| Message::Row(Box::new(row)).send());
-    Message::Trials(trials).send();
+    explorer::report(rows, trials);
     outcome
 }
 
@@ -97,7 +91,7 @@ struct Run<'a> {
     queue: Queue,
     rates: &'static Rates,
     trials: Vec<Trial>,
-    failures: usize,
+    failures: Failures,
 }
 
 impl Run<'_> {
@@ -116,13 +110,7 @@ impl Run<'_> {
                     peer: peer.as_ref().ok().copied(),
                     no_peer: peer.err(),
                 }),
-                Err(error) => {
-                    let error = format!("--call '{draw}': {error:#}");
-                    Message::Row(Box::new(Row::failure(&b.case, error))).send();
-                    self.queue.synchronize().context("the device has faulted")?;
-                    self.failures += 1;
-                    ensure!(self.failures < MOST_FAILURES, "too many draws failed");
-                }
+                Err(error) => self.failures.add(&b.case, &self.queue, draw, error)?,
             }
         }
         Ok(())
