@@ -135,9 +135,9 @@ impl QueueOptions {
         self.chunk_size.min(self.staging_cap / 2).max(1)
     }
 
-    /// Whether so many bytes are about a chunk of a large transfer, or more.
-    pub(crate) fn is_bulk(&self, bytes: usize) -> bool {
-        bytes > self.large_from.min(self.largest_chunk()) / 2
+    /// Whether so many bytes are from half the smallest chunk of a large transfer to twice the largest.
+    pub(crate) fn is_about_a_chunk(&self, bytes: usize) -> bool {
+        bytes > self.large_from.min(self.largest_chunk()) / 2 && bytes / 2 <= self.largest_chunk()
     }
 
     /// The chunk size for a transfer of `bytes`: several chunks, so that the CPU and the link work at

@@ -27,7 +27,13 @@ impl Conversion {
     /// The host's effort for each byte that crosses the link, if it converts.
     fn effort(self) -> usize {
         let (to, from) = (self.to.size(), self.from.size());
-        2 * to.max(from) / to.min(from)
+        // Values pass through `f32` on their way.
+        let between = if [self.to, self.from].contains(&Format::F32) {
+            0
+        } else {
+            Format::F32.size()
+        };
+        (to + between + from) / to.min(from)
     }
 
     /// Enqueues the kernel. The conversion must not be a plain copy.
@@ -144,7 +150,12 @@ impl Queue {
             Direction::Down => (dst.len(), conversion.to),
         };
         let stream = self.stream_for(Some(direction), crossing)?;
-        let chunk = self.options().largest_chunk().div_ceil(format.size()) * conversion.from.size();
+        let count = self
+            .options()
+            .largest_chunk()
+            .min(crossing)
+            .div_ceil(format.size());
+        let chunk = count * conversion.from.size();
         let mut fence = Fence::default();
         for start in (0..src.len()).step_by(chunk) {
             let bytes = start..src.len().min(start + chunk);

@@ -4,6 +4,7 @@
 //! wants them all, so a GEMM beside it takes twice as long. Bulk bytes therefore cross by a copy engine, to or
 //! from device scratch, and the kernel runs at the device's speed.
 
+use super::copy::Route;
 use crate::heap::Request;
 use crate::support::unless_out_of_memory;
 use crate::{Buffer, Fence, LaunchConfig, Queue, Result, Slice, SliceMut, Space, Stream};
@@ -22,7 +23,7 @@ pub(super) fn grid(ends: [Space; 2], blocks: u64, threads: u32) -> LaunchConfig 
 }
 
 impl Queue {
-    /// Device memory for work on `stream`, if there is room without a wait.
+    /// Device memory for work on `stream`, if there is room without waiting for dropped buffers.
     pub(crate) fn scratch(&self, stream: &Stream, bytes: usize) -> Result<Option<Buffer<u8>>> {
         let request = Request::buffer(Space::Device).without_waiting();
         unless_out_of_memory(Buffer::request(stream, request, bytes))
@@ -43,9 +44,12 @@ impl Queue {
             (Space::Pinned, Space::Device) => (dst.len(), src.device()),
             _ => return work(dst, src),
         };
-        if device != self.device() || !self.options().is_bulk(pinned) {
+        // Without the driver's pools, scratch is not freed in stream order, and the host could have to wait for it.
+        let has_scratch = device == self.device() && device.abilities().memory_pools;
+        if !has_scratch || !self.options().is_about_a_chunk(pinned) {
             return work(dst, src);
         }
+        Route::between(dst.as_slice(), src, device)?;
         let link = self.feeder_of(stream)?;
         let Some(mut near) = self.scratch(link, pinned)? else {
             return work(dst, src);

@@ -71,7 +71,7 @@ fn with_table(page: &str, run: &Run) -> Result<String> {
             format!("{PAGE} has no place for the table: add `{OPEN}` and `{CLOSE}`")
         })?;
     let table = table::markdown(run).context("the run has none of the manual's rows")?;
-    let families = table::families(run).map_or(String::new(), |it| it + "\n");
+    let families = table::families(run);
     Ok(format!(
         "{before}{OPEN}\n\n{}\n\n{table}\n{families}{CLOSE}{after}",
         run.machine

@@ -3,7 +3,7 @@
 use super::{Row, Run};
 
 /// The case or its point, its peer if it has several, and its name in the manual.
-const SHOWN: [(&str, &str, &str); 29] = [
+const SHOWN: [(&str, &str, &str); 31] = [
     ("upload-256M", "cudarc", "upload 256 MiB of ordinary memory"),
     ("upload-256M", "pinned rate", "the same"),
     ("read-256M", "cudarc", "read 256 MiB into a slice"),
@@ -24,15 +24,21 @@ const SHOWN: [(&str, &str, &str); 29] = [
     ("checkpoint-18000", "", "load one of 18,000 small tensors"),
     ("f32-as-bf16-256M", "", "upload 256 MiB of `f32` as `bf16`"),
     (
+        "u8-as-f32-256M",
+        "",
+        "upload 256 MiB of `u8` as scaled `f32`",
+    ),
+    (
         "pipeline",
         "one raw stream",
         "a step of upload, product and download",
     ),
     (
-        "kv-swap-both",
-        "steps alone",
-        "a decode step that swaps 128 MiB out and in",
+        "kv-swap-out 64K",
+        "",
+        "a model's step, while 256 MiB swap out",
     ),
+    ("kv-swap-in 64K", "", "the same, while they swap in"),
     (
         "gemm-side-f32 4",
         "raw strided",
@@ -93,6 +99,31 @@ const FAMILIES: [(&str, &str); 14] = [
     ("indexed", "indexed sums, sides 1 to 32"),
 ];
 
+/// The same for its transfers.
+const TRANSFERS: [(&str, &str); 21] = [
+    ("transfers", "all of these"),
+    ("write", "`write`"),
+    ("read", "`read`"),
+    ("write-pitched", "`write_pitched`"),
+    ("read-pitched", "`read_pitched`"),
+    ("pitched-device", "`copy_pitched` on the device"),
+    ("pitched-up", "the same, from pinned memory"),
+    ("pitched-down", "the same, to pinned memory"),
+    ("pitched-host", "the same, within pinned memory"),
+    ("write-many", "`write_many`"),
+    ("download-many", "`download_many`"),
+    ("blocks-device", "`copy_blocks` on the device"),
+    ("blocks-up", "the same, from pinned memory"),
+    ("blocks-down", "the same, to pinned memory"),
+    ("blocks-host", "the same, within pinned memory"),
+    ("upload-array", "`upload_array`"),
+    ("read-array", "`read_array`"),
+    ("write-as", "`write_as` and `write_scaled`"),
+    ("read-as", "`read_as`"),
+    ("copy-as", "`copy_as` and `copy_scaled`"),
+    ("fill", "`fill`"),
+];
+
 fn miss(row: &Row) -> &'static str {
     if row.verdict == "MISS" {
         ", missed"
@@ -101,28 +132,50 @@ fn miss(row: &Row) -> &'static str {
     }
 }
 
-/// Each family's speed as a share of the card's limit. A family that the run lacks is left out.
-pub(super) fn families(run: &Run) -> Option<String> {
-    let line = |(family, name): (&str, &str)| {
-        let row =
-            |what| (run.rows.iter()).find(|row| row.case == format!("explore-{family} {what}"));
-        let mut line = format!("| {name} | `explore-{family}` |");
-        for row in ["median", "5th percentile", "worst"].map(row) {
-            let (row, share) = (row?, row?.ratio?);
-            line += &match row.target.as_str() {
-                "" => format!(" {share:.2} |"),
-                target => format!(" {share:.2} ({target}{}) |", miss(row)),
-            };
-        }
-        let slower = row("slower than cuBLAS").and_then(|row| row.ours.as_ref());
+fn explored<'a>(run: &'a Run, family: &str, what: &str) -> Option<&'a Row> {
+    (run.rows.iter()).find(|row| row.case == format!("explore-{family} {what}"))
+}
+
+/// The cells of a family's speed as a share of the limit, if the run has it.
+fn shares(run: &Run, family: &str) -> Option<String> {
+    let cell = |what| {
+        let row = explored(run, family, what)?;
+        Some(match (row.ratio?, row.target.as_str()) {
+            (share, "") => format!(" {share:.2} |"),
+            (share, target) => format!(" {share:.2} ({target}{}) |", miss(row)),
+        })
+    };
+    ["median", "5th percentile", "worst"]
+        .into_iter()
+        .map(cell)
+        .collect()
+}
+
+/// The explorer's tables, each with an empty line after it. A family that the run lacks is left out.
+pub(super) fn families(run: &Run) -> String {
+    let transfer = |(family, name)| Some(format!("| {name} |{}\n", shares(run, family)?));
+    let product = |(family, name)| {
+        let slower = explored(run, family, "slower than cuBLAS").and_then(|row| row.ours.as_ref());
+        let slower = slower.map_or("it has no such call", |it| &it.text);
         Some(format!(
-            "{line} {} |\n",
-            slower.map_or("it has no such call", |it| &it.text)
+            "| {name} | `explore-{family}` |{} {slower} |\n",
+            shares(run, family)?
         ))
     };
-    let lines: String = FAMILIES.into_iter().filter_map(line).collect();
-    let head = "| Random products, as a share of the limit | Case | Median | 5th percentile | Worst | Slower than cuBLAS |\n|---|---|---|---|---|---|\n";
-    (!lines.is_empty()).then(|| format!("{head}{lines}"))
+    let tables: [(&str, String); 2] = [
+        (
+            "| Random transfers (`explore-transfers`), as a share of the limit | Median | 5th percentile | Worst |\n|---|---|---|---|\n",
+            TRANSFERS.into_iter().filter_map(transfer).collect(),
+        ),
+        (
+            "| Random products, as a share of the limit | Case | Median | 5th percentile | Worst | Slower than cuBLAS |\n|---|---|---|---|---|---|\n",
+            FAMILIES.into_iter().filter_map(product).collect(),
+        ),
+    ];
+    let filled = tables.into_iter().filter(|(_, lines)| !lines.is_empty());
+    filled
+        .map(|(head, lines)| format!("{head}{lines}\n"))
+        .collect()
 }
 
 /// A case that the run lacks is left out. Of a sweep, the point with the lowest ratio is shown.

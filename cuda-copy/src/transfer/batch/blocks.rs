@@ -11,8 +11,8 @@ use crate::support::invalid;
 use crate::transfer::copy::Route;
 use crate::{Buffer, ErrorKind, Fence, Queue, Result, Slice, SliceMut, Space, Stream};
 
-/// A smaller block crosses the link in less time than it takes to sort.
-const SORTED_FROM: usize = 1 << 10;
+/// Blocks that are spread over more than so many times their number have few neighbours.
+const MOST_SPREAD: usize = 4;
 
 /// Index pairs that have been checked against two slices.
 struct Blocks {
@@ -74,6 +74,25 @@ impl Blocks {
         })
     }
 
+    /// Sorts the pairs by one of their indices, in linear time, if those lie close together. There are some.
+    fn order_by(&mut self, index: impl Fn((usize, usize)) -> usize) {
+        let indices = || self.pairs.iter().map(|&it| index(it));
+        let (low, high) = indices().fold((usize::MAX, 0), |(low, high), it| {
+            (low.min(it), high.max(it))
+        });
+        if (high - low) / MOST_SPREAD >= self.pairs.len() || indices().is_sorted() {
+            return;
+        }
+        let mut starts = vec![0; high - low + 2];
+        indices().for_each(|it| starts[it - low + 1] += 1);
+        (1..starts.len()).for_each(|at| starts[at] += starts[at - 1]);
+        for pair in self.pairs.clone() {
+            let start = &mut starts[index(pair) - low];
+            self.pairs[*start] = pair;
+            *start += 1;
+        }
+    }
+
     /// No more than the destination holds, since each of its blocks appears at most once.
     fn bytes(&self) -> usize {
         self.pairs.len() * self.size
@@ -88,7 +107,8 @@ impl Queue {
     /// The device buffer is then held only for a gather or scatter on the device, and work on it goes
     /// on while the blocks cross the link. They cross by a copy engine, which leaves the multiprocessors to that
     /// work, unless they lie in pinned memory in runs of under 16 KiB, or 128 KiB without the driver's batch call.
-    /// Each run costs the host about 0.4 µs.
+    /// Each run costs the host about 0.4 µs. Blocks of that size go straight into a device buffer that they
+    /// mostly fill, such as a spare one.
     ///
     /// Does not block, unless the device is too full for the scratch: it then waits for dropped
     /// buffers, and does without if that is not enough. Fails, before anything moves, if an index is out of range or a destination
@@ -124,8 +144,9 @@ impl Queue {
 
         // On the way down, the gather must not queue behind an earlier trip over the link. On the way
         // up, the scatter waits for the link, and must not make the compute stream wait with it. A
-        // destination that is filled whole is a spare one, which needs no second in front of it.
-        let is_spare = blocks.bytes() == dst.len() && blocks.size >= self.least_for_engine(link);
+        // buffer that is mostly overwritten is a spare one, which needs no second in front of it.
+        let is_spare = blocks.bytes() > dst.region().allocation.storage().block.size / 2
+            && blocks.size >= self.least_for_engine(link);
         let first = match (dst.space(), src.space()) {
             (Space::Pinned, Space::Device) => Some(self.stream()),
             (Space::Device, Space::Pinned) if !is_spare => Some(link),
@@ -135,11 +156,13 @@ impl Queue {
             match Buffer::<u8>::new(first, Space::Device, blocks.bytes()) {
                 Ok(mut scratch) => {
                     // Scratch is in the order of the pairs, so neighbours on the host become one copy.
-                    match direction {
-                        _ if blocks.size < SORTED_FROM => {}
-                        Some(Direction::Up) => blocks.pairs.sort_unstable_by_key(|it| it.1),
-                        _ => blocks.pairs.sort_unstable_by_key(|it| it.0),
-                    }
+                    blocks.order_by(|(to, from)| {
+                        if src.space() == Space::Pinned {
+                            from
+                        } else {
+                            to
+                        }
+                    });
                     self.run_leg(first, scratch.as_slice_mut(), src, &blocks, Leg::Gather)?;
                     return self.run_leg(link, dst, scratch.as_slice(), &blocks, Leg::Scatter);
                 }

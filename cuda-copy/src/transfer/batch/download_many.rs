@@ -147,7 +147,7 @@ impl Queue {
         // The route to pinned memory is the same from a peer, but the route to scratch is not.
         let is_here = |home: &Slice<'_, u8>| home.device() == self.device();
         let is_one_run = chosen.iter().all(|&it| it) && sources.homes.iter().all(is_here);
-        let mut rest = &sources.pieces[..];
+        let (mut rest, total) = (&sources.pieces[..], dst.len());
         while !rest.is_empty() {
             // A window ends once it has a chunk, which bounds its scratch.
             let (most, chunk) = (
@@ -170,7 +170,7 @@ impl Queue {
                 // `dst`, and copies merge only within one allocation.
                 unsafe { self.run(stream, operation, route, copies) }
             };
-            match is_one_run && self.are_many_and_small(count, bytes) {
+            match is_one_run && self.takes_two_legs(stream, count, bytes, total) {
                 true => self.through_device(stream, part, example, gather)?,
                 false => gather(part, example)?,
             };

@@ -49,10 +49,24 @@ impl Queue {
         self.options().kernel_below.div_ceil(share)
     }
 
-    /// Whether copies between the device and one run of pinned memory are better made by the kernel
-    /// [within the device](Self::through_device).
-    pub(super) fn are_many_and_small(&self, count: usize, bytes: usize) -> bool {
-        count >= self.options().kernel_from.max(1) && bytes / count < self.options().kernel_below
+    /// Whether `count` copies between the device and one run of `bytes` in pinned memory are better made by the kernel
+    /// [within the device](Self::through_device). The second leg shows in the time of a short call with tiny pieces,
+    /// which hardly holds the multiprocessors. `total` is the bytes in the call.
+    pub(super) fn takes_two_legs(
+        &self,
+        stream: &Stream,
+        count: usize,
+        bytes: usize,
+        total: usize,
+    ) -> bool {
+        let options = self.options();
+        let least = if total < options.largest_chunk() {
+            self.least_for_engine(stream)
+        } else {
+            0
+        };
+        count >= options.kernel_from.max(1)
+            && (least..options.kernel_below).contains(&(bytes / count))
     }
 
     /// Enqueues one window of copies, under `operation`, which is of `stream`.

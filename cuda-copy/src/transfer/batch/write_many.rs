@@ -153,7 +153,7 @@ impl Queue {
             .max(WIDEST_ACCESS);
         let (mut dst, mut rest, mut fence) = (dst.into_bytes(), &mut pieces[..], Fence::default());
         while !rest.is_empty() {
-            match self.scatter_chunk(stream, host_plan, chunk, dst.reborrow(), rest) {
+            match self.scatter_chunk(stream, host_plan, [chunk, bytes], dst.reborrow(), rest) {
                 Ok((done, sent)) => (rest, fence) = (&mut rest[done..], sent),
                 Err(error) if self.is_short_of_staging(&error) && chunk > SMALLEST_CHUNK => {
                     chunk /= 2
@@ -166,12 +166,12 @@ impl Queue {
 
     /// Sends as much of `pieces` as fits in one chunk and one window. Returns how many are done, and
     /// leaves the unsent end of the next in its place; a failure leaves them as they were. The pieces
-    /// are disjoint and within `dst`.
+    /// are disjoint and within `dst`, and the whole call has `total` bytes.
     fn scatter_chunk(
         &self,
         stream: &Stream,
         host_plan: HostPlan,
-        chunk: usize,
+        [chunk, total]: [usize; 2],
         dst: SliceMut<'_, u8>,
         pieces: &mut [Piece<'_>],
     ) -> Result<(usize, Fence)> {
@@ -207,7 +207,7 @@ impl Queue {
             // SAFETY: `src` is as long as `source`, where the sources lie, and the destinations are disjoint parts of `dst`.
             unsafe { self.run(stream, operation, route, copies) }
         };
-        let fence = match self.are_many_and_small(packed.len(), used) {
+        let fence = match self.takes_two_legs(stream, packed.len(), used, total) {
             true => self.through_device(stream, dst, source.slice()?, scatter)?,
             false => scatter(dst, source.slice()?)?,
         };

@@ -1,5 +1,8 @@
 //! For data that is not in the cache: the wide copy, at twice the speed of `memcpy`, and prefetching.
 
+/// The bytes in a line of the cache.
+pub(super) const LINE: usize = 64;
+
 /// Copies `src` to `dst`, which is as long, with stores that bypass the cache. `EVICT` also
 /// moves what was read from the core's own cache to the shared one, where the CPU can.
 #[inline]
@@ -27,23 +30,30 @@ pub(crate) fn fetch(bytes: &[u8]) {
 
 #[inline]
 fn fetch_from(bytes: &[u8], offset: usize) {
+    (bytes.chunks(LINE)).for_each(|line| fetch_line(line.as_ptr().wrapping_add(offset)));
+}
+
+/// Starts fetching the line at any address.
+#[inline(always)]
+pub(super) fn fetch_line(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(x86::LINE) {
+    {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(offset).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = (bytes, offset);
+    let _ = address;
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
 
+    use super::LINE;
+
     /// Below this, the closing fence costs more than the stores save.
     pub(super) const SMALLEST: usize = 2048;
-    pub(super) const LINE: usize = 64;
     const PAGE: usize = 4096;
     /// The hardware prefetcher follows one stream in each page, so four pages go at once.
     const GROUP: usize = 4 * PAGE;

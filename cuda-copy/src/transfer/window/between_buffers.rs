@@ -4,7 +4,8 @@ use std::ptr;
 
 use cuda_rt::Memcpy;
 
-use super::{DST, Plane, SRC, Window};
+use super::choice::ROWS_APART_A_CALL;
+use super::{DST, SRC, Stack, Window};
 use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::unless_out_of_memory;
@@ -148,23 +149,24 @@ impl Queue {
             // SAFETY: it only copies, and waits only for the shares that workers have begun.
             return operation.submit_ours(|submission| unsafe { submission.run_on_host(copy) });
         }
-        let rows_of = |Plane {
-                           offsets,
-                           width,
-                           rows,
-                       }| Rows {
-            first: Memcpy {
-                dst: dst + offsets[DST] as u64,
-                src: src + offsets[SRC] as u64,
-                len: width,
-            },
-            count: rows.len,
-            pitches: rows.strides.map(isize::cast_unsigned),
+        let planes = |stack: Stack| {
+            (0..stack.layers.len).map(move |layer| {
+                let offsets = stack.layers.advance(stack.offsets, layer);
+                Rows {
+                    first: Memcpy {
+                        dst: dst + offsets[DST] as u64,
+                        src: src + offsets[SRC] as u64,
+                        len: stack.width,
+                    },
+                    count: stack.rows.len,
+                    pitches: stack.rows.strides.map(isize::cast_unsigned),
+                }
+            })
         };
+        let mut planes = window.stacks(ROWS_APART_A_CALL).flat_map(planes);
         operation.submit_ours(|submission| {
             // SAFETY: the window lies within both slices, `dst` is exclusive, and no two bytes have one place there.
-            (window.planes(usize::MAX))
-                .try_for_each(|it| unsafe { submission.copy_plane(route, rows_of(it)) })
+            planes.try_for_each(|it| unsafe { submission.copy_plane(route, it) })
         })
     }
 }

@@ -9,6 +9,9 @@ use crate::{Kernel, Queue, Result, Slice, Space};
 
 /// The driver takes as long for so many rows as for a call.
 const ROWS_A_CALL: usize = 2048;
+/// The same for rows that lie a layer apart, and so mostly on other pages. Layers with fewer rows than this are
+/// copied across.
+pub(super) const ROWS_APART_A_CALL: usize = 256;
 
 /// The width of a row at which the driver is as fast as the other way: the kernel beside the link, the kernel
 /// within the device, and a host function.
@@ -26,14 +29,21 @@ const WIDE_FROM: usize = 4 << 20;
 const HOST_FUNCTION: usize = 3;
 
 impl Window {
-    fn driver_calls(&self) -> usize {
-        self.rows() / self.axes.iter().map(|it| it.len).max().unwrap_or(1)
+    /// The driver's calls, and what their rows add.
+    fn driver_costs(&self) -> [usize; 2] {
+        match self.long_axis(ROWS_APART_A_CALL) {
+            None => [1, 0],
+            Some(0) => [self.axes[0].len, ROWS_A_CALL].map(|each| self.rows() / each),
+            Some(at) => [self.axes[at].len, ROWS_APART_A_CALL].map(|each| self.rows() / each),
+        }
     }
 
     /// The driver's cost, less that of a way which is as fast on rows of `width` bytes. It is at least one call.
     fn excess(&self, width: usize) -> usize {
-        let cost = self.driver_calls() + self.rows() / ROWS_A_CALL;
-        cost.saturating_sub(self.len() / width / ROWS_A_CALL).max(1)
+        let [calls, rows] = self.driver_costs();
+        (calls + rows)
+            .saturating_sub(self.len() / width / ROWS_A_CALL)
+            .max(1)
     }
 }
 
@@ -49,7 +59,7 @@ impl Queue {
                 let word = window.word([dst, src].map(|it| it.region().address()));
                 (
                     // Here the bytes of a call never hide its cost.
-                    window.excess(LOCAL_WIDTH).max(window.driver_calls()),
+                    window.excess(LOCAL_WIDTH).max(window.driver_costs()[0]),
                     word >= WIDE_WORD && window.len() >= WIDE_FROM,
                 )
             }

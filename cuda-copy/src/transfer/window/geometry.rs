@@ -8,9 +8,8 @@ use smallvec::SmallVec;
 pub(crate) const DST: usize = 0;
 pub(crate) const SRC: usize = 1;
 
-const CACHE_LINE: usize = 64;
-/// The host copies a row of this many bytes as fast as a long run.
-const STREAMING_ROW: usize = 4096;
+/// With this many layers, the cost of finding a stack does not show.
+const ENOUGH_LAYERS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Axis {
@@ -24,20 +23,21 @@ pub(crate) struct Axis {
 #[derive(Clone, Debug)]
 pub(crate) struct Window {
     /// The bytes in a row, which are neighbours at both ends.
-    pub(super) width: usize,
+    pub(crate) width: usize,
     /// Innermost first. Each is longer than 1, and none goes on from the one before.
-    pub(super) axes: SmallVec<[Axis; 2]>,
+    pub(crate) axes: SmallVec<[Axis; 2]>,
     /// Those of the box's first byte.
     offsets: [isize; 2],
     pub(super) bytes: Range<usize>,
 }
 
-/// Evenly spaced rows.
+/// A box of at most two axes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Plane {
+pub(crate) struct Stack {
     pub(crate) offsets: [isize; 2],
     pub(crate) width: usize,
     pub(crate) rows: Axis,
+    pub(crate) layers: Axis,
 }
 
 impl Axis {
@@ -92,18 +92,6 @@ impl Window {
     /// Whether its bytes are neighbours at both ends.
     pub(crate) fn is_dense(&self) -> bool {
         self.axes.is_empty()
-    }
-
-    /// How many times a plain copy's work the host has with it. The cache fetches the gaps between narrow rows too.
-    pub(super) fn effort(&self) -> usize {
-        let Some(rows) = self.axes.first().filter(|_| self.width < STREAMING_ROW) else {
-            return 1;
-        };
-        let pitch = rows.strides.map(isize::unsigned_abs);
-        2 * pitch[DST]
-            .max(pitch[SRC])
-            .clamp(self.width, self.width + CACHE_LINE)
-            .div_ceil(self.width)
     }
 
     /// The same whole box, with its bytes in order from offset 0 at one end.
@@ -215,20 +203,27 @@ impl Window {
         assert!(fits(DST) && fits(SRC), "a window ends within its memory");
     }
 
-    /// Its bytes as planes. Their rows run along the innermost axis that has `enough`, or else along the longest.
-    pub(crate) fn planes(&self, enough: usize) -> impl Iterator<Item = Plane> {
+    /// The index of the innermost axis that is `enough` long, or else of the longest.
+    pub(super) fn long_axis(&self, enough: usize) -> Option<usize> {
+        (0..self.axes.len())
+            .rev()
+            .max_by_key(|&at| self.axes[at].len.min(enough))
+    }
+
+    /// Its bytes as stacks, whose rows lie along the [axis that is long](Self::long_axis) `enough`.
+    pub(crate) fn stacks(&self, enough: usize) -> impl Iterator<Item = Stack> {
         self.boxes().flat_map(move |mut whole| {
-            let along = (0..whole.axes.len())
-                .rev()
-                .max_by_key(|&at| whole.axes[at].len.min(enough));
-            let rows = along.map_or(Axis::SINGLE, |at| whole.axes.remove(at));
+            let [rows, layers] = [enough, ENOUGH_LAYERS].map(|enough| {
+                (whole.long_axis(enough)).map_or(Axis::SINGLE, |at| whole.axes.remove(at))
+            });
             let width = whole.width;
-            (0..whole.len() / rows.len)
+            (0..whole.len() / rows.len / layers.len)
                 .step_by(width)
-                .map(move |byte| Plane {
+                .map(move |byte| Stack {
                     offsets: whole.offsets_of(byte),
                     width,
                     rows,
+                    layers,
                 })
         })
     }
@@ -239,7 +234,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn planes_and_spans_agree_with_counting_every_byte() {
+    fn stacks_and_spans_agree_with_counting_every_byte() {
         let mut rng = fastrand::Rng::with_seed(5);
         for _ in 0..3000 {
             let width = rng.usize(1..4);
@@ -277,16 +272,19 @@ mod tests {
                 );
             }
             let mut found = Vec::new();
-            for Plane {
+            for Stack {
                 offsets,
                 width,
                 rows,
-            } in part.planes(rng.usize(1..6))
+                layers,
+            } in part.stacks(rng.usize(1..6))
             {
-                let starts = (0..rows.len).map(|row| rows.advance(offsets, row));
-                found.extend(
-                    starts.flat_map(|it| (0..width as isize).map(move |at| it.map(|it| it + at))),
-                );
+                for (layer, row) in
+                    (0..layers.len * rows.len).map(|at| (at / rows.len, at % rows.len))
+                {
+                    let start = rows.advance(layers.advance(offsets, layer), row);
+                    found.extend((0..width as isize).map(|at| start.map(|it| it + at)));
+                }
             }
             found.sort_unstable();
             expected.sort_unstable();

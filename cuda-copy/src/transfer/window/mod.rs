@@ -20,4 +20,4 @@ mod pageable;
 mod pitched;
 
 pub use self::extent::{Extent, Pitch};
-pub(super) use self::geometry::{Axis, DST, Plane, SRC, Window};
+pub(super) use self::geometry::{Axis, DST, SRC, Stack, Window};

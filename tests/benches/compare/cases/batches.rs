@@ -193,7 +193,7 @@ pub fn routes(b: &Bench, [dst, src]: [Space; 2], count: usize, size: usize) -> R
         ("by driver", QueueOptions::new().kernel_from(usize::MAX)),
         (
             "by kernel",
-            QueueOptions::new().kernel_from(1).kernel_below(size + 1),
+            QueueOptions::new().kernel_from(1).kernel_below(usize::MAX),
         ),
     ] {
         b.compare(&ours, Peer::new(name, time(&b.queue(options)?)), Record);

@@ -79,8 +79,9 @@ fn no_kernel_moves_bulk_bytes_over_the_link(env: &Env) -> Result<()> {
         "read-array 512x2048 view=8,1,0",
         "write-as 524288x1 types=F32,I16",
         "read-as 524288x1 types=F16,F32",
-        "write-many 1024x1024 pitch=2048,1024",
-        "download-many 1024x1024 pitch=1024,2048",
+        "write-many 1024x8192 pitch=16384,8192",
+        "write-many 64x16384 pitch=32768,16384",
+        "download-many 1024x8192 pitch=8192,16384",
         "blocks-down 64x16384 pitch=131072,32768",
         "blocks-up 64x16384 pitch=32768,131072",
         // They are neighbours on the host, in another order.
@@ -90,7 +91,7 @@ fn no_kernel_moves_bulk_bytes_over_the_link(env: &Env) -> Result<()> {
         // The tables of the lists are all that is left.
         let taken = taken(env, &queue, line).context(line)?;
         assert!(
-            taken.launches[1] > 0 && taken.by_kernels <= 24 * 1024,
+            taken.launches[1] > 0 && taken.by_kernels <= 24 * 2048,
             "{line}: {taken:?}"
         );
     }
@@ -109,6 +110,8 @@ fn small_blocks_and_small_batches_cross_by_the_kernel(env: &Env) -> Result<()> {
         anyhow::Ok(usage().pinned_bytes_by_kernels() - before >= (count * len) as u64)
     };
     assert!(!by_kernel(64, 16 * KIB)? && by_kernel(63, 16 * KIB)? && by_kernel(65, 16 * KIB - 1)?);
+    let list = taken(env, &queue, "download-many 1023x8192 pitch=8192,16384")?;
+    assert!(list.by_kernels >= 1023 * 8192);
     // A loop would cost the host more than the kernel costs the GPU.
     env.device().allow_batch_copy(false);
     assert!(!by_kernel(9, 128 * KIB)? && by_kernel(9, 128 * KIB - 1)?);
@@ -132,6 +135,12 @@ fn a_window_leaves_the_driver_only_where_that_is_slow(env: &Env) -> Result<()> {
         ("pitched-up 30000x1 pitch=2,5", [1, 0, 1]),
         ("pitched-down 28671x1 pitch=2,1", [0, 1, 0]),
         ("pitched-down 28672x1 pitch=2,1", [0, 0, 1]),
+        ("pitched-down 2048x2000 pitch=2001,2001 layers=8", [0, 8, 0]),
+        (
+            "pitched-down 1200x2000 pitch=2001,2001 layers=300",
+            [0, 4, 0],
+        ),
+        ("pitched-down 90000x81 pitch=107,159 layers=300", [1, 0, 1]),
         ("upload-array 64x128 view=1,1,0", [1, 0, 0]),
         ("upload-array 64x127 view=1,1,0", [0, 0, 0]),
         ("upload-array 64x255 layers=8 view=1,2,0", [1, 0, 0]),
@@ -169,12 +178,65 @@ fn a_fill_takes_one_launch_or_a_few_however_long(env: &Env) -> Result<()> {
 }
 
 fn a_spare_buffer_is_filled_with_no_scratch(env: &Env) -> Result<()> {
-    let (queue, pool) = (Queue::new(&env.device())?, env.device().pool(Space::Device));
+    let (queue, pool) = (warm_queue(env)?, env.device().pool(Space::Device));
     assert_eq!(
         taken(env, &queue, "blocks-up 32x65536 pitch=65536,262144")?.launches,
         [0, 0]
     );
     assert_eq!(pool.usage()?.peak_live, 2 * MIB);
+
+    // A part of a cache is not one, and its blocks cross while earlier work has the cache.
+    let (mut cache, host) = (
+        queue.alloc::<u8>(4 * MIB)?,
+        place(&queue, Space::Pinned, &noise(1, 2 * MIB))?,
+    );
+    let hold = hold_buffer(env, &mut cache)?;
+    queue.copy_blocks(cache.slice_mut(..2 * MIB)?, &host, MIB, [(0, 1), (1, 0)])?;
+    host.fence()?.wait()?;
+    drop(hold);
+    Ok(())
+}
+
+fn scratch_is_a_few_chunks_however_uneven_a_transfer_is(env: &Env) -> Result<()> {
+    let options = QueueOptions::new()
+        .chunk_size(64 * KIB)
+        .large_from(64 * KIB);
+    let (queue, pool) = (
+        options.open(&env.device())?,
+        env.device().pool(Space::Device),
+    );
+    let (mut device, host) = (
+        queue.zeros::<u8>(MIB)?,
+        Buffer::zeros(queue.stream(), Space::Pinned, 2 * MIB)?,
+    );
+    let (far, extent) = (
+        Pitch::new(4).layer(3 * MIB / 2),
+        Extent::new(4, 60_001).layers(2),
+    );
+    queue.copy_pitched(&mut device, Pitch::new(8), &host, far, extent)?;
+    let pieces = (0..100)
+        .map(|at| 2 * at..2 * at + 1)
+        .chain(std::iter::once(0..MIB));
+    queue
+        .download_many(pieces.map(|it| device.slice(it).unwrap()))?
+        .wait()?;
+    assert!(pool.usage()?.peak_live <= MIB + 128 * KIB);
+    Ok(())
+}
+
+fn without_pools_a_conversion_of_pinned_memory_does_not_wait(env: &Env) -> Result<()> {
+    env.platform().allow_memory_pools(false);
+    let queue = miniature().open(&env.device())?;
+    env.device().pool(Space::Device).set_retire_budget(0);
+    let (host, mut floats) = (
+        place(&queue, Space::Pinned, &[3_u8; 9000])?,
+        queue.alloc::<f32>(9000)?,
+    );
+    queue.copy_as(&mut floats, &host)?;
+    let hold = hold_buffer(env, &mut floats)?;
+    pending(env, &queue.copy_scaled(&mut floats, &host, 2.0, 0.0)?);
+    drop(hold);
+    same(&queue.to_vec(&floats)?, &[6.0; 9000]);
     Ok(())
 }
 
@@ -288,6 +350,8 @@ register! {
         a_window_leaves_the_driver_only_where_that_is_slow,
         a_fill_takes_one_launch_or_a_few_however_long,
         a_spare_buffer_is_filled_with_no_scratch,
+        scratch_is_a_few_chunks_however_uneven_a_transfer_is,
+        without_pools_a_conversion_of_pinned_memory_does_not_wait,
         warming_up_loads_every_kernel_of_a_transfer,
     ],
 }

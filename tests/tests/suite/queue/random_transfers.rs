@@ -99,6 +99,12 @@ fn they_are_right_in_many_chunks_by_any_route(env: &Env) -> Result<()> {
         miniature().kernel_from(1).kernel_below(256),
         miniature().chunk_size(1024).kernel_below(32),
         miniature().kernel_from(usize::MAX),
+        QueueOptions::new()
+            .chunk_size(usize::MAX)
+            .staging_cap(usize::MAX)
+            .large_from(0)
+            .kernel_from(0)
+            .kernel_below(usize::MAX),
     ];
     (options.into_iter().zip(2..)).try_for_each(|(options, seed)| {
         sweep(&options.open(&env.device())?, seed, 14, 8 << 10, &TWISTS)
@@ -123,6 +129,7 @@ fn they_are_right_without_our_kernels(env: &Env) -> Result<()> {
 fn they_are_right_with_no_room_for_scratch(env: &Env) -> Result<()> {
     let queue = QueueOptions::new()
         .large_from(512)
+        .chunk_size(2048)
         .kernel_from(1)
         .open(&env.device())?;
     let pool = env.device().pool(Space::Device);
