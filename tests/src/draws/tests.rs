@@ -32,7 +32,7 @@ fn a_bad_line_is_refused_with_its_fault() {
             "small f8 1x2x3 nn beta=0 even=1",
             "`f8` is none of f16, bf16",
         ),
-        ("small f32 1x2 nn beta=0 even=1", "not three numbers"),
+        ("small f32 1x2 nn beta=0 even=1", "not 3 numbers"),
         ("small f32 1x0x3 nn beta=0 even=1", "at least 1"),
         ("tall f32 1x2x3 nn beta=0 gemm=2", "one product"),
         ("small f32 1x2x3 nn beta=0 even=1 gap=1", "no option"),

@@ -123,6 +123,27 @@ const WRITES: &[Write] = &[
         }))
     },
     |it, values| {
+        // Two rows to a layer, which makes too many calls for the driver.
+        let (to, extent) = (Pitch::new(2).layer(5), Extent::new(1, 2).layers(LEN / 5));
+        let src = place(it.queue, Space::Pinned, &values)?;
+        (it.queue).copy_pitched(&mut it.pair[0], to, &src, Pitch::new(2), extent)?;
+        Ok(changes(move |[a, _]| {
+            let layers = a.chunks_mut(5).zip(values.chunks(4));
+            layers.for_each(|(layer, new)| [layer[0], layer[2]] = [new[0], new[2]]);
+        }))
+    },
+    |it, values| {
+        let narrow = Vec::from_iter(values.iter().map(|&it| it as u16));
+        let src = place(it.queue, Space::Pinned, &narrow)?;
+        (it.queue).copy_scaled(it.pair[0].as_slice_mut().cast::<f32>()?, &src, 2.0, 1.0)?;
+        Ok(sets(
+            narrow
+                .iter()
+                .map(|&it| (2.0 * f32::from(it) + 1.0).to_bits())
+                .collect(),
+        ))
+    },
+    |it, values| {
         let pieces = (0..).step_by(BLOCK).zip(values.chunks(BLOCK));
         it.queue.write_many(&mut it.pair[0], pieces)?;
         Ok(sets(values))
