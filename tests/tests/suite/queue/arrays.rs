@@ -1,10 +1,15 @@
 //! `ndarray`'s arrays and views.
 
+use std::hint::black_box;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
 use anyhow::Result;
-use cuda_copy::Queue;
+use cuda_copy::{Queue, Space};
 use cuda_copy_tests::{Env, register};
 use fastrand::Rng;
-use ndarray::{Array, ArrayD, ArrayViewMutD, Slice, arr0, array};
+use ndarray::{Array, ArrayD, ArrayViewMutD, Slice, arr0, array, s};
 
 use super::support::*;
 
@@ -51,25 +56,30 @@ fn views_with_any_strides_go_up_and_come_back(env: &Env) -> Result<()> {
 }
 
 /// The bytes between a view's elements are not the call's to read or write back.
-fn threads_read_into_views_that_interleave(env: &Env) -> Result<()> {
-    const LEN: usize = 50_000;
-    let (queue, mut pixels) = (Queue::new(&env.device())?, Array::<u8, _>::zeros((LEN, 3)));
-    let planes = [1, 2, 3].map(|seed| noise::<u8>(seed, LEN));
-    for _ in 0..10 {
-        pixels.fill(0);
-        std::thread::scope(|scope| {
-            for (mut channel, plane) in pixels.columns_mut().into_iter().zip(&planes) {
-                let queue = &queue;
-                scope.spawn(move || {
-                    queue
-                        .read_array(&mut channel, &queue.upload(plane).unwrap())
-                        .unwrap()
-                });
+fn another_thread_may_write_a_view_that_interleaves(env: &Env) -> Result<()> {
+    const LEN: usize = 64;
+    let (queue, mut pixels) = (Queue::new(&env.device())?, Array::<u8, _>::zeros((LEN, 2)));
+    let (plane, is_done) = (noise::<u8>(1, LEN), AtomicBool::new(false));
+    let src = place(&queue, Space::Pinned, &plane)?;
+    let (mut ours, mut theirs) = pixels.multi_slice_mut((s![.., 0], s![.., 1]));
+    thread::scope(|scope| {
+        let counter = scope.spawn(|| {
+            let mut count = 0_u8;
+            while !is_done.load(Relaxed) && theirs.iter().all(|&it| it == count) {
+                count = count.wrapping_add(1);
+                black_box(&mut theirs).fill(count);
             }
+            theirs.iter().all(|&it| it == count)
         });
-        (pixels.columns().into_iter().zip(&planes))
-            .for_each(|(it, plane)| same(&it.to_vec(), plane));
-    }
+        let outcome = (0..20_000).try_for_each(|_| queue.read_array(&mut ours, &src));
+        is_done.store(true, Relaxed);
+        assert!(
+            counter.join().unwrap(),
+            "a write to the other view was lost"
+        );
+        outcome
+    })?;
+    same(&ours.to_vec(), &plane);
     Ok(())
 }
 
@@ -111,5 +121,5 @@ fn broadcasts_scalars_and_wrong_shapes(env: &Env) -> Result<()> {
 }
 
 register! {
-    both: [views_with_any_strides_go_up_and_come_back, threads_read_into_views_that_interleave, broadcasts_scalars_and_wrong_shapes],
+    both: [views_with_any_strides_go_up_and_come_back, another_thread_may_write_a_view_that_interleaves, broadcasts_scalars_and_wrong_shapes],
 }
