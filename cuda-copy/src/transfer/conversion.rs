@@ -27,13 +27,10 @@ impl Conversion {
     /// The host's effort for each byte that crosses the link, if it converts.
     fn effort(self) -> usize {
         let (to, from) = (self.to.size(), self.from.size());
-        // Values pass through `f32` on their way.
-        let between = if [self.to, self.from].contains(&Format::F32) {
-            0
-        } else {
-            Format::F32.size()
-        };
-        (to + between + from) / to.min(from)
+        // Values pass through `f32` on their way, and decoding an 8-bit float is as much work again.
+        let passes = usize::from(![self.to, self.from].contains(&Format::F32))
+            + usize::from(matches!(self.from, Format::F8E4M3 | Format::F8E5M2));
+        (to + passes * Format::F32.size() + from) / to.min(from)
     }
 
     /// Enqueues the kernel. The conversion must not be a plain copy.

@@ -17,7 +17,7 @@ const WIDEST_ACCESS: usize = 16;
 
 /// The CPU cannot guess where the next pieces are. So many bytes are fetched of the one that is so far ahead.
 const FETCHED: usize = 1 << 10;
-const AHEAD: usize = 4;
+const AHEAD: usize = 12;
 /// Scattered pieces cost the host about twice what one run does.
 const EFFORT: usize = 2;
 

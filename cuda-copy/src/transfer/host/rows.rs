@@ -8,7 +8,7 @@ use super::{HostPlan, wide};
 use crate::transfer::window::{Axis, DST, SRC, Stack, Window};
 
 /// The host copies a row of this many bytes as fast as a long run.
-const STREAMING_ROW: usize = 4096;
+const STREAMING_ROW: usize = 32 << 10;
 /// Memory that is gone through in shorter rows costs so many times as much, and a layer as much as so many bytes.
 const ROW_EFFORT: usize = 3;
 const LAYER_BYTES: usize = 32;

@@ -4,7 +4,7 @@ use ndarray::{Array, ArrayRef, Dimension, IntoDimension};
 use smallvec::SmallVec;
 
 use super::{Axis, DST, SRC, Window};
-use crate::{Buffer, Error, ErrorKind, Kernel, Pod, Queue, Result, Slice};
+use crate::{Buffer, Error, ErrorKind, Kernel, Pod, Queue, Result, Slice, Space};
 
 /// The host gathers rows of this many bytes from anywhere about as fast as in order.
 const WIDE_ROW: usize = 256;
@@ -58,7 +58,8 @@ impl Queue {
         host: usize,
         buffer: Slice<'_, u8>,
     ) -> Result<(Option<Kernel>, Window)> {
-        if window.width >= WIDE_ROW || window.len() < self.options().kernel_below / SMALL_SHARE {
+        let is_small = window.len() < self.options().kernel_below / SMALL_SHARE;
+        if is_small || window.width >= WIDE_ROW || buffer.space() == Space::Pinned {
             return Ok((None, window));
         }
         let ordered = window.in_order_of(host);

@@ -34,6 +34,15 @@ impl Queue {
         let stream = self.stream_for(direction, window.len())?;
         let _step =
             (self.stream()).step([(dst.region(), Mode::Write), (src.region(), Mode::Read)])?;
+        if self.is_brief(window) {
+            let kernel = match route.is_on_host() && window.rows() > FEW_ROWS {
+                true => self.kernel_if_it_can(window, &[dst.as_slice(), src])?,
+                false => self.kernel_for_window(window, &[dst.as_slice(), src])?,
+            };
+            if let Some(kernel) = kernel {
+                return window.launch(&kernel, stream, dst, src);
+            }
+        }
         let (pinned, most_spread) = match direction.filter(|_| !route.is_on_host()) {
             Some(Direction::Up) => (SRC, MOST_SPREAD),
             Some(Direction::Down) => (DST, 1),

@@ -55,13 +55,12 @@ impl Queue {
         buffers: &[Slice<'_, u8>],
     ) -> Result<Option<Kernel>> {
         let (excess, is_wide) = match buffers {
+            _ if buffers.iter().all(|it| it.space() == Space::Pinned) => return Ok(None),
             [dst, src] if dst.space() != Space::Pinned && src.space() != Space::Pinned => {
                 let word = window.word([dst, src].map(|it| it.region().address()));
-                (
-                    // Here the bytes of a call never hide its cost.
-                    window.excess(LOCAL_WIDTH).max(window.driver_costs()[0]),
-                    word >= WIDE_WORD && window.len() >= WIDE_FROM,
-                )
+                // Here the bytes of a call never hide its cost.
+                let excess = window.excess(LOCAL_WIDTH).max(window.driver_costs()[0]);
+                (excess, word >= WIDE_WORD && window.len() >= WIDE_FROM)
             }
             _ => (window.excess(LINK_WIDTH), false),
         };
@@ -82,12 +81,17 @@ impl Queue {
         };
         let can = (1..AXES).contains(&window.axes.len())
             && self.options().kernel_from < usize::MAX
-            && buffers.iter().all(is_in_reach)
-            && buffers.iter().any(|it| it.space() != Space::Pinned);
+            && buffers.iter().all(is_in_reach);
         match can {
             true => kernels::unless_refused(kernels::strided(self.device())),
             false => Ok(None),
         }
+    }
+
+    /// Whether the kernel, with gaps across the link, is done before a host function would have begun. It moves about
+    /// 2 GB/s of the narrowest rows, and four times that from 16 bytes.
+    pub(super) fn is_brief(&self, window: &Window) -> bool {
+        window.len() <= self.options().large_from / if window.width < 16 { 8 } else { 2 }
     }
 
     /// Whether a host function and dense copies beat the driver, for a whole box whose pinned end has gaps.

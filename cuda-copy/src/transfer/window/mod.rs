@@ -7,7 +7,7 @@
 //! |---|---|
 //! | on the device | the strided kernel |
 //! | in pageable memory | the workers, as they fill or drain staging |
-//! | in pinned memory | a host function, through staging. An upload with narrow gaps sends those too, and needs none |
+//! | in pinned memory | a host function, through staging. An upload with narrow gaps sends those too, and needs none. A small box goes by the kernel |
 
 #[cfg(feature = "ndarray")]
 mod arrays;

@@ -131,10 +131,14 @@ fn a_window_leaves_the_driver_only_where_that_is_slow(env: &Env) -> Result<()> {
         ("write-pitched 8192x32 pitch=64,32", [1, 0, 0]),
         ("write-pitched 8192x64 pitch=128,64", [0, 1, 0]),
         ("write-pitched 8192x1 pitch=1,2", [0, 0, 0]),
-        ("pitched-up 30000x1 pitch=2,4", [1, 0, 0]),
-        ("pitched-up 30000x1 pitch=2,5", [1, 0, 1]),
-        ("pitched-down 28671x1 pitch=2,1", [0, 1, 0]),
-        ("pitched-down 28672x1 pitch=2,1", [0, 0, 1]),
+        ("pitched-up 70000x2 pitch=4,8", [1, 0, 0]),
+        ("pitched-up 70000x2 pitch=4,9", [1, 0, 1]),
+        ("pitched-down 65536x2 pitch=4,2", [1, 0, 0]),
+        ("pitched-down 65537x2 pitch=4,2", [0, 0, 1]),
+        ("pitched-down 40000x32 pitch=64,32", [0, 1, 0]),
+        ("pitched-host 32768x16 pitch=32,32", [1, 0, 0]),
+        ("pitched-host 32769x16 pitch=32,32", [0, 0, 1]),
+        ("pitched-host 64x16 pitch=32,32", [0, 0, 0]),
         ("pitched-down 2048x2000 pitch=2001,2001 layers=8", [0, 8, 0]),
         (
             "pitched-down 1200x2000 pitch=2001,2001 layers=300",
@@ -295,17 +299,20 @@ fn a_batch_of_uploads_sees_the_fill_before_it(env: &Env) -> Result<()> {
     );
     let sizes = [64, 256, 8 * KIB, 64 * KIB]
         .into_iter()
-        .flat_map(|len| [3, 4, 7].map(|count| (len, count)));
-    for ((len, count), value) in sizes.cycle().zip(1..=48) {
+        .flat_map(|len| [1, 2, 3].map(|count| (len, count)));
+    for ((len, count), value) in sizes.cycle().zip(1..=120) {
         let (hold, calls) = (env.hold(queue.stream()), env.sim().map(batch_calls));
         queue.fill(host.slice_mut(..count * len)?, value)?;
         queue.copy_blocks(
             &mut cache,
             &host,
             len,
-            (0..count).map(|at| (at, (count - at) % count)),
+            (0..count).map(|at| (count - 1 - at, at)),
         )?;
-        assert_eq!(env.sim().map(batch_calls), calls.map(|it| it + 1));
+        assert_eq!(
+            env.sim().map(batch_calls),
+            calls.map(|it| it + u64::from(count > 1))
+        );
         drop(hold);
         same(
             &queue.to_vec(cache.slice(..count * len)?)?,
