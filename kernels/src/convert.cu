@@ -139,15 +139,23 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
         uint32_t values[RUN];
         if (from == F64) {
-            load<uint64_t>(src, place, [&](int i, uint64_t bits) { values[i] = from_f64(bits, to != F32 && !is_scaled); });
+            load<uint64_t>(src, place, [&](int i, uint64_t bits) {
+                values[i] = from_f64(bits, to != F32 && !is_scaled);
+            });
         } else if (from == F32) {
             load<uint32_t>(src, place, [&](int i, uint32_t bits) { values[i] = bits; });
         } else if (from == F16 || from == BF16) {
-            load<uint16_t>(src, place, [&](int i, uint16_t bits) { values[i] = from == F16 ? from_f16(bits) : from_bf16(bits); });
+            load<uint16_t>(src, place, [&](int i, uint16_t bits) {
+                values[i] = from == F16 ? from_f16(bits) : from_bf16(bits);
+            });
         } else if (from == U16 || from == I16) {
-            load<uint16_t>(src, place, [&](int i, uint16_t bits) { values[i] = from_integer(from == U16 ? bits : int{int16_t(bits)}); });
+            load<uint16_t>(src, place, [&](int i, uint16_t bits) {
+                values[i] = from_integer(from == U16 ? bits : int{int16_t(bits)});
+            });
         } else if (from == U8 || from == I8) {
-            load<uint8_t>(src, place, [&](int i, uint8_t bits) { values[i] = from_integer(from == U8 ? bits : int{int8_t(bits)}); });
+            load<uint8_t>(src, place, [&](int i, uint8_t bits) {
+                values[i] = from_integer(from == U8 ? bits : int{int8_t(bits)});
+            });
         } else {
             load<uint8_t>(src, place, [&](int i, uint8_t bits) { values[i] = from_f8(bits, from == F8E4M3); });
         }

@@ -123,6 +123,11 @@ mod tests {
         let page = with_table(&format!("{OPEN}{CLOSE}"), &run).unwrap();
         let line = "`explore-tall` | 0.80 (≥ 0.75) | 0.40 (≥ 0.5, missed) | 0.30 | 2 of 9 |";
         assert!(page.ends_with(&format!("{line}\n\n{CLOSE}")), "{page}");
+
+        (run.rows.iter_mut()).for_each(|row| row.case = row.case.replace("tall", "fill"));
+        let page = with_table(&format!("{OPEN}{CLOSE}"), &run).unwrap();
+        let line = "|---|\n| `fill` | 0.80 (≥ 0.75) | 0.40 (≥ 0.5, missed) | 0.30 |";
+        assert!(page.ends_with(&format!("{line}\n\n{CLOSE}")), "{page}");
     }
 
     #[test]

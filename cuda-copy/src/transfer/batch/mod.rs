@@ -2,7 +2,8 @@
 //!
 //! The plan merges neighbours within an allocation. Many small copies become one launch of the
 //! gather/scatter kernel, which reads its table from pinned memory. The rest go to the driver, by its batch
-//! call where that suits them.
+//! call where that suits them. Where the bytes on the link are one run, they cross [by a copy engine](super::landing),
+//! and the kernel works within the device.
 
 mod blocks;
 mod copy_many;

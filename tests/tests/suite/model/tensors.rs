@@ -142,7 +142,10 @@ fn converted<D: Element, S: Convertible>(bytes: &[u8]) -> Result<Vec<D>> {
 macro_rules! with_two_types {
     ($($step:ident: $generic:ident;)*) => {$(
         pub fn $step(turn: &mut Turn<'_>) -> Result<()> {
-            let steps = [$generic::<f32, bf16>, $generic::<f16, f32>, $generic::<bf16, f16>, $generic::<bf16, F8E4M3>, $generic::<f32, i16>];
+            let steps = [
+                $generic::<f32, bf16>, $generic::<f16, f32>, $generic::<bf16, f16>,
+                $generic::<bf16, F8E4M3>, $generic::<f32, i16>,
+            ];
             pick(&mut turn.rng, steps)(turn)
         }
     )*};

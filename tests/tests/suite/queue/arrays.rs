@@ -121,5 +121,9 @@ fn broadcasts_scalars_and_wrong_shapes(env: &Env) -> Result<()> {
 }
 
 register! {
-    both: [views_with_any_strides_go_up_and_come_back, another_thread_may_write_a_view_that_interleaves, broadcasts_scalars_and_wrong_shapes],
+    both: [
+        views_with_any_strides_go_up_and_come_back,
+        another_thread_may_write_a_view_that_interleaves,
+        broadcasts_scalars_and_wrong_shapes,
+    ],
 }
