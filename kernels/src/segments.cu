@@ -7,6 +7,8 @@
 
 #include <stdint.h>
 
+#include "global.cuh"
+
 // Mirrors `Segment` in lib.rs.
 struct Segment {
     uint64_t dst;
@@ -21,11 +23,6 @@ constexpr unsigned FIELDS = sizeof(Segment) / sizeof(uint64_t);
 
 // Loads in flight per lane. With 16-byte words a warp moves 4 KiB per round trip.
 constexpr unsigned DEPTH = 8;
-
-// Tells the compiler that an address is global memory, which spares a look-up on each access.
-template <typename T> __device__ __forceinline__ T *global(uint64_t address) {
-    return static_cast<T *>(__cvta_global_to_generic(address));
-}
 
 // Copies `count` aligned words with the whole warp.
 template <typename Word>

@@ -5,6 +5,8 @@
 
 #include <stdint.h>
 
+#include "global.cuh"
+
 constexpr unsigned THREADS = 256;
 constexpr unsigned AXES = 6;
 // The loads that a thread has in flight.
@@ -28,11 +30,6 @@ struct Walk {
     uint32_t rank;
     Axis axes[AXES];
 };
-
-// Tells the compiler that an address is global memory, which spares a look-up on each access.
-template <typename T> __device__ __forceinline__ T *global(uint64_t address) {
-    return static_cast<T *>(__cvta_global_to_generic(address));
-}
 
 // `left` counts the words from this thread's first to the end of the launch.
 template <typename Word>

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::dtype::bytes_of;
 use super::headroom::Headroom;
 use super::{Brief, Checkpoint, Dtype, Entry, Shape, invalid};
 use crate::Result;
@@ -159,11 +160,12 @@ impl<'a> Part<'a> {
             return Ok(());
         }
 
-        let bytes = |elements: usize| match elements * dtype.bits() {
-            bits if bits.is_multiple_of(8) => Ok(bits / 8),
-            _ => Err(invalid(format!(
-                "tensor `{name}` is {dtype}, and {range:?} along dimension {last} would cut a byte in two"
-            ))),
+        let bytes = |elements: usize| {
+            bytes_of(dtype, &[elements]).ok_or_else(|| {
+                invalid(format!(
+                    "tensor `{name}` is {dtype}, and {range:?} along dimension {last} would cut a byte in two"
+                ))
+            })
         };
         // All in elements. No product is larger than the tensor, whose bits fit.
         let (mut stride, mut skipped) = (shape[last + 1..].iter().product::<usize>(), 0);

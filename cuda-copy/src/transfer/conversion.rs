@@ -1,10 +1,9 @@
 //! Carrying out a conversion, on bytes. Whichever side has the wider format does the work, so that the narrower
 //! one crosses the link. Between formats of one size, the device does.
 
-use std::ops::Range;
-
 use cuda_copy_kernels::convert::{BLOCK_ELEMENTS, Format, THREADS};
 
+use super::landing::{grid, in_chunks};
 use super::{Conversion, Flow};
 use crate::fence::Mode;
 use crate::launch::kernels;
@@ -12,18 +11,6 @@ use crate::queue::Direction;
 use crate::{Fence, Kernel, Queue, Result, Slice, SliceMut, Space, Stream};
 
 impl Conversion {
-    /// The bytes of the result that come from these bytes of the source.
-    fn results(self, bytes: Range<usize>) -> Range<usize> {
-        let (to, from) = (self.to.size(), self.from.size());
-        bytes.start / from * to..bytes.end / from * to
-    }
-
-    /// The reverse.
-    fn sources(self, bytes: Range<usize>) -> Range<usize> {
-        let (to, from) = (self.to.size(), self.from.size());
-        bytes.start / to * from..bytes.end / to * from
-    }
-
     /// The host's effort for each byte that crosses the link, if it converts.
     fn effort(self) -> usize {
         let (to, from) = (self.to.size(), self.from.size());
@@ -43,7 +30,7 @@ impl Conversion {
     ) -> Result<Fence> {
         let count = (dst.len() / self.to.size()).min(src.len() / self.from.size()) as u64;
         let blocks = count.div_ceil(BLOCK_ELEMENTS);
-        let config = super::landing::grid([dst.space(), src.space()], blocks, THREADS);
+        let config = grid([dst.space(), src.space()], blocks, THREADS);
         let [scale, offset] = self.scaling.unwrap_or_default();
         let (to, from, is_scaled) = (
             self.to as u32,
@@ -152,14 +139,10 @@ impl Queue {
             .largest_chunk()
             .min(crossing)
             .div_ceil(format.size());
-        let chunk = count * conversion.from.size();
-        let mut fence = Fence::default();
-        for start in (0..src.len()).step_by(chunk) {
-            let bytes = start..src.len().min(start + chunk);
+        in_chunks(src.len(), count * conversion.from.size(), |bytes| {
             let dst = dst.reborrow().slice(conversion.results(bytes.clone()))?;
-            fence = self.convert_on(stream, &kernel, conversion, dst, src.slice(bytes)?)?;
-        }
-        Ok(fence)
+            self.convert_on(stream, &kernel, conversion, dst, src.slice(bytes)?)
+        })
     }
 
     fn convert_on(

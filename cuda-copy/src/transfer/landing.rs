@@ -4,6 +4,8 @@
 //! wants them all, so a GEMM beside it takes twice as long. Bulk bytes therefore cross by a copy engine, to or
 //! from device scratch, and the kernel runs at the device's speed.
 
+use std::ops::Range;
+
 use super::copy::Route;
 use crate::heap::Request;
 use crate::support::unless_out_of_memory;
@@ -20,6 +22,18 @@ pub(super) fn grid(ends: [Space; 2], blocks: u64, threads: u32) -> LaunchConfig 
         false => MOST_BLOCKS,
     };
     LaunchConfig::new(blocks.clamp(1, most) as u32, threads)
+}
+
+/// Has `enqueue` put `len` bytes on one stream, `chunk` at a time.
+pub(super) fn in_chunks(
+    len: usize,
+    chunk: usize,
+    mut enqueue: impl FnMut(Range<usize>) -> Result<Fence>,
+) -> Result<Fence> {
+    let mut starts = (0..len).step_by(chunk);
+    starts.try_fold(Fence::default(), |_, start| {
+        enqueue(start..len.min(start + chunk))
+    })
 }
 
 impl Queue {

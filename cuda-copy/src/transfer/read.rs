@@ -88,16 +88,7 @@ impl Queue {
         E: From<Error> + Send,
     {
         let src = src.into();
-        self.read_shares(src, Flow::for_user(src.len(), row)?, look)
-    }
-
-    /// Shows `look` the chunks of `src`, in shares on the workers.
-    pub(crate) fn read_shares<T: Pod + Sync, E: From<Error> + Send>(
-        &self,
-        src: Slice<'_, T>,
-        flow: Flow,
-        look: impl Fn(usize, &[T]) -> Result<(), E> + Sync,
-    ) -> Result<(), E> {
+        let flow = Flow::for_user(src.len(), row)?;
         self.drain_chunks(src, flow, |host_plan, range, chunk| {
             let failure = Failure::default();
             (host_plan.for_user_code()).show_rows(chunk.view()?, flow.row, |offset, share| {

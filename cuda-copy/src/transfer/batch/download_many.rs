@@ -149,7 +149,7 @@ impl Queue {
         let is_one_run = chosen.iter().all(|&it| it) && sources.homes.iter().all(is_here);
         let (mut rest, total) = (&sources.pieces[..], dst.len());
         while !rest.is_empty() {
-            // A window ends once it has a chunk, which bounds its scratch.
+            // A window ends once it has a chunk, since a much longer one would get no scratch.
             let (most, chunk) = (
                 rest.len().min(self.window()),
                 self.options().largest_chunk(),

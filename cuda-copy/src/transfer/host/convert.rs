@@ -1,5 +1,7 @@
 //! Converting numbers to a floating-point format on the CPU.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use cuda_copy_kernels::convert::Format;
 use half::slice::HalfFloatSliceExt;
@@ -66,43 +68,60 @@ impl Conversion {
         self.to == self.from && self.scaling.is_none()
     }
 
+    /// The bytes of the result that come from these bytes of the source.
+    pub(crate) fn results(self, bytes: Range<usize>) -> Range<usize> {
+        let (to, from) = (self.to.size(), self.from.size());
+        bytes.start / from * to..bytes.end / from * to
+    }
+
+    /// The reverse.
+    pub(crate) fn sources(self, bytes: Range<usize>) -> Range<usize> {
+        let (to, from) = (self.to.size(), self.from.size());
+        bytes.start / to * from..bytes.end / to * from
+    }
+
     /// The two have as many elements. `dst` is aligned for its own, and `src` need not be.
     pub(crate) fn apply(self, dst: &mut [u8], src: &[u8]) {
         let (to, from) = (self.to.size(), self.from.size());
-        let (mut aligned, mut between) = ([0_u64; STEP], [0.0; STEP]);
-        for (dst, mut src) in dst.chunks_mut(STEP * to).zip(src.chunks(STEP * from)) {
+        for (dst, src) in dst.chunks_mut(STEP * to).zip(src.chunks(STEP * from)) {
             wide::fetch_ahead(src);
-            if !src.as_ptr().addr().is_multiple_of(from) {
+            if src.as_ptr().addr().is_multiple_of(from) {
+                self.step(dst, src);
+            } else {
+                let mut aligned = [0_u64; STEP];
                 let aligned = &mut cast_slice_mut(&mut aligned)[..src.len()];
                 aligned.copy_from_slice(src);
-                src = aligned;
+                self.step(dst, aligned);
             }
-            let count = dst.len() / to;
-            self.step(dst, src, &mut between[..count]);
         }
     }
 
-    fn step(self, dst: &mut [u8], src: &[u8], between: &mut [f32]) {
+    /// For at most [`STEP`] elements, which are aligned at both ends.
+    fn step(self, dst: &mut [u8], src: &[u8]) {
         let Self { to, from, scaling } = self;
         match (to, from, scaling) {
             _ if self.is_a_copy() => dst.copy_from_slice(src),
             (Format::F32, _, None) => to_f32(cast_slice_mut(dst), from, src, false),
             (_, Format::F32, None) => from_f32(to, dst, cast_slice(src)),
-            (_, _, None) => {
-                to_f32(between, from, src, true);
-                from_f32(to, dst, between);
-            }
             (Format::F64, Format::F64, Some([scale, offset])) => {
                 let scaled = |value: f64| value.mul_add(scale, offset);
                 each(cast_slice_mut(dst), cast_slice(src), scaled);
             }
-            (Format::F64, _, Some([scale, offset])) => {
-                to_f32(between, from, src, false);
+            _ => self.step_through_f32(dst, src),
+        }
+    }
+
+    fn step_through_f32(self, dst: &mut [u8], src: &[u8]) {
+        let (Self { to, from, scaling }, mut between) = (self, [0.0; STEP]);
+        let between = &mut between[..src.len() / from.size()];
+        to_f32(between, from, src, scaling.is_none());
+        match scaling {
+            None => from_f32(to, dst, between),
+            Some([scale, offset]) if to == Format::F64 => {
                 let scaled = |value| f64::from(value).mul_add(scale, offset);
                 each(cast_slice_mut(dst), between, scaled);
             }
-            (_, _, Some(scaling)) => {
-                to_f32(between, from, src, false);
+            Some(scaling) => {
                 let ([scale, offset], mut scaled) = (scaling.map(|it| it as f32), [0.0; STEP]);
                 each(&mut scaled, between, |value| value.mul_add(scale, offset));
                 from_f32(to, dst, &scaled[..between.len()]);
@@ -114,18 +133,16 @@ impl Conversion {
 impl HostPlan {
     /// Converts `src` into `dst`, which has as many elements, and stores as a copy of this transfer would.
     pub(crate) fn convert(self, conversion: Conversion, dst: &mut [u8], src: &[u8]) {
-        let (to, from) = (conversion.to.size(), conversion.from.size());
         // The block is not worth evicting.
         let plan = Self {
             method: self.method.min(Method::Wide),
             ..self
         };
-        self.share_out_rows(dst, to, |offset, share| {
+        self.share_out_rows(dst, conversion.to.size(), |offset, share| {
             let mut block = [0_u64; BLOCK / 8];
-            let sources = src[offset / to * from..].chunks(BLOCK / to * from);
-            for (dst, src) in share.chunks_mut(BLOCK).zip(sources) {
+            for (dst, start) in share.chunks_mut(BLOCK).zip((offset..).step_by(BLOCK)) {
                 let block = &mut cast_slice_mut(&mut block)[..dst.len()];
-                conversion.apply(block, &src[..dst.len() / to * from]);
+                conversion.apply(block, &src[conversion.sources(start..start + dst.len())]);
                 plan.copy_here(dst, block);
             }
         });

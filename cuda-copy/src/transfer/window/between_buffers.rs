@@ -10,6 +10,7 @@ use crate::fence::Mode;
 use crate::queue::Direction;
 use crate::support::unless_out_of_memory;
 use crate::transfer::copy::{Route, Rows};
+use crate::transfer::landing::in_chunks;
 use crate::{Fence, Kernel, Queue, Result, Slice, SliceMut, Stream};
 
 /// Within pinned memory, the driver takes rows as a list, which costs the host about a microsecond each.
@@ -57,7 +58,7 @@ impl Queue {
             && let Some(kernel) = self.kernel_for_window(window, &[dst.as_slice(), src])?
         {
             let chunk = (self.options().largest_chunk() / spread).next_power_of_two();
-            return in_chunks(window, chunk, |bytes| {
+            return in_chunks(window.len(), chunk, |bytes| {
                 let part = window.part(bytes);
                 let span = part.span(pinned);
                 let (dst, src) = match pinned {
@@ -104,7 +105,7 @@ impl Queue {
             return Ok(None);
         };
         let [first, second] = kernels.each_ref().map(Option::as_ref);
-        let fence = in_chunks(window, slot.len(), |bytes| {
+        let fence = in_chunks(window.len(), slot.len(), |bytes| {
             let mut chunk = slot.slice_mut()?.slice(..bytes.len())?;
             self.copy_window(
                 stream,
@@ -178,16 +179,4 @@ impl Queue {
             planes.try_for_each(|it| unsafe { submission.copy_plane(route, it) })
         })
     }
-}
-
-/// Has `enqueue` put the window's bytes on one stream, so many at a time.
-fn in_chunks(
-    window: &Window,
-    chunk: usize,
-    mut enqueue: impl FnMut(std::ops::Range<usize>) -> Result<Fence>,
-) -> Result<Fence> {
-    let mut starts = (0..window.len()).step_by(chunk);
-    starts.try_fold(Fence::default(), |_, start| {
-        enqueue(start..window.len().min(start + chunk))
-    })
 }
