@@ -56,7 +56,7 @@
 //!
 //! This is the only dependency that a program needs. The feature `safetensors` adds a module that loads
 //! and saves checkpoints, `cudarc` one that shares memory with that crate,
-//! `ndarray` methods for its arrays, and `tracing` events for routes, growth and waits.
+//! `ndarray` methods for its arrays, `num-complex` products of its numbers, and `tracing` events for routes, growth and waits.
 
 // The modules are layers: each uses only those above it in this list.
 mod support;
@@ -95,7 +95,7 @@ pub use buffer::{Buffer, MatMut, MatRef, Matrices, MatricesMut, Slice, SliceMut}
 pub use bytemuck::{self, Pod};
 pub use cuda_rt::{Error, ErrorKind, Result, sys};
 pub use device::{Abilities, Device, Platform, Pool, PoolUsage, Stream, Timestamp};
-pub use element::{Convertible, Dtype, Element, F8E4M3, F8E5M2, FusedOutput, Output};
+pub use element::{Convertible, Dtype, Element, F8E4M3, F8E5M2, FusedOutput, GemmElement, Output};
 pub use fence::{Fence, FenceFuture};
 pub use gemm::{Activation, Blas, Fusion};
 pub use graph::{Graph, Recorded};
@@ -104,6 +104,8 @@ pub use half::{self, bf16, f16};
 pub use interop::cudarc;
 pub use interop::{Lendable, Lender, Loan, cudart, dlpack};
 pub use launch::{Argument, Arguments, ByValue, Dim3, Kernel, LaunchConfig, Module};
+#[cfg(feature = "num-complex")]
+pub use num_complex::{self, Complex};
 pub use operation::{Operation, Submission};
 pub use queue::{Queue, QueueFuture, QueueOptions};
 pub use setup::{Diagnosis, diagnose};

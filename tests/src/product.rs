@@ -7,6 +7,10 @@ pub struct Product {
     pub mnk: [usize; 3],
     /// Whether A and B are column-major.
     pub transposed: [bool; 2],
+    /// Whether they count as their conjugates.
+    pub conjugated: [bool; 2],
+    /// The distance between neighbours in a line.
+    pub across: usize,
     /// The unused elements behind each line. A line is a row of a row-major matrix.
     pub padding: [usize; 3],
     /// Where each matrix starts in its operand's buffer.
@@ -19,6 +23,8 @@ impl Product {
         Self {
             mnk,
             transposed: [false; 2],
+            conjugated: [false; 2],
+            across: 1,
             padding: [0; 3],
             starts,
         }
@@ -46,14 +52,14 @@ impl Product {
 
     /// The distance from one line of an operand to the next.
     pub fn pitch(&self, operand: usize) -> usize {
-        self.lines(operand)[1] + self.padding[operand]
+        (self.lines(operand)[1] + self.padding[operand]) * self.across
     }
 
     /// The distances from one row of an operand to the next, and from one column.
     pub fn strides(&self, operand: usize) -> [usize; 2] {
         match self.is_row_major(operand) {
-            true => [self.pitch(operand), 1],
-            false => [1, self.pitch(operand)],
+            true => [self.pitch(operand), self.across],
+            false => [self.across, self.pitch(operand)],
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use cuda_copy::{Element, F8E4M3, F8E5M2, Pod, bf16, f16};
+use cuda_copy::{Complex, Element, F8E4M3, F8E5M2, GemmElement, Pod, bf16, f16};
 
 /// An element that converts to and from `f64`.
 pub trait Real: Element + PartialEq + Debug {
@@ -28,6 +28,41 @@ macro_rules! reals {
     )*};
 }
 reals!(f16: f16::from_f64, bf16: bf16::from_f64, f32: |value| value as f32, f64: std::convert::identity);
+
+/// As [`Real`], with the complex types.
+pub trait Value: GemmElement + PartialEq + Debug {
+    /// Whether it has an imaginary part.
+    const IS_COMPLEX: bool;
+    /// The element nearest to `value`.
+    fn nearest(value: impl Into<Complex<f64>>) -> Self;
+    /// The exact value.
+    fn exact(self) -> Complex<f64>;
+}
+
+macro_rules! values {
+    ($($real:ty),*; $($part:ty),*) => {
+        $(impl Value for $real {
+            const IS_COMPLEX: bool = false;
+            fn nearest(value: impl Into<Complex<f64>>) -> Self {
+                Real::of(value.into().re)
+            }
+            fn exact(self) -> Complex<f64> {
+                Real::wide(self).into()
+            }
+        })*
+        $(impl Value for Complex<$part> {
+            const IS_COMPLEX: bool = true;
+            fn nearest(value: impl Into<Complex<f64>>) -> Self {
+                let Complex { re, im } = value.into();
+                Self::new(Real::of(re), Real::of(im))
+            }
+            fn exact(self) -> Complex<f64> {
+                Complex::new(Real::wide(self.re), Real::wide(self.im))
+            }
+        })*
+    };
+}
+values!(f16, bf16, f32, f64; f32, f64);
 
 /// As [`Real`], with the types that only a fused product takes.
 pub trait Number: Pod {

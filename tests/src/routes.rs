@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use cuda_copy_kernels::gemm::{
     Ends, IMAGES, Image, Indexed, Kind, Listing, Panels, Phase, Routed, Scaling, Sort, Table,
-    Uniform,
+    Tables, Uniform,
 };
 use cuda_sim::{Launch, Sim};
 
@@ -45,11 +45,13 @@ pub enum Route {
     LongEnds,
     /// The indexed kernel.
     Indexed,
+    /// The kernel that writes pointer tables for two levels.
+    Tables,
 }
 
 impl Route {
     /// Every route.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Uniform,
         Self::Mixed,
         Self::Repack,
@@ -63,6 +65,7 @@ impl Route {
         Self::Ends,
         Self::LongEnds,
         Self::Indexed,
+        Self::Tables,
     ];
 
     /// `None` for a launch that only loads its kernel.
@@ -81,6 +84,7 @@ impl Route {
                 it if it.listing == Listing::Products as u32 => Some(Self::MixedPanels),
                 _ => Some(Self::ListedPanels),
             },
+            Kind::Tables => (launch.arg::<Tables>(0).address != 0).then_some(Self::Tables),
             Kind::Sort => match launch.arg::<Sort>(0) {
                 Sort { rows: 0, .. } => None,
                 it if it.phase == Phase::All as u32 => Some(Self::Sort),

@@ -23,10 +23,11 @@ const REAL_DEVICE: &str = "Device::open(0)?";
 const SIMULATED_DEVICE: &str = "Device::from(cuda_sim::Sim::new().device(0)?)";
 
 /// None, and then each alone. The outside program chooses cudarc's own features.
-const FEATURES: [&str; 5] = [
+const FEATURES: [&str; 6] = [
     "",
     "cuda-copy/cudarc,cudarc",
     "cuda-copy/ndarray",
+    "cuda-copy/num-complex",
     "cuda-copy/safetensors",
     "cuda-copy/tracing",
 ];

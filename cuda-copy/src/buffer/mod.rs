@@ -24,7 +24,7 @@ mod slice_mut;
 mod storage;
 
 pub(crate) use self::allocation::{Allocation, AllocationId, BlankUse, Held};
-pub(crate) use self::matrix::{Layout, Lines};
+pub(crate) use self::matrix::{Layout, Lines, Spacing};
 pub use self::matrix::{MatMut, MatRef, Matrices, MatricesMut};
 pub use self::owned::Buffer;
 pub(crate) use self::owned::{bytes_of, staging};

@@ -21,7 +21,8 @@ impl<'a> View<'a> {
     /// `elements`, in any space, as a dense and row-major tensor. Does not block.
     ///
     /// The save checks their number of bytes, and that numbers, or arrays of them, are of the type `dtype`.
-    /// Pairs of `f32` may also be `C64`. Bytes (`u8`) and a program's own types may stand for any type, so
+    /// A `Complex<f32>` or a pair of `f32` may be `C64`, or two `F32`. The format has no `C128`, so save a `Complex<f64>` as two
+    /// `F64`. Bytes (`u8`) and a program's own types may stand for any type, so
     /// [cast](Slice::cast) other elements to `u8` to save their bits as another type.
     pub fn new<T: Pod>(
         name: &'a str,
@@ -94,8 +95,8 @@ fn dtypes_of(number: &str) -> Option<&'static [Dtype]> {
         ("F8E5M2", _) => &[Dtype::F8E5M2],
         ("f16", _) => &[Dtype::F16],
         ("bf16", _) => &[Dtype::Bf16],
-        ("f32", _) => &[Dtype::F32, Dtype::C64],
-        ("f64", _) => &[Dtype::F64],
+        ("f32" | "Complex<f32>", _) => &[Dtype::F32, Dtype::C64],
+        ("f64" | "Complex<f64>", _) => &[Dtype::F64, Dtype::C128],
         _ => return None,
     })
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 macro_rules! dtypes {
     ($($name:ident = $text:literal, $bits:literal;)*) => {
-        /// The type of a tensor's elements. It displays as the safetensors format spells it. No method
+        /// The type of a tensor's elements. It displays as the safetensors format spells it, which lacks only `C128`. No method
         /// blocks.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -54,6 +54,7 @@ dtypes! {
     F32 = "F32", 32;
     F64 = "F64", 64;
     C64 = "C64", 64;
+    C128 = "C128", 128;
 }
 
 impl Dtype {

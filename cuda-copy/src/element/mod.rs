@@ -5,6 +5,7 @@ mod fp8;
 
 use bytemuck::Pod;
 use cuda_copy_kernels::convert::Format;
+use cuda_copy_kernels::gemm::Input;
 use half::{bf16, f16};
 
 pub use self::dtype::Dtype;
@@ -14,6 +15,11 @@ use crate::sys::cublas::cudaDataType;
 mod sealed {
     pub trait Sealed {
         const TYPE: super::cudaDataType;
+    }
+
+    pub trait Multiplied: Sealed {
+        const INPUT: super::Input;
+        fn parts(self) -> [f64; 2];
     }
 
     pub trait Source {
@@ -30,22 +36,34 @@ pub(crate) use sealed::Sealed;
 /// What converts to an [`Element`]: one of those, [`F8E4M3`], [`F8E5M2`], `u8`, `i8`, `u16` or `i16`.
 pub trait Convertible: sealed::Source + Pod + Send + Sync {}
 
-/// An element of A and B in a GEMM, and the result of a conversion: `f16`, `bf16`, `f32` or `f64`.
-pub trait Element: Sealed + Convertible {
-    /// The type of alpha and beta, and of the sums: `f64` for `f64`, and `f32` for the others.
-    type Scalar: Element;
+/// An element of A and B in a GEMM: an [`Element`] or, with the feature `num-complex`, `Complex<f32>` or `Complex<f64>`.
+pub trait GemmElement: sealed::Multiplied + Pod + Send + Sync {
+    /// The type of alpha and beta, and of the sums: `f32` for `f16` and `bf16`, and otherwise the type itself.
+    type Scalar: GemmElement;
 }
 
+/// A real element of a GEMM, and the result of a conversion: `f16`, `bf16`, `f32` or `f64`.
+pub trait Element: GemmElement<Scalar: Convertible> + Convertible {}
+
 /// An element of C in a GEMM whose inputs are `I`: the same type, or `f32` for `f16` and `bf16`.
-pub trait Output<I: Element>: Element {}
+pub trait Output<I: GemmElement>: GemmElement {}
 
 macro_rules! elements {
-    ($($element:ty: $kind:ident, $scalar:ty;)*) => {$(
+    ($($element:ty: $kind:ident, $input:ident, $scalar:ty, $parts:expr;)*) => {$(
         impl Sealed for $element {
             const TYPE: cudaDataType = cudaDataType::$kind;
         }
 
-        impl Element for $element {
+        impl sealed::Multiplied for $element {
+            const INPUT: Input = Input::$input;
+
+            #[inline]
+            fn parts(self) -> [f64; 2] {
+                $parts(self)
+            }
+        }
+
+        impl GemmElement for $element {
             type Scalar = $scalar;
         }
 
@@ -53,11 +71,35 @@ macro_rules! elements {
     )*};
 }
 elements! {
-    f16: CUDA_R_16F, f32;
-    bf16: CUDA_R_16BF, f32;
-    f32: CUDA_R_32F, f32;
-    f64: CUDA_R_64F, f64;
+    f16: CUDA_R_16F, F16, f32, real;
+    bf16: CUDA_R_16BF, Bf16, f32, real;
+    f32: CUDA_R_32F, F32, f32, real;
+    f64: CUDA_R_64F, F64, f64, real;
 }
+#[cfg(feature = "num-complex")]
+elements! {
+    crate::Complex<f32>: CUDA_C_32F, C64, Self, |it: Self| [it.re.into(), it.im.into()];
+    crate::Complex<f64>: CUDA_C_64F, C128, Self, |it: Self| [it.re, it.im];
+}
+
+fn real(number: impl Into<f64>) -> [f64; 2] {
+    [number.into(), 0.0]
+}
+
+/// The real and the imaginary part.
+#[inline]
+pub(crate) fn parts_of<T: GemmElement>(number: T) -> [f64; 2] {
+    number.parts()
+}
+
+pub(crate) const fn input_of<T: GemmElement>() -> Input {
+    T::INPUT
+}
+
+impl Element for f16 {}
+impl Element for bf16 {}
+impl Element for f32 {}
+impl Element for f64 {}
 
 impl Output<f16> for f32 {}
 impl Output<bf16> for f32 {}

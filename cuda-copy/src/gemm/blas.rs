@@ -1,5 +1,7 @@
 //! A stream's cuBLAS handle: warming it up, and lending it for other cuBLAS calls.
 
+use cuda_copy_kernels::gemm::Scaling;
+
 use super::cublas::{GemmBatch, GemmShape, Loan};
 use crate::support::{invalid, lock};
 use crate::sys::cublas::cublasHandle_t;
@@ -54,7 +56,10 @@ impl Blas {
         );
         let batch = GemmBatch::strided(shape, operation.product(input, input, output)?, [0; 3], 1);
         // SAFETY: the operation names the three matrices, and C is borrowed exclusively.
-        unsafe { queue.submit_products(operation, [&[]; 2], [1.0, 0.0], &[batch]) }?.wait()
+        unsafe {
+            queue.submit_products(operation, [&[]; 2], [Scaling::ONE, Scaling::ZERO], &[batch])
+        }?
+        .wait()
     }
 
     /// Calls [`Queue::gemm_fused`], and blocks and fails as that does.

@@ -48,7 +48,9 @@ fn evenly(all: u32, most: u32) -> u32 {
 fn suits(tile: Tile, tiles: &[Tile], [m, n, _]: [u32; 3]) -> bool {
     let fits = |tile: &&Tile| {
         let [rows, columns] = tile.extents();
-        tiles[..2].contains(tile) || m <= rows && rows <= 16 || rows / 2 < m && columns / 2 < n
+        tiles.iter().take(2).any(|it| it == *tile)
+            || m <= rows && rows <= 16
+            || rows / 2 < m && columns / 2 < n
     };
     let is_narrow = n > 4 * tile.extents()[1].max(4);
     fits(&&tile) && (!is_narrow || tiles.iter().rfind(fits) == Some(&tile))
@@ -67,7 +69,8 @@ fn cut(card: &Card, work: &Work, batch: &PanelBatch, tile: Tile, block: Block) -
     let across = evenly(all_across, (2 * slots * height / width).isqrt().min(slots));
     let (columns, filling) = (n.min(across * width), slots / across);
     let bands = batch
-        .count
+        .levels
+        .count()
         .saturating_mul(all_across.div_ceil(across).into());
     let bands = u32::try_from(bands).unwrap_or(u32::MAX);
     let spread = all_down.div_ceil((wanted / bands).max(1));
@@ -164,8 +167,9 @@ fn finding(card: &Card, work: &Work, batch: &PanelBatch, cut: &Cut) -> f32 {
         Listing::Addresses | Listing::SwappedAddresses => 3,
         Listing::Products => 8,
     };
-    let blocks = batch.count as f32 * panels(batch.first.shape.mnk);
+    let blocks = batch.levels.count() as f32 * panels(batch.first.shape.mnk);
     let idle = (blocks - work.count * panels(work.mnk)).max(0.0);
-    let is_read_once = tables::is_read_once(batch.count, blocks as u64);
-    tables::time(words * batch.count as usize, is_read_once) + card.idling(idle, cut.threads)
+    let is_read_once = tables::is_read_once(batch.levels.count(), blocks as u64);
+    tables::time(words * batch.levels.count() as usize, is_read_once)
+        + card.idling(idle, cut.threads)
 }

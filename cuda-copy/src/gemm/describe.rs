@@ -1,32 +1,36 @@
 //! From three iterators of matrices to checked shapes and addresses.
 
-use cuda_copy_kernels::gemm::Shape;
+use cuda_copy_kernels::gemm::{Levels, Shape};
 
-use super::element_bytes;
-use super::group::{Description, Group, Places, plain};
+use super::group::{Addresses, Description, Group, Places, plain};
 use super::operand::Operand;
 use super::walk::walk;
-use crate::buffer::{Reach, Region};
+use super::{element_bytes, input_of};
+use crate::buffer::{Reach, Region, Spacing};
 use crate::fence::Mode;
 use crate::gemm::cublas::{GemmShape, batch_size};
 use crate::support::invalid;
-use crate::{Element, MatMut, MatRef, Operation, Output, Result, Space};
+use crate::{GemmElement, MatMut, MatRef, Operation, Output, Result, Space};
 
 /// Checks every product, and names its matrices in `operation`. If all three operands are
-/// `Matrices` or one matrix, it looks at three products, however many there are.
-pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
+/// `Matrices` or one matrix, it looks at one product, however many there are.
+pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: GemmElement, O: Output<I>>(
     operation: &mut Operation<'o>,
     a: impl Iterator<Item = MatRef<'a, I>>,
     b: impl Iterator<Item = MatRef<'b, I>>,
     c: impl Iterator<Item = MatMut<'c, O>>,
 ) -> Result<Description> {
     let (a, b, mut c) = (Operand::input(a), Operand::input(b), Operand::output(c));
-    let (Some(in_a), Some(in_b), Some(in_c)) = (a.even, b.even, c.even) else {
+    let (Some(of_a), Some(of_b), Some(of_c)) = (a.spacing, b.spacing, c.spacing) else {
         return walk(operation, a, b, c);
     };
-    let count = batch_size(in_a, in_b, in_c, c.first_is_empty());
-    let ([Some(left), next_left], [Some(right), next_right], [Some(output), next_output]) =
-        (a.ahead, b.ahead, c.ahead)
+    let spacings = [of_a, of_b, of_c];
+    let inner = of_a.inner.min(of_b.inner).min(of_c.inner);
+    if spacings.iter().any(|it| !it.is_flat() && it.inner != inner) {
+        return walk(operation, a, b, c);
+    }
+    let count = batch_size(of_a.count, of_b.count, of_c.count, c.first_is_empty());
+    let ([Some(left), _], [Some(right), _], [Some(output), second]) = (a.ahead, b.ahead, c.ahead)
     else {
         // With no product to look at, only the numbers can be wrong.
         return count.map(|_| Description::Nothing);
@@ -37,7 +41,10 @@ pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
         return Ok(Description::Nothing);
     }
     // For fences, one matrix stands for its whole allocation. But a capture keeps only what is named as written.
-    if let Some(last) = count.checked_sub(3).and_then(|between| c.rest.nth(between)) {
+    if let Some(last) = count
+        .checked_sub(3)
+        .map_or(second, |between| c.rest.nth(between))
+    {
         operation.operand(
             "a matrix of C",
             output.0.span_through(last.0).region(),
@@ -45,24 +52,71 @@ pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
         )?;
     }
     let first = operation.product(left, right, output)?;
-    let places = match next_output {
-        None => Places::one(first),
-        Some(output) => {
-            let (left, right) = (next_left.unwrap_or(left), next_right.unwrap_or(right));
-            let second = operation.product(left, right, output)?;
-            Places::going_on(&[first, second], count, element_bytes::<I, O>())
-        }
+    let places = match count {
+        1 => Places::one(first),
+        _ => Places::of_levels(
+            first,
+            levels(&spacings, inner.min(count), count),
+            element_bytes::<I, O>(),
+        ),
     };
     let shape = plain(shape);
     Ok(Description::Uniform(Group { shape, places }))
 }
 
+/// `count` products in batches of `inner`, which is also that of each of `spacings` that has two levels.
+fn levels(spacings: &[Spacing; 3], inner: usize, count: usize) -> Levels {
+    let outer_step = |it: &Spacing| {
+        if it.is_flat() {
+            inner * it.step
+        } else {
+            it.outer_step
+        }
+    };
+    Levels {
+        counts: [(count / inner) as u64, inner as u64],
+        steps: [
+            spacings.each_ref().map(|it| outer_step(it) as u64),
+            spacings.map(|it| it.step as u64),
+        ],
+    }
+}
+
+/// Fails unless `addresses`, or-ed together, are those of whole elements. Rust aligns a complex number only as one
+/// of its parts, and the GPU loads both at once.
+#[inline]
+pub(super) fn check_alignment<I: GemmElement>(addresses: Addresses) -> Result<()> {
+    let is_off =
+        |&it: &u64| input_of::<I>().is_complex() && !it.is_multiple_of(size_of::<I>() as u64);
+    match addresses.iter().position(is_off) {
+        None => Ok(()),
+        Some(operand) => Err(invalid!(
+            "a complex matrix of {} must start at a multiple of {} bytes, but one is half an element off: copy it to a buffer of its own",
+            ["A", "B", "C"][operand],
+            size_of::<I>()
+        )),
+    }
+}
+
+/// The same for every product.
+#[inline]
+pub(super) fn check_alignments<I: GemmElement>(description: &Description) -> Result<()> {
+    match description {
+        _ if !input_of::<I>().is_complex() => Ok(()),
+        Description::Nothing => Ok(()),
+        Description::Uniform(group) => check_alignment::<I>(group.places.bits([0; 3])),
+        Description::Mixed(products) => {
+            (products.iter()).try_for_each(|it| check_alignment::<I>(it.addresses))
+        }
+    }
+}
+
 /// Gives each product a k of zero, which is what an alpha of zero comes to. That changes the alignment that
 /// cuBLAS needs of a table, so it is done before the plan.
-pub(super) fn drop_sums<I: Element, O: Output<I>>(description: &mut Description) -> Result<()> {
+pub(super) fn drop_sums<I: GemmElement, O: Output<I>>(description: &mut Description) -> Result<()> {
     let drop_from = |shape: &mut Shape| {
         let [m, n, _] = shape.mnk;
-        GemmShape::<I, O>::from_strides([m, n, 0], shape.strides).map(|it| *shape = plain(it))
+        GemmShape::<I, O>::of(&Shape::new([m, n, 0], shape.strides)).map(|it| *shape = plain(it))
     };
     match description {
         Description::Nothing => Ok(()),
@@ -77,7 +131,7 @@ impl<'a> Operation<'a> {
     /// Notes that the work computes `c` from `a` and `b`, and returns their three addresses.
     /// Fails if one is in the memory of another device, even a peer.
     #[inline]
-    pub(super) fn product<I: Element, O: Output<I>>(
+    pub(super) fn product<I: GemmElement, O: Output<I>>(
         &mut self,
         a: MatRef<'a, I>,
         b: MatRef<'a, I>,

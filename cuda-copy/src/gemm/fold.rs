@@ -1,9 +1,9 @@
 //! Products that share an operand, as one: [A₀; A₁] × B = [C₀; C₁], and its transpose.
 
-use cuda_copy_kernels::gemm::{Product, Shape};
+use cuda_copy_kernels::gemm::{Levels, Product, Shape};
 
 use super::group::{
-    Addresses, ElementBytes, Group, LONGEST_STEP, Places, distances, even_len, steps,
+    Addresses, ElementBytes, Group, LONGEST_STEP, Places, distances, even_len, past, steps,
 };
 
 /// The shape of `rows` rows of products that share B, if they start with `top`, and if what follows
@@ -54,6 +54,28 @@ pub(super) fn even(group: &Group) -> Option<Group> {
     }
 }
 
+/// A nested group with one of its levels as one product, or with both.
+pub(super) fn nested(group: &Group, sizes: ElementBytes) -> Option<Group> {
+    let (first, levels) = group.places.levels();
+    [levels, levels.turned()].into_iter().find_map(
+        |Levels {
+             counts,
+             steps: [outer, inner],
+         }| {
+            let inner = steps(&[first, past(first, inner, sizes)], sizes)?;
+            let shape = joined(&group.shape, inner, counts[1] as usize)?;
+            let steps = steps(&[first, past(first, outer, sizes)], sizes)?;
+            let places = Places::Even {
+                first,
+                steps,
+                count: counts[0] as usize,
+            };
+            let folded = Group { shape, places };
+            even(&folded).or(Some(folded))
+        },
+    )
+}
+
 #[inline]
 fn shares([x, y]: &[Addresses; 2]) -> bool {
     (x[0] == y[0]) | (x[1] == y[1])
@@ -101,7 +123,9 @@ pub(super) fn runs(
 /// `top` with the rows of `next` below its own.
 fn append(top: &Product, next: &Product, sizes: ElementBytes) -> Option<Product> {
     let ([m, n, k], [rows, next_n, next_k]) = (top.shape.mnk, next.shape.mnk);
-    if (top.addresses[1], n, k) != (next.addresses[1], next_n, next_k) {
+    if (top.addresses[1], n, k, top.shape.conjugates)
+        != (next.addresses[1], next_n, next_k, next.shape.conjugates)
+    {
         return None;
     }
     let steps = steps(&[top.addresses, next.addresses], sizes)?;

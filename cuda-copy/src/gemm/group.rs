@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use cuda_copy_kernels::gemm::{Product, Shape};
+use cuda_copy_kernels::gemm::{Levels, Product, Shape};
 use smallvec::SmallVec;
 
 use crate::gemm::cublas::GemmShape;
-use crate::{Element, Output};
+use crate::{GemmElement, Output};
 
 /// The addresses of A, B and C.
 pub(super) type Addresses = [u64; 3];
@@ -43,14 +43,20 @@ pub(super) enum Places {
         steps: [u32; 3],
         count: usize,
     },
+    /// Two levels of two or more each, which are not evenly spaced together.
+    Nested {
+        first: Addresses,
+        levels: Levels,
+    },
     Listed(List),
 }
 
 #[inline]
-pub(super) fn plain<I: Element, O: Output<I>>(shape: GemmShape<I, O>) -> Shape {
+pub(super) fn plain<I: GemmElement, O: Output<I>>(shape: GemmShape<I, O>) -> Shape {
     Shape {
         mnk: shape.mnk(),
         strides: shape.strides(),
+        conjugates: shape.conjugates(),
     }
 }
 
@@ -64,12 +70,13 @@ pub(super) fn distances([x, y]: &[Addresses; 2]) -> [u64; 3] {
     ]
 }
 
-/// The same in elements, if a kernel can step that far. Each matrix is aligned to its elements.
+/// The same in elements, if they are whole ones, and if a kernel can step that far.
 pub(super) fn steps(pair: &[Addresses; 2], sizes: ElementBytes) -> Option<[u32; 3]> {
     let bytes = distances(pair);
     let step = |operand: usize| {
         let elements = bytes[operand] >> sizes[operand].trailing_zeros();
-        (elements <= LONGEST_STEP).then_some(elements as u32)
+        (elements <= LONGEST_STEP && bytes[operand] & (sizes[operand] - 1) == 0)
+            .then_some(elements as u32)
     };
     Some([step(0)?, step(1)?, step(2)?])
 }
@@ -117,6 +124,39 @@ impl Places {
         }
     }
 
+    /// Two or more products, in one level if they are evenly spaced. Otherwise the inner is that along which the matrices
+    /// of C are closer.
+    #[inline]
+    pub(super) fn of_levels(first: Addresses, mut levels: Levels, sizes: ElementBytes) -> Self {
+        let rank = |steps: &[u64; 3]| (steps.iter().any(|&it| it > LONGEST_STEP), steps[2]);
+        if levels.counts[0] > 1 && rank(&levels.steps[0]) < rank(&levels.steps[1]) {
+            levels = levels.turned();
+        }
+        let Levels {
+            counts: [outer, inner],
+            steps,
+        } = levels;
+        if outer > 1 && steps[0] != steps[1].map(|it| it * inner) {
+            return Self::Nested { first, levels };
+        }
+        let second = past(first, steps[1], sizes);
+        Self::going_on(&[first, second], levels.count() as usize, sizes)
+    }
+
+    /// The first product, and where the others are. A list gives no addresses, and steps of 0.
+    #[inline]
+    pub(super) fn levels(&self) -> (Addresses, Levels) {
+        match *self {
+            Self::Even {
+                first,
+                steps,
+                count,
+            } => (first, Levels::flat(count as u64, steps)),
+            Self::Nested { first, levels } => (first, levels),
+            Self::Listed(ref list) => ([0; 3], Levels::flat(list.len() as u64, [0; 3])),
+        }
+    }
+
     /// One or more products, as evenly spaced if they are.
     pub(super) fn of(list: List, sizes: ElementBytes) -> Self {
         match list.first_chunk() {
@@ -129,6 +169,7 @@ impl Places {
     pub(super) fn count(&self) -> usize {
         match self {
             Self::Even { count, .. } => *count,
+            Self::Nested { levels, .. } => levels.count() as usize,
             Self::Listed(list) => list.len(),
         }
     }
@@ -136,31 +177,37 @@ impl Places {
     /// For each operand, a number with the alignment of its least aligned matrix.
     pub(super) fn bits(&self, sizes: ElementBytes) -> Addresses {
         match self {
-            Self::Even { first, steps, .. } => {
-                std::array::from_fn(|it| first[it] | (u64::from(steps[it]) * sizes[it]))
-            }
             Self::Listed(list) => {
                 (list.iter()).fold([0; 3], |[a, b, c], [x, y, z]| [a | x, b | y, c | z])
+            }
+            spaced => {
+                let (first, Levels { steps, .. }) = spaced.levels();
+                std::array::from_fn(|it| first[it] | ((steps[0][it] | steps[1][it]) * sizes[it]))
             }
         }
     }
 
     /// Lists the products, if they are not listed already.
     pub(super) fn make_list(&mut self, sizes: ElementBytes) -> &mut List {
-        if let Self::Even {
-            first,
-            steps,
-            count,
-        } = *self
-        {
-            let distances = std::array::from_fn(|i| u64::from(steps[i]) * sizes[i]);
-            *self = Self::Listed(list(first, distances, count));
+        if !matches!(self, Self::Listed(_)) {
+            let (first, levels) = self.levels();
+            *self = Self::Listed(
+                (0..levels.count())
+                    .map(|index| past(first, levels.locate(index), sizes))
+                    .collect(),
+            );
         }
         match self {
             Self::Listed(list) => list,
-            Self::Even { .. } => unreachable!("the products were just listed"),
+            _ => unreachable!("the products were just listed"),
         }
     }
+}
+
+/// The addresses that are so many `elements` past `first`.
+#[inline]
+pub(super) fn past(first: Addresses, elements: [u64; 3], sizes: ElementBytes) -> Addresses {
+    std::array::from_fn(|it| first[it] + elements[it] * sizes[it])
 }
 
 fn list(first: Addresses, distances: [u64; 3], count: usize) -> List {

@@ -4,9 +4,9 @@ use cuda_copy_kernels::gemm::{Kind, MOST_THREADS, Product};
 
 use super::estimate::mixed_steps;
 use super::group::{self, ElementBytes, Group};
-use super::plan::{Entries, Groups, Means, Plan, Planner, can_group};
+use super::plan::{Entries, Groups, Means, Plan, Planner};
 use super::{cut, element_bytes, fold, tables};
-use crate::{Element, Output, Result};
+use crate::{GemmElement, Output, Result};
 
 /// A block of the mixed kernel with so many steps takes no longer than a launch of another kernel.
 const LAUNCH_STEPS: u64 = 36;
@@ -17,7 +17,7 @@ const FEW_SMALL: usize = 2048;
 
 impl Planner {
     /// Returns the groups that are left to cuBLAS.
-    pub(super) fn many_shapes<I: Element, O: Output<I>>(
+    pub(super) fn many_shapes<I: GemmElement, O: Output<I>>(
         &self,
         mut products: Vec<Product>,
         plan: &mut Plan,
@@ -76,7 +76,7 @@ impl Planner {
         let groups = group::by_shape(&products, sizes);
         // Folding is no gain if it makes more calls.
         let can_unfold = folded < count && products.len() == folded;
-        if !can_unfold || groups.len() == 1 || folded <= count / 2 && can_group(sizes, means) {
+        if !can_unfold || groups.len() == 1 || folded <= count / 2 && self.can_group(means) {
             return Ok(groups.into());
         }
         Ok(std::cmp::min_by_key(groups, unfolded(), Vec::len).into())

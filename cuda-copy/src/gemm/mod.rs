@@ -1,6 +1,6 @@
 //! Products of matrices from anywhere: describe the batch, plan its routes, and run them.
 //!
-//! 1. Describe. `Matrices` is recognised by its type, and two products give its spacing. Any other iterator
+//! 1. Describe. `Matrices` is recognised by its type, and gives its spacing, in one level or two. Any other iterator
 //!    is walked.
 //! 2. Plan. That makes no driver call and times nothing, but goes by [estimates](estimate), so the same
 //!    call gets the same plan. First it folds products that share an operand, with the others end to end, into one.
@@ -12,8 +12,8 @@
 //! | the uniform kernel | one shape that fits in shared memory, with any strides | products of up to a few KiB |
 //! | the mixed kernel | many shapes, with a block for each | sides up to 32 |
 //! | the panel kernel | one shape or many, of any size, where each matrix has a stride of 1; from compute capability 8.0 | long sums, tall products, few rows times a large matrix, and odd sizes |
-//! | cuBLAS | a strided call for an even batch, one over pointer tables for a list, and the grouped call for many shapes. A shape with much work gets a call of its own, as each does before CUDA 12.5, or for an `f32` result of 16-bit inputs | products that are large both ways |
-//! | the same, with the repacking kernel | strides or an alignment that cuBLAS cannot take. They are copied to scratch memory, and C back again | what no kernel of ours takes |
+//! | cuBLAS | a strided call for an even batch, one over pointer tables for a list or for [two levels](nested), and the grouped call for many shapes. A shape with much work gets a call of its own, as each does before CUDA 12.5, for complex types, or for an `f32` result of 16-bit inputs | products that are large both ways |
+//! | the same, with the repacking kernel | strides, a conjugate or an alignment that cuBLAS cannot take. They are copied to scratch memory, and C back again | what no kernel of ours takes |
 //!
 //! The uniform and the panel kernel copy matrices into shared memory as they are, up to 16 bytes at a time, and
 //! sum there in tiles: on the tensor cores for 16-bit inputs, and in the panel kernel for `f64` too. Sizes and
@@ -36,6 +36,7 @@ mod fold;
 mod group;
 mod indices;
 mod mixed;
+mod nested;
 mod obstacles;
 mod operand;
 mod plan;
@@ -50,36 +51,26 @@ mod tests;
 mod walk;
 
 use bytemuck::Zeroable;
-use cuda_copy_kernels::convert::Format;
 use cuda_copy_kernels::gemm::{
-    Ends, Gpu, Indexed, Input, Kind, Panels, Routed, Scaling, Sort, Table, Uniform,
+    Ends, Gpu, Indexed, Kind, Panels, Routed, Scaling, Sort, Table, Tables, Uniform,
 };
 
 pub use self::blas::Blas;
 pub(crate) use self::cublas::describe_faults;
 pub use self::cublas::{Activation, Fusion};
-use self::describe::{describe, drop_sums};
+use self::describe::{check_alignments, describe, drop_sums};
 use self::estimate::Card;
 use self::group::ElementBytes;
 use self::plan::Planner;
 use self::run::Supplies;
-use crate::element::format_of;
+use crate::element::{input_of, parts_of};
 use crate::launch::{RawLaunch, kernels};
 use crate::{
-    Abilities, Element, Fence, LaunchConfig, MatMut, MatRef, Output, Queue, Result, Stream,
+    Abilities, Fence, GemmElement, LaunchConfig, MatMut, MatRef, Output, Queue, Result, Stream,
 };
 
 fn element_bytes<I, O>() -> ElementBytes {
     [size_of::<I>(), size_of::<I>(), size_of::<O>()].map(|size| size as u64)
-}
-
-fn input_of<I: Element>() -> Input {
-    match format_of::<I>() {
-        Format::F16 => Input::F16,
-        Format::Bf16 => Input::Bf16,
-        Format::F32 => Input::F32,
-        _ => Input::F64,
-    }
 }
 
 fn gpu_of(abilities: &Abilities) -> Gpu {
@@ -90,17 +81,12 @@ fn gpu_of(abilities: &Abilities) -> Gpu {
     }
 }
 
-/// A scalar is an `f32` or an `f64`.
-fn widen<S: Element>(scalar: S) -> f64 {
-    bytemuck::try_cast::<S, f32>(scalar).map_or_else(|_| bytemuck::cast(scalar), f64::from)
-}
-
 /// Loads each product kernel and launches it once: some drivers load code only then. Where one does
 /// not load, products do without it, and `diagnose` says why.
 pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
     let (uniform, scaling, table) = (Uniform::zeroed(), Scaling::zeroed(), Table::at(0));
     let (panels, sort, routed) = (Panels::zeroed(), Sort::zeroed(), Routed::zeroed());
-    let (ends, indexed) = (Ends::zeroed(), Indexed::zeroed());
+    let (ends, indexed, tables) = (Ends::zeroed(), Indexed::zeroed(), Tables::zeroed());
     let loaded = kernels::all_products(stream.device());
     let fence = stream.operation().submit(|submission| {
         loaded.iter().try_for_each(|(kind, kernel)| {
@@ -111,6 +97,7 @@ pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
                 Kind::Panels(..) => launch.parameter(&panels).parameter(&table),
                 Kind::Mixed(_) => launch.parameter(&scaling).parameter(&table),
                 Kind::Repack => launch.parameter(&table),
+                Kind::Tables => launch.parameter(&tables),
                 Kind::Sort => launch.parameter(&sort),
                 Kind::Routed(..) => launch.parameter(&routed),
                 Kind::Ends => launch.parameter(&ends),
@@ -137,7 +124,7 @@ impl Queue {
     /// # Ok::<(), Error>(())
     /// ```
     #[doc(alias = "cublasGemmEx", alias = "cublasSgemm", alias = "matmul")]
-    pub fn gemm<I: Element, O: Output<I>>(
+    pub fn gemm<I: GemmElement, O: Output<I>>(
         &self,
         alpha: I::Scalar,
         a: MatRef<'_, I>,
@@ -155,12 +142,14 @@ impl Queue {
     /// from one product to the next. A batch runs on this crate's own kernels or on cuBLAS, whichever is
     /// estimated to be faster, and as one product where it shares an operand and its layout allows. Sides of
     /// up to 32 need no cuBLAS. A large input with no stride of 1, or whose lines overlap, is copied to scratch
-    /// memory, with every repeated row and column written out.
+    /// memory, with every repeated row and column written out. So is such a large C, and a large conjugate
+    /// whose lines run as those of C do, since cuBLAS conjugates only what it transposes.
     ///
     /// If each operand is a [`Matrices`](crate::Matrices) or one matrix, the host's time does not
-    /// grow with the batch. Any other iterator is walked.
+    /// grow with the batch. Those of [two levels](crate::Matrices::with_strides) must then have equally long inner
+    /// batches. Anything else is walked.
     ///
-    /// 16-bit floats are summed in `f32`. With a beta of zero C is not read, with an alpha of zero A and B do not
+    /// 16-bit floats are summed in `f32`, and complex numbers never as TF32. With a beta of zero C is not read, with an alpha of zero A and B do not
     /// count, and what lies between the lines of C is never written. The same
     /// call, with the same options, spacing and alignment, gives the same bits every time and on any
     /// queue, unless its usual route fails for want of memory.
@@ -168,7 +157,7 @@ impl Queue {
     /// Does not block, apart from the first use of each of our kernels, which
     /// [`warm_up`](Self::warm_up) pays for, and cuBLAS's [first-use costs](crate::Blas). Fails,
     /// before any product is enqueued, if the counts or shapes do not fit together, if a size or stride
-    /// is past `i32::MAX`, if a matrix is on another device, if the batch needs cuBLAS or a kernel
+    /// is past `i32::MAX`, if a matrix is on another device, if a complex one does not start at a multiple of its element's size, if the batch needs cuBLAS or a kernel
     /// that cannot be loaded, or if there is no room for the scratch that its strides need.
     ///
     /// ```
@@ -187,7 +176,7 @@ impl Queue {
         alias = "cublasSgemmBatched",
         alias = "bmm"
     )]
-    pub fn gemm_batched<'a, 'b, 'c, I: Element, O: Output<I>>(
+    pub fn gemm_batched<'a, 'b, 'c, I: GemmElement, O: Output<I>>(
         &self,
         alpha: I::Scalar,
         a: impl IntoIterator<Item = MatRef<'a, I>>,
@@ -198,14 +187,15 @@ impl Queue {
         let mut operation = self.stream().operation();
         let mut description =
             describe(&mut operation, a.into_iter(), b.into_iter(), c.into_iter())?;
-        let (mut alpha, beta) = (widen(alpha), widen(beta));
-        if beta != 0.0 {
+        check_alignments::<I>(&description)?;
+        let (mut alpha, beta) = (parts_of(alpha), parts_of(beta));
+        if beta != Scaling::ZERO {
             operation.read_destinations();
         }
         // Several of cuBLAS's kernels read the inputs even with an alpha of zero, and a NaN there would reach C.
-        if alpha == 0.0 {
+        if alpha == Scaling::ZERO {
             drop_sums::<I, O>(&mut description)?;
-            alpha = 1.0;
+            alpha = Scaling::ONE;
         }
         let abilities = self.device().abilities();
         let planner = Planner {

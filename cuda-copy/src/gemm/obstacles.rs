@@ -5,46 +5,52 @@ use std::array::from_fn;
 use cuda_copy_kernels::gemm::Kind;
 
 use super::element_bytes;
-use super::estimate::Work;
+use super::estimate::{NEXT_LAUNCH, Work};
 use super::group::{Group, Places};
 use super::plan::{Means, Plan, Planner};
 use super::repack::Repacking;
 use super::tables;
 use crate::gemm::cublas::GemmShape;
 use crate::launch::kernels;
-use crate::{Element, Error, ErrorKind, Output, Result};
+use crate::{Error, ErrorKind, GemmElement, Output, Result};
 
 /// Which operands of a group cuBLAS cannot take, and why.
-struct Obstacles {
+pub(super) struct Obstacles {
+    /// Or a conjugate.
     strides: [bool; 3],
     /// A pointer table needs more alignment than it has.
     alignment: [bool; 3],
 }
 
 impl Obstacles {
-    fn of<I: Element, O: Output<I>>(group: &Group) -> Result<Self> {
-        let shape = GemmShape::<I, O>::from_strides(group.shape.mnk, group.shape.strides)?;
+    pub(super) fn of<I: GemmElement, O: Output<I>>(group: &Group) -> Result<Self> {
+        let shape = GemmShape::<I, O>::of(&group.shape)?;
         let mut alignment = [false; 3];
-        if let Places::Listed(_) = group.places {
-            let (bits, needed) = (group.places.bits([0; 3]), shape.table_alignment());
+        if !matches!(group.places, Places::Even { .. }) {
+            let (bits, needed) = (
+                group.places.bits(element_bytes::<I, O>()),
+                shape.table_alignment(),
+            );
             let elements = group.shape.elements();
             alignment = from_fn(|it| elements[it] > 0 && bits[it] & (needed[it] - 1) != 0);
         }
         let [a, b, c] = shape.suits_cublas();
+        // The lines of a copy of C may run the other way.
+        let turns = |input: usize| (!c || alignment[2]) && group.shape.is_conjugated(input);
         Ok(Self {
-            strides: [!a, !b, !c],
+            strides: [!a || turns(0), !b || turns(1), !c],
             alignment,
         })
     }
 
-    fn any(&self) -> [bool; 3] {
+    pub(super) fn any(&self) -> [bool; 3] {
         from_fn(|it| self.strides[it] || self.alignment[it])
     }
 }
 
 impl Planner {
     /// The estimate for cuBLAS, with its tables and the copies that it needs.
-    pub(super) fn cublas<I: Element, O: Output<I>>(
+    pub(super) fn cublas<I: GemmElement, O: Output<I>>(
         &self,
         group: &Group,
         work: &Work,
@@ -53,6 +59,15 @@ impl Planner {
         let (table, jobs) = match &group.places {
             Places::Listed(list) => (tables::time_for_cublas(list.len()), list.len()),
             Places::Even { .. } => (0.0, 1),
+            Places::Nested { .. } if !copied.contains(&true) => (NEXT_LAUNCH, 1),
+            Places::Nested { .. } => {
+                let mut batches = group.batches(sizes);
+                let (calls, first) = (
+                    batches.len() as f32,
+                    batches.next().expect("it has two levels"),
+                );
+                return Ok(calls * self.cublas::<I, O>(&first, &self.work(&first))?);
+            }
         };
         let (bits, strides) = (group.places.bits(sizes), group.shape.strides);
         let starts =
@@ -65,7 +80,7 @@ impl Planner {
     }
 
     /// Leaves only operands that cuBLAS can take.
-    pub(super) fn repack<I: Element, O: Output<I>>(
+    pub(super) fn repack<I: GemmElement, O: Output<I>>(
         &self,
         plan: &mut Plan,
         means: &mut impl Means,
@@ -119,7 +134,7 @@ fn cannot_repack(error: Error) -> Error {
         return error;
     }
     let message = format!(
-        "cuBLAS takes only matrices with a stride of 1 and lines that do not overlap, and the kernel that repacks others did not load: {error}"
+        "cuBLAS takes only matrices with a stride of 1 and lines that do not overlap, and conjugates only what it transposes, and the kernel that repacks others did not load: {error}"
     );
     Error::new(ErrorKind::Unsupported, message)
 }

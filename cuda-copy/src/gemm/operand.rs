@@ -2,49 +2,66 @@
 
 use std::iter::{Fuse, RepeatN};
 
-use crate::{Element, MatMut, MatRef, Matrices, MatricesMut};
+use crate::buffer::Spacing;
+use crate::{GemmElement, MatMut, MatRef, Matrices, MatricesMut};
 
 /// An operand's matrices, of which the first two have been looked at.
 pub(super) struct Operand<M: Iterator> {
     pub(super) ahead: [Option<M::Item>; 2],
     pub(super) rest: Fuse<M>,
-    /// Their number, if they are known to be evenly spaced in one allocation, with one layout.
-    pub(super) even: Option<usize>,
+    /// Where they are, if they are known to lie in one allocation, with one layout.
+    pub(super) spacing: Option<Spacing>,
 }
 
 impl<M: Iterator> Operand<M> {
-    /// `is_even` is a promise about `M`, which covers its `size_hint`.
-    fn new(matrices: M, is_even: bool) -> Self {
-        let (count, mut rest) = (matrices.size_hint().0, matrices.fuse());
+    fn new(matrices: M, spacing: Option<Spacing>) -> Self {
+        let mut rest = matrices.fuse();
         let ahead = [rest.next(), rest.next()];
-        let even = match &ahead {
-            [first, None] => Some(usize::from(first.is_some())),
-            _ => is_even.then_some(count),
+        let spacing = match &ahead {
+            [first, None] => Some(Spacing::flat(first.is_some().into(), 0)),
+            _ => spacing,
         };
-        Self { ahead, rest, even }
+        Self {
+            ahead,
+            rest,
+            spacing,
+        }
     }
 }
 
-impl<'a, T: Element, M: Iterator<Item = MatRef<'a, T>>> Operand<M> {
+/// `matrices`, if it is a `K`.
+///
+/// # Safety
+///
+/// Lifetimes are not compared, so `K` must be such that an `M` of its kind has `K`'s own.
+unsafe fn downcast<K, M>(matrices: &M) -> Option<&K> {
+    // SAFETY: the two are one type, by this test and the caller's terms.
+    (typeid::of::<M>() == typeid::of::<K>())
+        .then(|| unsafe { &*std::ptr::from_ref(matrices).cast() })
+}
+
+impl<'a, T: GemmElement, M: Iterator<Item = MatRef<'a, T>>> Operand<M> {
     pub(super) fn input(matrices: M) -> Self {
-        let even = [
-            typeid::of::<Matrices<'a, T>>(),
-            typeid::of::<RepeatN<MatRef<'a, T>>>(),
-        ];
-        Self::new(matrices, even.contains(&typeid::of::<M>()))
+        let repeats = typeid::of::<M>() == typeid::of::<RepeatN<MatRef<'a, T>>>();
+        // SAFETY: the one lifetime of `Matrices` is that of its items, and `T` has none.
+        let spacing = match unsafe { downcast::<Matrices<'a, T>, M>(&matrices) } {
+            Some(matrices) => matrices.spacing(),
+            None => repeats.then(|| Spacing::flat(matrices.size_hint().0, 0)),
+        };
+        Self::new(matrices, spacing)
     }
 }
 
-impl<'a, T: Element, M: Iterator<Item = MatMut<'a, T>>> Operand<M> {
+impl<'a, T: GemmElement, M: Iterator<Item = MatMut<'a, T>>> Operand<M> {
     /// A lone empty C stands for any number.
     pub(super) fn first_is_empty(&self) -> bool {
         (self.ahead[0].as_ref()).is_some_and(|c| c.rows() == 0 || c.cols() == 0)
     }
 
     pub(super) fn output(matrices: M) -> Self {
-        Self::new(
-            matrices,
-            typeid::of::<M>() == typeid::of::<MatricesMut<'a, T>>(),
-        )
+        // SAFETY: as in `input`.
+        let known = unsafe { downcast::<MatricesMut<'a, T>, M>(&matrices) };
+        let spacing = known.and_then(|it| it.0.spacing());
+        Self::new(matrices, spacing)
     }
 }

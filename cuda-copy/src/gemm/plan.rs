@@ -2,15 +2,17 @@
 //! driver calls here.
 
 use bytemuck::cast_slice;
-use cuda_copy_kernels::gemm::{Geometry, Input, Kind, PanelGeometry, Product, Scaling, Uniform};
+use cuda_copy_kernels::gemm::{
+    Geometry, Input, Kind, PanelGeometry, Product, Scaling, Tables, Uniform,
+};
 use smallvec::{SmallVec, smallvec};
 
 use super::estimate::Card;
-use super::group::{self, Description, ElementBytes, Group, List, Places};
+use super::group::{self, Description, Group, List, Places};
 use super::repack::Repacking;
 use super::survey::Survey;
 use super::{element_bytes, fold, tables};
-use crate::{Element, ErrorKind, Output, Result};
+use crate::{ErrorKind, GemmElement, Output, Result};
 
 /// Products with no longer side never load cuBLAS, which waits for the whole device.
 const TINY_SIDE: u32 = 32;
@@ -37,6 +39,10 @@ pub(super) struct Planner {
 
 /// A kernel of ours that takes all products of a batch, or all but the small ones.
 #[derive(Clone, Copy, Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost each call an allocation"
+)]
 pub(super) enum Ours {
     Uniform(Geometry<Uniform>),
     Panels(PanelGeometry),
@@ -79,6 +85,8 @@ pub(super) struct Plan {
     pub(super) mixed: Vec<Product>,
     pub(super) mixed_threads: u32,
     pub(super) repacking: Repacking,
+    /// The launch that writes the tables of a nested group.
+    pub(super) listing: Option<Geometry<Tables>>,
     /// Each takes a strided cuBLAS call if it is even, and one over tables if not.
     pub(super) alone: SmallVec<[Group; 1]>,
     /// Listed groups that share cuBLAS's grouped call.
@@ -90,7 +98,7 @@ pub(super) type Groups = SmallVec<[Group; 1]>;
 
 impl Planner {
     /// Fails if an operand must be repacked and cannot be, or if the device fails to give scratch memory.
-    pub(super) fn plan<I: Element, O: Output<I>>(
+    pub(super) fn plan<I: GemmElement, O: Output<I>>(
         &self,
         description: Description,
         means: &mut impl Means,
@@ -101,7 +109,7 @@ impl Planner {
             Description::Uniform(group) => self.one_shape::<I, O>(group, &mut plan, means)?,
             Description::Mixed(products) => self.many_shapes::<I, O>(products, &mut plan, means)?,
         };
-        if large.len() > 2 && can_group(sizes, means) {
+        if large.len() > 2 && self.can_group(means) {
             let earns_a_call = |group: &mut Group| {
                 group.shape.mnk[2] == 0 || self.card.earns_a_call(&self.work(group))
             };
@@ -116,6 +124,7 @@ impl Planner {
         } else {
             plan.alone = large;
         }
+        plan.unnest::<I, O>(means)?;
         self.repack::<I, O>(&mut plan, means)?;
         plan.together.iter_mut().for_each(make_row_major);
         Ok(plan)
@@ -123,7 +132,7 @@ impl Planner {
 
     /// Products that share an operand are folded for every route but the uniform kernel, which keeps one copy
     /// of that operand anyway.
-    fn one_shape<I: Element, O: Output<I>>(
+    fn one_shape<I: GemmElement, O: Output<I>>(
         &self,
         group: Group,
         plan: &mut Plan,
@@ -140,6 +149,7 @@ impl Planner {
         let is_tiny = group.shape.mnk.iter().all(|&side| side <= TINY_SIDE);
         let folded = match &group.places {
             Places::Even { .. } => fold::even(&group),
+            Places::Nested { .. } => fold::nested(&group, sizes),
             Places::Listed(list) => match fold::runs(&group.shape, list, sizes) {
                 Some(runs) if runs.iter().any(|it| it.shape != runs[0].shape) => {
                     let survey = if is_tiny { None } else { self.survey(&runs) };
@@ -177,6 +187,12 @@ impl Planner {
             }
         }
         Ok(smallvec![folded.unwrap_or(group)])
+    }
+
+    /// The grouped call has no complex types, and no `f32` result for 16-bit inputs.
+    pub(super) fn can_group(&self, means: &mut impl Means) -> bool {
+        let has_types = self.input.bytes() == self.scaling.c_bytes && !self.input.is_complex();
+        has_types && means.grouped_call() == Some(true)
     }
 
     /// Gets the kernel and the scratch memory for `geometry`. With no room for that, it takes `unsliced`.
@@ -220,11 +236,6 @@ impl Plan {
         }
         Groups::new()
     }
-}
-
-/// The grouped call has no `f32` result for 16-bit inputs.
-pub(super) fn can_group(sizes: ElementBytes, means: &mut impl Means) -> bool {
-    sizes[0] == sizes[2] && means.grouped_call() == Some(true)
 }
 
 /// One grouped call needs every C in the same order.

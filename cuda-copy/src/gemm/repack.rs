@@ -1,5 +1,6 @@
 //! Copies, in scratch memory, of operands that cuBLAS cannot take as they are.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use cuda_copy_kernels::gemm::{Place, Repack, Shape};
@@ -11,6 +12,9 @@ const ALIGNMENT: u64 = 16;
 
 /// So many matrices that are too large to step between take 16 TiB, and are not worth listing.
 const MOST_HUGE: usize = 4096;
+
+/// A line that is shorter would leave most of a warp idle.
+const SHORT_LINE: u32 = 16;
 
 /// The copies that the repacking kernel makes around the products.
 #[derive(Debug, Default)]
@@ -44,6 +48,17 @@ impl Packed {
     }
 }
 
+/// The order in which the kernel should take matrices, lines and elements that are `steps` apart. A warp goes along the
+/// last axis, and its neighbours take the next places on the one before.
+fn order_of_axes(extents: [u32; 3], steps: [u32; 3]) -> [usize; 3] {
+    let mut order = [0, 1, 2];
+    if extents[2] < SHORT_LINE {
+        order.sort_by_key(|&axis| extents[axis]);
+    }
+    order[..2].sort_by_key(|&axis| Reverse((extents[axis] == 1, steps[axis])));
+    order
+}
+
 impl Repacking {
     /// Starts filling scratch at `base`, which is aligned.
     pub(super) fn at(base: u64) -> Self {
@@ -53,7 +68,7 @@ impl Repacking {
         }
     }
 
-    /// `group`, with the chosen operands in scratch. C is copied there only if it `is_read`.
+    /// `group`, with the chosen operands in scratch, and those no longer conjugated. C is copied there only if it `is_read`.
     pub(super) fn pack(
         &mut self,
         group: &Group,
@@ -88,22 +103,25 @@ impl Repacking {
             let (size, extents) = (sizes[operand], shape.extents()[operand]);
             let packed = Packed::of(&shape, operand, size);
             let strides = std::mem::replace(&mut shape.strides[operand], packed.strides);
-            let place = |address, step, strides: [u32; 2]| {
-                Place::new(
-                    address,
-                    [step, strides[1 - packed.inner], strides[packed.inner]],
-                )
+            let conjugates = shape.is_conjugated(operand).into();
+            shape.conjugates &= !(1 << operand);
+            let by_lines = |between: u32, pair: [u32; 2]| {
+                [between, pair[1 - packed.inner], pair[packed.inner]]
             };
             // Returns where `count` matrices, `step` apart, now start.
             let mut copy = |address, step, count: u32| {
                 let start = self.end;
                 let bytes = packed.len.saturating_mul(size * u64::from(count));
                 self.end = start.saturating_add(bytes);
+                let (extents, steps) = (by_lines(count, extents), by_lines(step, strides));
+                let order = order_of_axes(extents, steps);
+                let ordered = |all: [u32; 3]| order.map(|axis| all[axis]);
                 let job = Repack {
-                    to: place(start, packed.len as u32, packed.strides),
-                    from: place(address, step, strides),
-                    extents: [count, extents[1 - packed.inner], extents[packed.inner]],
-                    element_bytes: size as u32,
+                    to: Place::new(start, ordered(by_lines(packed.len as u32, packed.strides))),
+                    from: Place::new(address, ordered(steps)),
+                    extents: ordered(extents),
+                    element_bytes: size as u16,
+                    conjugates,
                 };
                 if operand < 2 || is_read {
                     self.before.push(job);
@@ -126,9 +144,13 @@ impl Repacking {
                     first[operand] = copy(first[operand], steps[operand], *count as u32);
                     steps[operand] = packed.len as u32;
                 }
-                Places::Listed(list) => {
+                others => {
                     let mut copies = HashMap::new();
-                    for address in list.iter_mut().map(|product| &mut product[operand]) {
+                    for address in others
+                        .make_list(sizes)
+                        .iter_mut()
+                        .map(|product| &mut product[operand])
+                    {
                         *address = *copies
                             .entry(*address)
                             .or_insert_with(|| copy(*address, 0, 1));

@@ -7,7 +7,8 @@ use std::cell::RefCell;
 use std::hash::BuildHasher;
 
 use cuda_copy_kernels::gemm::{
-    Batch, Geometry, Listing, PanelBatch, PanelGeometry, Product, Scaling, Shape, Spacing, Uniform,
+    Batch, Geometry, Levels, Listing, PanelBatch, PanelGeometry, Product, Scaling, Shape, Spacing,
+    Uniform,
 };
 use rustc_hash::FxBuildHasher;
 
@@ -15,7 +16,7 @@ use super::estimate::Work;
 use super::group::{Addresses, Group, Places};
 use super::plan::Planner;
 use super::{cut, element_bytes, tables};
-use crate::{Element, Output, Result};
+use crate::{GemmElement, Output, Result};
 
 /// No route depends on more alignment.
 const ALIGNMENT: u64 = 16;
@@ -39,7 +40,7 @@ struct Question {
     shape: Shape,
     /// With its addresses modulo the alignment.
     spacing: Spacing,
-    count: usize,
+    levels: Levels,
 }
 
 thread_local! {
@@ -48,7 +49,7 @@ thread_local! {
 }
 
 fn remembered(question: Question, answer: impl Fn() -> Result<Routes>) -> Result<Routes> {
-    let hash = FxBuildHasher.hash_one((question.shape.mnk, question.count));
+    let hash = FxBuildHasher.hash_one((question.shape.mnk, question.levels.counts[1]));
     let look_up = |sets: &RefCell<[Vec<(Question, Routes)>; SETS]>| {
         let set = &mut sets.borrow_mut()[hash as usize % SETS];
         if let Some(&(_, routes)) = set.iter().find(|(asked, _)| *asked == question) {
@@ -65,35 +66,29 @@ fn remembered(question: Question, answer: impl Fn() -> Result<Routes>) -> Result
 
 impl Planner {
     pub(super) fn work(&self, group: &Group) -> Work {
-        let is_shared = match group.places {
-            Places::Even { steps, .. } => steps.map(|step| step == 0),
-            Places::Listed(_) => [false; 3],
+        let (count, levels) = (group.places.count() as f32, group.places.levels().1);
+        let matrices = match group.places {
+            Places::Listed(_) => [count; 3],
+            _ => [0, 1, 2].map(|it| levels.matrices(it) as f32),
         };
-        let count = group.places.count() as f32;
-        Work::new(self.input, &group.shape, count, is_shared, &self.scaling)
+        Work::new(self.input, &group.shape, count, matrices, &self.scaling)
     }
 
-    pub(super) fn routes<I: Element, O: Output<I>>(&self, group: &Group) -> Result<Routes> {
+    pub(super) fn routes<I: GemmElement, O: Output<I>>(&self, group: &Group) -> Result<Routes> {
         let low = |addresses: Addresses| addresses.map(|it| it % ALIGNMENT);
-        let (first, spacing) = match group.places {
-            Places::Even { first, steps, .. } => (
-                first,
-                Spacing::Even {
-                    first: low(first),
-                    steps,
-                },
-            ),
-            Places::Listed(_) => {
-                let bits = low(group.places.bits(element_bytes::<I, O>()));
-                ([0; 3], Spacing::Listed { bits })
-            }
+        let (first, levels) = group.places.levels();
+        let spacing = match group.places {
+            Places::Listed(_) => Spacing::Listed {
+                bits: low(group.places.bits(element_bytes::<I, O>())),
+            },
+            _ => Spacing::Even { first: low(first) },
         };
-        let scaling = Scaling::new(1.0, self.scaling.reads_c.into(), self.scaling.c_bytes);
+        let scaling = Scaling::real(1.0, self.scaling.reads_c.into(), self.scaling.c_bytes);
         let question = Question {
             planner: Self { scaling, ..*self },
             shape: group.shape,
             spacing,
-            count: group.places.count(),
+            levels,
         };
         let mut routes = remembered(question, || {
             let work = self.work(group);
@@ -115,7 +110,7 @@ impl Planner {
             parameter.scaling = self.scaling;
             // An infinite alpha times an empty sum is still nothing.
             if parameter.mnk[2] == 0 {
-                parameter.scaling.alpha = 0.0;
+                parameter.scaling.alpha = Scaling::ZERO;
             }
             for operand in &mut parameter.operands {
                 operand.address = first[usize::from(operand.entry)];
@@ -133,11 +128,11 @@ impl Planner {
             input: self.input,
             shape: question.shape,
             spacing: question.spacing,
-            count: question.count as u64,
+            levels: question.levels,
             scaling: question.planner.scaling,
         };
         let geometry = batch.geometry(self.card.gpu)?;
-        let words = 3 * question.count * geometry.parameter.listed as usize;
+        let words = 3 * question.levels.count() as usize * geometry.parameter.listed as usize;
         let time = self.card.uniform(work, &geometry) + tables::time(words, true);
         Some((time, geometry))
     }
@@ -146,15 +141,15 @@ impl Planner {
     /// `may_slice`, it may need scratch memory.
     pub(super) fn panels(&self, group: &Group, may_slice: bool) -> Option<(f32, PanelGeometry)> {
         let is_transposed = group.shape.mnk[0] < group.shape.mnk[1];
-        let (first, mut steps, listing) = match &group.places {
-            &Places::Even { first, steps, .. } => (first, steps, Listing::Even),
+        let (first, levels) = group.places.levels();
+        let (first, listing) = match &group.places {
             // The kernel takes the addresses from its table, and the estimate wants only their alignment.
-            listed if is_transposed => (listed.bits([0; 3]), [0; 3], Listing::SwappedAddresses),
-            listed => (listed.bits([0; 3]), [0; 3], Listing::Addresses),
+            listed @ Places::Listed(_) if is_transposed => {
+                (listed.bits([0; 3]), Listing::SwappedAddresses)
+            }
+            listed @ Places::Listed(_) => (listed.bits([0; 3]), Listing::Addresses),
+            _ => (first, Listing::Even),
         };
-        if is_transposed {
-            steps.swap(0, 1);
-        }
         let first = upright(Product::new(group.shape, first));
         let [a, b, c] = [0, 1, 2].map(|operand| first.shape.line_axis(operand));
         let batch = PanelBatch {
@@ -163,8 +158,11 @@ impl Planner {
             first,
             inner: [a?, b?, c?],
             listing,
-            steps,
-            count: group.places.count() as u64,
+            levels: if is_transposed {
+                levels.transpose()
+            } else {
+                levels
+            },
         };
         let work = Work {
             mnk: first.shape.mnk,

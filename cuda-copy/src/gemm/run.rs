@@ -11,7 +11,7 @@ use crate::gemm::cublas::{GemmBatch, GemmShape};
 use crate::launch::{RawLaunch, kernels};
 use crate::support::invalid;
 use crate::transfer::Source;
-use crate::{Buffer, Element, Fence, Kernel, LaunchConfig, Operation, Output, Queue, Result};
+use crate::{Buffer, Fence, GemmElement, Kernel, LaunchConfig, Operation, Output, Queue, Result};
 
 /// The blocks that repack, for each multiprocessor.
 const REPACK_BLOCKS: u32 = 16;
@@ -60,11 +60,11 @@ impl Queue {
     ///
     /// `planner` must have made the plan with `supplies`, for products of these types whose matrices
     /// `operation` names, and none of whose results overlaps another matrix.
-    pub(super) unsafe fn run_plan<I: Element, O: Output<I>>(
+    pub(super) unsafe fn run_plan<I: GemmElement, O: Output<I>>(
         &self,
         operation: Operation<'_>,
         (planner, plan, mut supplies): (&Planner, &Plan, Supplies<'_>),
-        scalars: [f64; 2],
+        scalars: [[f64; 2]; 2],
     ) -> Result<Fence> {
         let mut holders: [Option<Source<'_, u64>>; 5] = Default::default();
         let [for_listed, for_mixed, for_before, for_after, for_cublas] = &mut holders;
@@ -112,6 +112,7 @@ impl Queue {
             let launch = RawLaunch::new(kernel(Kind::Mixed(planner.input)), config);
             before.push(launch.parameter(&planner.scaling).parameter(&mixed));
         }
+        before.extend((plan.listing.as_ref()).map(|it| launch_of(kernel(Kind::Tables), it)));
         let repack = |jobs| -> Result<_> {
             let config = repack_config(jobs, planner.card.gpu.multiprocessors)?;
             Ok(RawLaunch::new(kernel(Kind::Repack), config))
@@ -160,7 +161,7 @@ fn columns<T>(table: &[T]) -> Result<u32> {
 }
 
 /// Enough blocks for the largest job, but not many more in all than the GPU holds.
-fn repack_config(jobs: &[Repack], multiprocessors: u32) -> Result<LaunchConfig> {
+pub(super) fn repack_config(jobs: &[Repack], multiprocessors: u32) -> Result<LaunchConfig> {
     let (columns, warps) = (columns(jobs)?, jobs.iter().map(Repack::warps).max());
     let wanted = warps.unwrap_or(1).div_ceil((MOST_THREADS / 32).into());
     let most = (multiprocessors * REPACK_BLOCKS).div_ceil(columns).max(8);
@@ -169,7 +170,7 @@ fn repack_config(jobs: &[Repack], multiprocessors: u32) -> Result<LaunchConfig> 
 }
 
 /// The plan's cuBLAS calls. `place` gets their tables.
-fn cublas_batches<I: Element, O: Output<I>>(
+fn cublas_batches<I: GemmElement, O: Output<I>>(
     plan: &Plan,
     place: impl FnOnce(&[u64]) -> Result<u64>,
 ) -> Result<SmallVec<[GemmBatch<I, O>; 2]>> {
@@ -177,7 +178,7 @@ fn cublas_batches<I: Element, O: Output<I>>(
     let groups = alone.chain(plan.together.iter().map(|group| (group, true)));
     let lists = groups.clone().filter_map(|(group, _)| match &group.places {
         Places::Listed(list) => Some(list),
-        Places::Even { .. } => None,
+        _ => None,
     });
     // All the addresses of A, then those of B, then those of C.
     let mut words = Vec::with_capacity(3 * lists.clone().map(|list| list.len()).sum::<usize>());
@@ -190,10 +191,7 @@ fn cublas_batches<I: Element, O: Output<I>>(
     let mut next = if listed == 0 { 0 } else { place(&words)? };
 
     let batch = |(Group { shape, places }, is_grouped): (&Group, bool)| -> Result<_> {
-        let (shape, count) = (
-            GemmShape::from_strides(shape.mnk, shape.strides)?,
-            places.count(),
-        );
+        let (shape, count) = (GemmShape::of(shape)?, places.count());
         if let &Places::Even { first, steps, .. } = places {
             return Ok(GemmBatch::strided(
                 shape,
@@ -201,6 +199,11 @@ fn cublas_batches<I: Element, O: Output<I>>(
                 steps.map(|it| it as usize),
                 count,
             ));
+        }
+        if let Some(Geometry { parameter, .. }) = &plan.listing {
+            let tables =
+                [0, 1, 2].map(|it| parameter.address + (it * count * size_of::<u64>()) as u64);
+            return Ok(GemmBatch::tables(shape, tables, count));
         }
         let table_bytes = (listed * size_of::<u64>()) as u64;
         let tables = [next, next + table_bytes, next + 2 * table_bytes];

@@ -1,6 +1,6 @@
 //! Products of many shapes as one launch of the panel kernel, which is cut for a typical one.
 
-use cuda_copy_kernels::gemm::{Listing, PanelBatch, Product, Shape};
+use cuda_copy_kernels::gemm::{Levels, Listing, PanelBatch, Product, Shape};
 
 use super::estimate::Work;
 use super::plan::Planner;
@@ -58,10 +58,7 @@ impl Planner {
         }
         let [a, b, c] = axes.map(|axes| axes.iter().rposition(|&has_lines| has_lines));
 
-        let dense = |mnk @ [_, n, k]: [u32; 3]| Shape {
-            mnk,
-            strides: [[k, 1], [n, 1], [n, 1]],
-        };
+        let dense = |mnk @ [_, n, k]: [u32; 3]| Shape::new(mnk, [[k, 1], [n, 1], [n, 1]]);
         let count = elements / dense(mnk).elements().iter().sum::<u64>() as f32;
         Some(Survey {
             batch: PanelBatch {
@@ -71,10 +68,9 @@ impl Planner {
                 first: Product::new(dense(largest), bits.map(u64::from)),
                 inner: [a?, b?, c?],
                 listing: Listing::Products,
-                steps: [0; 3],
-                count: products.len() as u64,
+                levels: Levels::flat(products.len() as u64, [0; 3]),
             },
-            work: Work::new(self.input, &dense(mnk), count, [false; 3], &self.scaling),
+            work: Work::new(self.input, &dense(mnk), count, [count; 3], &self.scaling),
             is_transposed,
             starts: bits[0] | bits[1] | bits[2],
         })

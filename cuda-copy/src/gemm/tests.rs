@@ -1,13 +1,13 @@
 //! Plans for batches too large for the simulator to run.
 
-use cuda_copy_kernels::gemm::{Gpu, Kind, Product, Scaling, Shape, Uniform};
+use cuda_copy_kernels::gemm::{Division, Gpu, Kind, Product, Scaling, Shape, Uniform};
 
 use super::estimate::Card;
 use super::group::{Description, Group, Places};
 use super::plan::{Entries, Means, Ours, Plan, Planner};
 use super::{element_bytes, fold, input_of};
 use crate::device::Speeds;
-use crate::{Element, Output, Result, bf16, f16};
+use crate::{GemmElement, Output, Result, bf16, f16};
 
 const FIRST: [u64; 3] = [1 << 40, 2 << 40, 3 << 40];
 const SCRATCH: u64 = 4 << 40;
@@ -51,14 +51,14 @@ const VOLTA: Card = Card {
     ..H200
 };
 
-fn plan_on<T: Element + Output<T>>(
+fn plan_on<T: GemmElement + Output<T>>(
     card: Card,
     cublas: Option<bool>,
     description: Description,
 ) -> Plan {
     let planner = Planner {
         input: input_of::<T>(),
-        scaling: Scaling::new(1.0, 0.0, size_of::<T>() as u32),
+        scaling: Scaling::real(1.0, 0.0, size_of::<T>() as u32),
         tf32: false,
         card,
     };
@@ -67,13 +67,13 @@ fn plan_on<T: Element + Output<T>>(
         .unwrap()
 }
 
-fn plan<T: Element + Output<T>>(description: Description) -> Plan {
+fn plan<T: GemmElement + Output<T>>(description: Description) -> Plan {
     plan_on::<T>(H200, Some(true), description)
 }
 
 fn dense(mnk @ [_, n, k]: [u32; 3]) -> Shape {
     let strides = [[k, 1], [n, 1], [n, 1]];
-    Shape { mnk, strides }
+    Shape::new(mnk, strides)
 }
 
 fn spaced(shape: Shape, steps: [u32; 3], count: usize) -> Description {
@@ -185,14 +185,15 @@ fn a_shared_operand_folds_only_where_that_is_faster_and_within_31_bits() {
 /// The last unit of a block is where the kernel's division would go wrong first.
 fn assert_divisions_are_exact(batch: &Uniform) {
     for operand in batch.operands.iter().filter(|it| it.unit_bytes > 0) {
-        let (units, matrices) = (operand.matrix_units, batch.block_products);
-        let matrices = if operand.matrix_pitch == 0 {
-            1
-        } else {
-            matrices
-        };
-        if let Some(last) = (matrices * units.value).checked_sub(1) {
-            assert_eq!(units.split(last), (matrices - 1, units.value - 1));
+        for Division { extents, units, .. } in operand.divisions {
+            extents
+                .into_iter()
+                .fold(units.saturating_sub(1), |rest, extent| {
+                    assert!(
+                        units == 0 || extent.split(rest) == (rest / extent.value, extent.value - 1)
+                    );
+                    extent.split(rest).0
+                });
         }
     }
 }
@@ -411,10 +412,7 @@ fn matrices_too_large_to_step_between_are_all_repacked_for_a_table() {
 
 #[test]
 fn a_long_batch_of_huge_matrices_is_not_listed_only_to_be_refused() {
-    let shape = Shape {
-        mnk: [2, 2, i32::MAX as u32],
-        strides: [[0, 0], [0, 0], [2, 1]],
-    };
+    let shape = Shape::new([2, 2, i32::MAX as u32], [[0, 0], [0, 0], [2, 1]]);
     for steps in [[0, 0, 4], [1, 0, 4]] {
         assert_eq!(
             plan::<f32>(spaced(shape, steps, 1 << 20))
@@ -452,10 +450,10 @@ fn folding_keeps_every_multiplication() {
     );
     for _ in 0..30_000 {
         let mut small = |most: u32| rng.u32(..=most);
-        let shape = Shape {
-            mnk: [(); 3].map(|()| 1 + small(1)),
-            strides: [(); 3].map(|()| [[2, 1], [1, 1], [1, 8], [0, 1]][small(3) as usize]),
-        };
+        let shape = Shape::new(
+            [(); 3].map(|()| 1 + small(1)),
+            [(); 3].map(|()| [[2, 1], [1, 1], [1, 8], [0, 1]][small(3) as usize]),
+        );
         let mut at = FIRST;
         let list = Vec::from_iter((0..4).map(|_| {
             at = at.map(|address| address + 4 * [0, 0, 1, 2, 2, 4][small(5) as usize]);

@@ -4,11 +4,11 @@ use std::hint::black_box;
 
 use cuda_copy_kernels::gemm::{Product, Shape};
 
-use super::element_bytes;
 use super::group::{Addresses, Description, Group, Places, plain};
 use super::operand::Operand;
+use super::{element_bytes, input_of};
 use crate::gemm::cublas::{GemmShape, batch_size};
-use crate::{Element, MatMut, MatRef, Operation, Output, Result};
+use crate::{GemmElement, MatMut, MatRef, Operation, Output, Result};
 
 /// An iterator that is too long is counted only this far, since it may never end.
 const MOST_SURPLUS: usize = 1 << 24;
@@ -18,13 +18,21 @@ const MOST_EXPECTED: usize = 1 << 20;
 /// The allocation and layout of an operand's latest matrix.
 struct Like<'a, T>(MatRef<'a, T>);
 
-impl<'a, T: Element> Like<'a, T> {
+impl<'a, T: GemmElement> Like<'a, T> {
     /// The offset of `matrix`, which becomes the latest. Sets `changed` if it is not like the one before.
     #[inline(always)]
     fn offset_of(&mut self, matrix: MatRef<'a, T>, changed: &mut bool) -> u64 {
         let ((x, offset), (y, _)) = (matrix.identify(), self.0.identify());
+        let is_flipped =
+            input_of::<T>().is_complex() && matrix.is_conjugated != self.0.is_conjugated;
         // `==` would store both sides and call `memcmp`.
-        if x[0] != y[0] || x[1] != y[1] || x[2] != y[2] || x[3] != y[3] || x[4] != y[4] {
+        if x[0] != y[0]
+            || x[1] != y[1]
+            || x[2] != y[2]
+            || x[3] != y[3]
+            || x[4] != y[4]
+            || is_flipped
+        {
             (self.0, *changed) = (matrix, true);
             // Otherwise the compiler moves each word between registers and the stack, for every product.
             black_box(self);
@@ -40,7 +48,7 @@ struct Input<'a, T, M> {
     shared: MatRef<'a, T>,
 }
 
-impl<'a, T: Element, M: Iterator<Item = MatRef<'a, T>>> Input<'a, T, M> {
+impl<'a, T: GemmElement, M: Iterator<Item = MatRef<'a, T>>> Input<'a, T, M> {
     #[inline(always)]
     fn next(&mut self) -> Option<MatRef<'a, T>> {
         (self.rest.as_mut()).map_or(Some(self.shared), Iterator::next)
@@ -60,7 +68,7 @@ impl<'a, T: Element, M: Iterator<Item = MatRef<'a, T>>> Input<'a, T, M> {
     }
 }
 
-pub(super) fn walk<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: Element, O: Output<I>>(
+pub(super) fn walk<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: GemmElement, O: Output<I>>(
     operation: &mut Operation<'o>,
     a: Operand<impl Iterator<Item = MatRef<'a, I>>>,
     b: Operand<impl Iterator<Item = MatRef<'b, I>>>,
@@ -208,7 +216,7 @@ impl Found {
     }
 
     #[inline(always)]
-    fn add_these<'o, I: Element, O: Output<I>>(
+    fn add_these<'o, I: GemmElement, O: Output<I>>(
         &mut self,
         operation: &mut Operation<'o>,
         index: usize,
@@ -222,7 +230,7 @@ impl Found {
 
     /// Adds the product at `offsets`, whose matrices have the allocations and layouts of these.
     #[inline(always)]
-    fn add<'o, I: Element, O: Output<I>>(
+    fn add<'o, I: GemmElement, O: Output<I>>(
         &mut self,
         operation: &mut Operation<'o>,
         index: usize,

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use cuda_copy_kernels::gemm::{IMAGES, Kind};
+use cuda_copy_kernels::gemm::{IMAGES, Input, Kind};
 use cuda_copy_kernels::{ENTRY, PTX, convert, fill, strided};
 
 use crate::sys::driver::CUresult;
@@ -112,11 +112,14 @@ pub(crate) fn product(device: &Device, kind: Kind) -> Result<Kernel> {
     )
 }
 
-/// Every product kernel that the device has a use for.
+/// Every product kernel that the device and the crate's features have a use for.
 pub(crate) fn all_products(device: &Device) -> Vec<(Kind, Result<Kernel>)> {
     let mut kinds = Vec::from_iter(IMAGES.iter().map(|image| image.kind));
     kinds.dedup();
     kinds.retain(|kind| kind.is_used_on(device.abilities().compute_capability.0));
+    kinds.retain(|kind| {
+        cfg!(feature = "num-complex") || !kind.input().is_some_and(Input::is_complex)
+    });
     let load = |kind| (kind, product(device, kind));
     kinds.into_iter().map(load).collect()
 }

@@ -75,9 +75,15 @@ impl<'a> Operation<'a> {
     }
 
     /// As [`read`](Self::read), for a matrix. Returns the address of its first element, from which
-    /// only its [`strides`](MatRef::strides) lead to the others: they may be any numbers.
+    /// only its [`strides`](MatRef::strides) lead to the others: they may be any numbers. It also fails for a
+    /// [conjugate](MatRef::conjugate), which an address cannot stand for.
     #[inline]
     pub fn read_matrix<T: Pod>(&mut self, matrix: MatRef<'a, T>) -> Result<u64> {
+        if matrix.is_conjugated {
+            return Err(invalid!(
+                "only a product takes a conjugated matrix: pass the matrix itself, and conjugate in the kernel"
+            ));
+        }
         self.read(matrix.span())
     }
 

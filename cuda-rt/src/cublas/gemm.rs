@@ -9,7 +9,7 @@ use cuda_sys::cublas::{
 
 use super::CublasHandle;
 use crate::error::{call, invalid};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const ANY_ALGORITHM: cublasGemmAlgo_t = cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
 
@@ -20,6 +20,8 @@ pub struct Gemm {
     pub mnk: [u32; 3],
     /// Whether A, and B, is stored as its transpose.
     pub transposed: [bool; 2],
+    /// Whether that is its conjugate transpose. cuBLAS has no conjugate without a transpose.
+    pub conjugated: [bool; 2],
     /// The elements from one stored column to the next.
     pub leading: [u32; 3],
     /// The element types.
@@ -27,10 +29,10 @@ pub struct Gemm {
     /// How the sums are made, which also sets the type that alpha and beta are rounded to. The types that sum
     /// in 16 bits are refused.
     pub compute: Compute,
-    /// The factor of the product.
-    pub alpha: f64,
-    /// The factor of the old C. With zero, of either sign, C is not read.
-    pub beta: f64,
+    /// The factor of the product, as its real and its imaginary part.
+    pub alpha: [f64; 2],
+    /// The same for the old C. With zero, of either sign, C is not read.
+    pub beta: [f64; 2],
 }
 
 /// A [`Gemm`] that has been checked, as the C functions take it.
@@ -39,25 +41,33 @@ pub(super) struct Arguments {
     pub(super) operations: [cublasOperation_t; 2],
     pub(super) leading: [i32; 3],
     pub(super) scalar: Type,
-    /// Alpha and beta, each in the first bytes of a word.
-    scalars: [u64; 2],
+    scalars: [Scalar; 2],
 }
 
+/// An alpha or a beta in its first bytes, aligned as a `cuDoubleComplex` is.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+struct Scalar([u64; 2]);
+
+/// From a scalar's parts to its bytes.
+type Encode = fn([f64; 2]) -> [u64; 2];
+
 impl Gemm {
-    /// C = A × B for dense matrices of one real type: `f16`, `bf16` and `f32` are summed in `f32`, and `f64` in
-    /// `f64`. Change the fields for anything else.
+    /// C = A × B for dense matrices of one type: doubles, real or complex, are summed in `f64`, and the others in
+    /// `f32`. Change the fields for anything else.
     pub fn new(element: Type, [m, n, k]: [u32; 3]) -> Self {
         Self {
             mnk: [m, n, k],
             transposed: [false; 2],
+            conjugated: [false; 2],
             leading: [m, k, m].map(|rows| rows.max(1)),
             types: [element; 3],
             compute: match element {
-                Type::CUDA_R_64F => Compute::CUBLAS_COMPUTE_64F,
+                Type::CUDA_R_64F | Type::CUDA_C_64F => Compute::CUBLAS_COMPUTE_64F,
                 _ => Compute::CUBLAS_COMPUTE_32F,
             },
-            alpha: 1.0,
-            beta: 0.0,
+            alpha: [1.0, 0.0],
+            beta: [0.0; 2],
         }
     }
 
@@ -80,37 +90,53 @@ impl Gemm {
         if all.fold(0, |bits, size| bits | size) > i32::MAX as u32 || (0..3).any(is_short) {
             return Err(self.bad_sizes());
         }
-        let (scalar, word): (_, fn(f64) -> u64) = match self.compute {
+        let is_complex = COMPLEX_TYPES.contains(&self.types[0]) && self.types == [self.types[0]; 3];
+        let is_real = self.types.iter().all(|it| REAL_TYPES.contains(it));
+        let is_lone = |it: usize| self.conjugated[it] && !self.transposed[it];
+        let is_imaginary = self.alpha[1] != 0.0 || self.beta[1] != 0.0;
+        if !is_complex && (!is_real || is_imaginary) || is_lone(0) || is_lone(1) {
+            return Err(self.bad_types());
+        }
+        // Adding zero clears the sign of a zero. Many of cuBLAS's kernels take -0.0 for a number, and read C.
+        let (scalar, words): (_, Encode) = match self.compute {
             Compute::CUBLAS_COMPUTE_64F | Compute::CUBLAS_COMPUTE_64F_PEDANTIC => {
-                (Type::CUDA_R_64F, |it| (it + 0.0).to_bits())
+                ([Type::CUDA_R_64F, Type::CUDA_C_64F], |parts| {
+                    parts.map(|it| (it + 0.0).to_bits())
+                })
             }
             Compute::CUBLAS_COMPUTE_32I | Compute::CUBLAS_COMPUTE_32I_PEDANTIC => {
-                (Type::CUDA_R_32I, |it| (it as i32).cast_unsigned().into())
+                ([Type::CUDA_R_32I, Type::CUDA_C_32I], |[it, _]| {
+                    [(it as i32).cast_unsigned().into(), 0]
+                })
             }
             Compute::CUBLAS_COMPUTE_16F | Compute::CUBLAS_COMPUTE_16F_PEDANTIC => {
                 return Err(invalid!(
                     "sums in 16 bits lose most of their terms: use CUBLAS_COMPUTE_32F"
                 ));
             }
-            // Adding zero clears the sign of a zero. Many of cuBLAS's kernels take -0.0 for a number, and read C.
-            _ => (Type::CUDA_R_32F, |it| (it as f32 + 0.0).to_bits().into()),
+            _ => ([Type::CUDA_R_32F, Type::CUDA_C_32F], |parts| {
+                [bytemuck::cast(parts.map(|it| it as f32 + 0.0)), 0]
+            }),
         };
-        if self.types.iter().any(|it| !REAL_TYPES.contains(it)) {
-            return Err(invalid!(
-                "{:?} are not all real types that cuBLAS multiplies",
-                self.types
-            ));
-        }
+        let operation = |it: usize| match (self.transposed[it], self.conjugated[it]) {
+            (false, _) => cublasOperation_t::CUBLAS_OP_N,
+            (true, false) => cublasOperation_t::CUBLAS_OP_T,
+            (true, true) => cublasOperation_t::CUBLAS_OP_C,
+        };
         Ok(Arguments {
             mnk: self.mnk.map(u32::cast_signed),
-            operations: self.transposed.map(|transposed| match transposed {
-                true => cublasOperation_t::CUBLAS_OP_T,
-                false => cublasOperation_t::CUBLAS_OP_N,
-            }),
+            operations: [operation(0), operation(1)],
             leading: self.leading.map(u32::cast_signed),
-            scalar,
-            scalars: [word(self.alpha), word(self.beta)],
+            scalar: scalar[usize::from(is_complex)],
+            scalars: [Scalar(words(self.alpha)), Scalar(words(self.beta))],
         })
+    }
+
+    #[cold]
+    fn bad_types(&self) -> Error {
+        invalid!(
+            "cuBLAS multiplies real types with real scalars, or one complex type of 32 or 64 bits a part, and conjugates only what it transposes, but this is {self:?}"
+        )
     }
 
     #[cold]
@@ -123,7 +149,7 @@ impl Gemm {
     }
 }
 
-/// A complex type would have cuBLAS read scalars of twice the size.
+const COMPLEX_TYPES: [Type; 2] = [Type::CUDA_C_32F, Type::CUDA_C_64F];
 const REAL_TYPES: [Type; 8] = [
     Type::CUDA_R_32F,
     Type::CUDA_R_16BF,
@@ -325,7 +351,7 @@ impl CublasHandle {
     /// lists the matrices of one group after another.
     ///
     /// It also fails unless all groups have the same types, and is [`Unsupported`](crate::ErrorKind::Unsupported)
-    /// where cuBLAS [lacks the call](super::has_grouped_gemm). cuBLAS holds the host once a few MB of sizes wait
+    /// for complex types, and where cuBLAS [lacks the call](super::has_grouped_gemm). cuBLAS holds the host once a few MB of sizes wait
     /// for the device.
     ///
     /// # Safety
@@ -412,12 +438,16 @@ impl Columns {
                 ));
             }
             let it = gemm.check()?;
+            if COMPLEX_TYPES.contains(&gemm.types[0]) {
+                let message = "the grouped call takes no complex type: make a call for each shape";
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
             let ([m, n, k], [lda, ldb, ldc]) = (it.mnk, it.leading);
             let numbers = [m, n, k, lda, ldb, ldc, batch_count(count)?];
             (columns.numbers.iter_mut().zip(numbers)).for_each(|(column, it)| column.push(it));
             (columns.operations.iter_mut().zip(it.operations))
                 .for_each(|(column, it)| column.push(it));
-            for (column, word) in columns.scalars.iter_mut().zip(it.scalars) {
+            for (column, Scalar([word, _])) in columns.scalars.iter_mut().zip(it.scalars) {
                 match column.last_mut() {
                     Some(half_full) if it.scalar != Type::CUDA_R_64F && index % 2 == 1 => {
                         *half_full |= word << 32

@@ -33,6 +33,9 @@ pub struct Epilogue {
     pub bias: Option<(u64, cudaDataType)>,
     /// The addresses of an `f32` factor for A and one for B.
     pub scales: Option<[u64; 2]>,
+    /// Whether those are of a factor for each row of op(A) and for each column of op(B). cuBLASLt takes that from
+    /// version 12.9, for one GEMM at a time.
+    pub scales_are_vectors: bool,
 }
 
 impl Epilogue {
@@ -41,6 +44,7 @@ impl Epilogue {
         kind: cublasLtEpilogue_t::CUBLASLT_EPILOGUE_DEFAULT,
         bias: None,
         scales: None,
+        scales_are_vectors: false,
     };
 }
 
@@ -100,6 +104,8 @@ impl<'a> Matmul<'a> {
 
     /// Only what differs from the defaults is set, since each attribute costs a call.
     fn describe_product(&mut self, gemm: &Gemm, epilogue: &Epilogue) -> Result<()> {
+        const VECTOR: cublasLtMatmulMatrixScale_t =
+            cublasLtMatmulMatrixScale_t::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
         let (lt, [op_a, op_b], output) = (self.lt, self.arguments.operations, gemm.types[2]);
         let ((bias, of_bias), [scale_a, scale_b]) = (
             epilogue.bias.unwrap_or((0, output)),
@@ -125,6 +131,16 @@ impl<'a> Matmul<'a> {
                 OfProduct::CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE,
                 of_bias.0,
                 of_bias != output,
+            ),
+            (
+                OfProduct::CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+                VECTOR.0,
+                epilogue.scales_are_vectors,
+            ),
+            (
+                OfProduct::CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+                VECTOR.0,
+                epilogue.scales_are_vectors,
             ),
         ];
         let addresses = [

@@ -31,6 +31,8 @@ pub const PRODUCT: Kind = Kind(
         ),
         (Product::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER.0, 8, 0),
         (Product::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER.0, 8, 0),
+        (Product::CUBLASLT_MATMUL_DESC_A_SCALE_MODE.0, 4, 0),
+        (Product::CUBLASLT_MATMUL_DESC_B_SCALE_MODE.0, 4, 0),
     ],
 );
 pub const LAYOUT: Kind = Kind(

@@ -177,7 +177,7 @@ impl Library {
         let spoils_gelu = self.is_within([12, 2, 5], [12, 3, 4])
             && matches!(gemm.a.element, Element::E4M3 | Element::E5M2)
             && gemm.fusion.activation == Some(Activation::Gelu)
-            && matches!(gemm.beta, Scalar::Value(1.0))
+            && matches!(gemm.beta, Scalar::Value([1.0, 0.0]))
             && gemm.fusion.to_addend == 0;
         let steps_far = algorithm.id == 11 && gemm.k > 8 && gemm.a.leading > 1 << 28;
         let is_large =
@@ -197,7 +197,7 @@ impl Library {
         let shares_tensor_memory = self.capability.0 > 9 && self.version >= [12, 8, 0];
         let adds_far_matrices = gemm.batch > 1
             && gemm.fusion.activation.is_some()
-            && !matches!(gemm.beta, Scalar::Value(0.0))
+            && !matches!(gemm.beta, Scalar::Value([0.0, 0.0]))
             && matches!(gemm.c.matrices, Matrices::Strided(_, stride) if stride as u64 * gemm.c.element.size() >= REACH);
         if adds_far_matrices || self.is_unpatched() && [gemm.a, gemm.b, gemm.c].iter().any(is_far) {
             Some(Flaw::IllegalAddress)
@@ -213,7 +213,8 @@ impl Library {
 
     fn flaw_of_vector(self, gemm: &Gemm) -> Option<Flaw> {
         let is_old = self.version < [12, 8, 4];
-        let is_long = gemm.m.max(gemm.n) > 3_145_680 && !matches!(gemm.beta, Scalar::Value(0.0));
+        let is_long =
+            gemm.m.max(gemm.n) > 3_145_680 && !matches!(gemm.beta, Scalar::Value([0.0, 0.0]));
         if spans(gemm).iter().any(|&(_, span)| span > REACH) {
             Some(Flaw::IllegalAddress)
         } else {

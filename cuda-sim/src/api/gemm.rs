@@ -23,7 +23,7 @@ pub fn types(
     compute: Compute,
     math: cublasMath_t,
 ) -> Option<([Element; 3], Precision)> {
-    use Element::{Bf16, F16, F32, F64};
+    use Element::{Bf16, C64, C128, F16, F32, F64};
     let (input, output) = (Element::of(a).filter(|_| a == b)?, Element::of(c)?);
     let flag = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
     let tf32 = math.0 & !flag.0 == cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH.0;
@@ -34,6 +34,13 @@ pub fn types(
         (Compute::CUBLAS_COMPUTE_64F | Compute::CUBLAS_COMPUTE_64F_PEDANTIC, F64, F64) => {
             (F64, Precision::Full)
         }
+        (Compute::CUBLAS_COMPUTE_64F | Compute::CUBLAS_COMPUTE_64F_PEDANTIC, C128, C128) => {
+            (C128, Precision::Full)
+        }
+        (Compute::CUBLAS_COMPUTE_32F | Compute::CUBLAS_COMPUTE_32F_PEDANTIC, C64, C64) => {
+            (C64, Precision::Full)
+        }
+        (Compute::CUBLAS_COMPUTE_32F_FAST_TF32, C64, C64) => (C64, Precision::Tf32),
         (Compute::CUBLAS_COMPUTE_32F, F32, F32) if tf32 => (F32, Precision::Tf32),
         (
             Compute::CUBLAS_COMPUTE_32F_FAST_TF32
@@ -88,14 +95,15 @@ fn checked(
         Ok(if on_device {
             Scalar::At(pointer.address(), scalar)
         } else {
-            Scalar::Value(scalar.decode(argument(pointer.slice(scalar.size() as usize))?))
+            Scalar::Value(scalar.decode_parts(argument(pointer.slice(scalar.size() as usize))?))
         })
     };
-    let operand = |(matrices, _, leading): (Matrices, Type, i32), element, transposed| Operand {
+    let operand = |(matrices, _, leading): (Matrices, Type, i32), element, op| Operand {
         matrices,
         element,
         leading: leading as u64,
-        transposed,
+        transposed: op != Op::CUBLAS_OP_N,
+        conjugated: op == Op::CUBLAS_OP_C,
     };
     Ok(Some(Gemm {
         m,
@@ -104,9 +112,9 @@ fn checked(
         batch,
         alpha: scalar(alpha)?,
         beta: scalar(beta)?,
-        a: operand(a, input, flip_a),
-        b: operand(b, input, flip_b),
-        c: operand(c, output, false),
+        a: operand(a, input, op_a),
+        b: operand(b, input, op_b),
+        c: operand(c, output, Op::CUBLAS_OP_N),
         precision,
         fusion: Fusion::default(),
         flaw: None,
@@ -282,9 +290,10 @@ export! {
     ) -> BlasOutcome {
         let blas = blas(call, handle)?;
         check(groups >= 0)?;
-        // It has neither device scalars, nor sums in 16 bits, nor a result of another type.
+        // It has neither device scalars, nor sums in 16 bits, nor complex types, nor a result of another type.
         let on_host = blas.pointer_mode == cublasPointerMode_t::CUBLAS_POINTER_MODE_HOST;
         let scalar = types([a_type, b_type, c_type], compute, blas.math)
+            .filter(|([input, ..], _)| input.part().is_none())
             .map(|([.., scalar], _)| scalar.size() as usize)
             .filter(|&scalar| on_host && scalar > 2 && a_type == c_type)
             .ok_or(Status::CUBLAS_STATUS_NOT_SUPPORTED)?;

@@ -1,11 +1,11 @@
 //! cuBLASLt's product, and the choice of its algorithm: the manual's rules for both.
 
-use cuda_sys::cublas::{cublasMath_t, cublasStatus_t as Status};
+use cuda_sys::cublas::{cublasMath_t, cublasOperation_t as Op, cublasStatus_t as Status};
 use cuda_sys::cublas_lt::{
     cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t,
     cublasLtMatmulDescAttributes_t as Product, cublasLtMatmulHeuristicResult_t,
-    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as Layout,
-    cudaDataType as Type,
+    cublasLtMatmulMatrixScale_t as Scale, cublasLtMatmulPreferenceAttributes_t as Preference,
+    cublasLtMatrixLayoutAttribute_t as Layout, cudaDataType as Type,
 };
 
 use super::algorithms::Choice;
@@ -82,11 +82,12 @@ impl Problem {
         let [a, b, c, d] = layouts.map(|it| Matrix::of(call, it));
         let matrices @ [a, b, c] = [a?, b?, c?];
         supported(c == d? && [a.is_listed, b.is_listed] == [c.is_listed; 2])?;
-        let flips = [
+        let operations = [
             Product::CUBLASLT_MATMUL_DESC_TRANSA,
             Product::CUBLASLT_MATMUL_DESC_TRANSB,
         ]
-        .map(|it| get(it) != 0);
+        .map(|it| Op(get(it) as u32));
+        let flips = operations.map(|it| it != Op::CUBLAS_OP_N);
         let seen = |[rows, cols]: [u64; 2], flip| if flip { [cols, rows] } else { [rows, cols] };
         let ([m, k], [depth, n]) = (seen(a.shape, flips[0]), seen(b.shape, flips[1]));
         check(k == depth && c.shape == [m, n] && [a.count, b.count] == [c.count; 2])?;
@@ -138,6 +139,24 @@ impl Problem {
             .scales
             .extend(scales.map(get).into_iter().filter(|&it| it != 0));
         check(is_fp8 || fusion.scales.is_empty())?;
+        let modes = [
+            Product::CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+            Product::CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+        ]
+        .map(|it| Scale(get(it) as u32));
+        if modes != [Scale::CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F; 2] {
+            let (profile, vectors) = (
+                call.settings.profile,
+                [Scale::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F; 2],
+            );
+            check(
+                modes == vectors
+                    && fusion.scales.len() == 2
+                    && profile.cublas_version() >= [12, 9, 0],
+            )?;
+            supported(c.count == 1 && profile.compute_capability().0 == 9)?;
+            fusion.scales_are_vectors = true;
+        }
         let (epilogue, with_bias) = (
             get(Product::CUBLASLT_MATMUL_DESC_EPILOGUE) as u32,
             Epilogue::CUBLASLT_EPILOGUE_BIAS.0,
@@ -168,9 +187,12 @@ impl Problem {
             element: elements[it],
             leading: matrices[it].leading,
             transposed: flips.get(it) == Some(&true),
+            conjugated: operations.get(it) == Some(&Op::CUBLAS_OP_C),
         });
-        let ([m, n, k, batch], unset) =
-            ([m, n, k, c.count].map(|it| it as usize), Scalar::Value(0.0));
+        let ([m, n, k, batch], unset) = (
+            [m, n, k, c.count].map(|it| it as usize),
+            Scalar::Value([0.0; 2]),
+        );
         let gemm = Gemm {
             m,
             n,
@@ -249,11 +271,11 @@ export! {
     ) -> BlasOutcome {
         let Problem { mut gemm, scalar, alignment } =
             Problem::of(call, handle, product, [a_layout, b_layout, c_layout, d_layout])?;
-        let value = |it: In<u8>| argument(it.slice(scalar.size() as usize).map(|it| scalar.decode(it)));
+        let value = |it: In<u8>| argument(it.slice(scalar.size() as usize).map(|it| scalar.decode_parts(it)));
         let (alpha, beta) = (value(alpha)?, value(beta)?);
         (gemm.alpha, gemm.beta) = (Scalar::Value(alpha), Scalar::Value(beta));
         let is_listed = matches!(gemm.c.matrices, Matrices::Table(_));
-        supported((c == d || beta == 0.0 || !is_listed) && (a | b | d).is_multiple_of(alignment))?;
+        supported((c == d || beta == [0.0; 2] || !is_listed) && (a | b | d).is_multiple_of(alignment))?;
         let any = Choice { alignments: [1; 3], workspace: 0, algorithm: Algorithm::PLAIN };
         let choice = algorithm.get().map_or(any, Choice::from);
         check(workspace.is_multiple_of(256) && workspace_bytes >= choice.workspace)?;
@@ -270,7 +292,7 @@ export! {
         fusion.to_addend = c.wrapping_sub(d);
         gemm.flaw = Library::of(call.settings.profile).and_then(|it| it.flaw(&gemm, choice.algorithm));
         // The real library takes this product to change nothing, whatever its epilogue.
-        if alpha == 0.0 && beta == 1.0 {
+        if alpha == [0.0; 2] && beta == [1.0, 0.0] {
             (gemm.fusion.bias, gemm.fusion.activation) = (None, None);
         }
         let context = execution(call.runtime_context())?;

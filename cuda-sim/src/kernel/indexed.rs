@@ -4,6 +4,7 @@ use cuda_copy_kernels::gemm::{Ends, Indexed, Input, Tile};
 
 use super::Launch;
 use super::products::{add_row, elements};
+use crate::machine::Value;
 
 pub(super) fn raise_ends(launch: &mut Launch<'_, '_>) {
     let ends = launch.arg::<Ends>(0);
@@ -41,7 +42,7 @@ pub(super) fn raise_ends(launch: &mut Launch<'_, '_>) {
     launch.write(ends.raised, &raised);
 }
 
-pub(super) fn multiply(launch: &mut Launch<'_, '_>, input: Input, tile: Tile) {
+pub(super) fn multiply<V: Value>(launch: &mut Launch<'_, '_>, input: Input, tile: Tile) {
     let batch = launch.arg::<Indexed>(0);
     let Indexed {
         scaling,
@@ -83,12 +84,7 @@ pub(super) fn multiply(launch: &mut Launch<'_, '_>, input: Input, tile: Tile) {
                 continue;
             }
             let [a, b] = [(0, left[term]), (1, right[term])].map(|(operand, index)| {
-                launch.matrix(
-                    start(operand, index, input.size()),
-                    input,
-                    shape.extents()[operand],
-                    shape.strides[operand],
-                )
+                launch.factor::<V>(start(operand, index, input.size()), input, &shape, operand)
             });
             for (sums, row) in sums.chunks_exact_mut(n).zip(a.chunks_exact(k)) {
                 add_row(sums, row, &b);

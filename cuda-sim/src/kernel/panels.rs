@@ -9,7 +9,7 @@ use cuda_copy_kernels::gemm::{Input, Listing, Panels, Product, Region, STAGES, T
 
 use super::Launch;
 use super::products::{elements, finish};
-use crate::machine::{Access, Element};
+use crate::machine::{Access, Element, Value};
 
 /// The size of a copy between global and shared memory.
 const UNIT: u64 = 16;
@@ -75,11 +75,17 @@ impl Window {
     }
 
     /// An input's values, with the terms of each sum together. `axis` is the one that sums run along.
-    fn values(&self, launch: &mut Launch<'_, '_>, axis: usize) -> Vec<f64> {
+    fn values<V: Value>(
+        &self,
+        launch: &mut Launch<'_, '_>,
+        axis: usize,
+        is_conjugated: bool,
+    ) -> Vec<V> {
         let depth = self.extents[axis] as usize;
-        let mut values = vec![0.0; depth * self.extents[1 - axis] as usize];
+        let mut values = vec![V::default(); depth * self.extents[1 - axis] as usize];
         self.each(launch, Access::Read, |place, bytes| {
-            values[place[1 - axis] * depth + place[axis]] = self.element.decode(bytes);
+            values[place[1 - axis] * depth + place[axis]] =
+                V::decode(self.element, bytes).conjugate_if(is_conjugated);
         });
         values
     }
@@ -124,8 +130,8 @@ impl Panel<'_> {
     /// Where the sums of a slice are kept, and their type.
     fn partials(&self, slice: u32) -> (u64, Element) {
         let element = match self.input {
-            Input::F64 => Element::F64,
-            _ => Element::F32,
+            Input::F16 | Input::Bf16 => Element::F32,
+            input => elements(input, &self.batch.scaling)[0],
         };
         let [rows, columns] = self.batch.panel.map(u64::from);
         let panel = u64::from(self.index) * u64::from(self.batch.slices) + u64::from(slice);
@@ -176,7 +182,7 @@ impl Panel<'_> {
     }
 
     /// The sums of one slice, row by row.
-    fn multiply(&self, launch: &mut Launch<'_, '_>, tile: Tile, slice: u32) -> Vec<f64> {
+    fn multiply<V: Value>(&self, launch: &mut Launch<'_, '_>, tile: Tile, slice: u32) -> Vec<V> {
         let (k, each) = (self.product.shape.mnk[2], self.batch.slice_terms);
         assert!(
             u64::from(each) * u64::from(self.batch.slices) >= k.into(),
@@ -184,8 +190,13 @@ impl Panel<'_> {
         );
         let terms = k.min(slice * each)..k.min((slice + 1) * each);
         self.check_room(launch, tile, &terms);
-        let [a, b] =
-            [0, 1].map(|input| self.window(input, terms.clone()).values(launch, 1 - input));
+        let [a, b] = [0, 1].map(|input| {
+            self.window(input, terms.clone()).values::<V>(
+                launch,
+                1 - input,
+                self.product.shape.is_conjugated(input),
+            )
+        });
         let ([rows, columns], depth) = (
             self.window(2, 0..0).extents.map(|it| it as usize),
             terms.len(),
@@ -195,12 +206,14 @@ impl Panel<'_> {
                 &a[cell / columns * depth..][..depth],
                 &b[cell % columns * depth..],
             );
-            left.iter().zip(right).fold(0.0, |sum, (x, y)| sum + x * y)
+            left.iter()
+                .zip(right)
+                .fold(V::default(), |sum, (&x, &y)| sum + x * y)
         };
         (0..rows * columns).map(sum).collect()
     }
 
-    fn store(&self, launch: &mut Launch<'_, '_>, sums: &[f64]) {
+    fn store<V: Value>(&self, launch: &mut Launch<'_, '_>, sums: &[V]) {
         let (c, has_terms) = (self.window(2, 0..0), self.product.shape.mnk[2] > 0);
         c.each(launch, Access::Write, |[row, column], cell| {
             let sum = has_terms.then_some(sums[row * c.extents[1] as usize + column]);
@@ -208,7 +221,7 @@ impl Panel<'_> {
         });
     }
 
-    fn run(&self, launch: &mut Launch<'_, '_>, tile: Tile) {
+    fn run<V: Value>(&self, launch: &mut Launch<'_, '_>, tile: Tile) {
         let (batch, rows) = (self.batch, launch.grid()[1]);
         let cells = self.window(2, 0..0).extents.iter().product::<u32>();
         if batch.collects != 0 {
@@ -217,24 +230,25 @@ impl Panel<'_> {
                 32 * rows >= cells && room <= launch.shared_bytes(),
                 "a bad collection"
             );
-            let mut sums = vec![0.0; cells as usize];
+            let mut sums = vec![V::default(); cells as usize];
             for (address, element) in (0..batch.slices).map(|slice| self.partials(slice)) {
                 let mut sums = sums.iter_mut();
                 launch.each_element((address, element.size()), (cells, 1), Access::Read, |it| {
-                    *sums.next().expect("one for each cell") += element.decode(it);
+                    let sum = sums.next().expect("one for each cell");
+                    *sum = *sum + V::decode(element, it);
                 });
             }
             return self.store(launch, &sums);
         }
         assert!(rows == batch.slices, "a bad grid");
         for slice in 0..rows {
-            let sums = self.multiply(launch, tile, slice);
+            let sums = self.multiply::<V>(launch, tile, slice);
             if rows == 1 {
                 return self.store(launch, &sums);
             }
             let ((address, element), mut sums) = (self.partials(slice), sums.into_iter());
             launch.each_element((address, element.size()), (cells, 1), Access::Write, |it| {
-                element.encode(sums.next().expect("one for each cell"), it);
+                sums.next().expect("one for each cell").encode(element, it);
             });
         }
     }
@@ -255,8 +269,11 @@ fn products(
     }
     if is(Listing::Even) {
         let types = elements(input, &batch.scaling);
-        let steps = [0, 1, 2].map(|it| u64::from(batch.steps[it]) * types[it / 2].size());
-        let addresses = |index| [0, 1, 2].map(|it| batch.first.addresses[it] + index * steps[it]);
+        let addresses = |index| {
+            [0, 1, 2].map(|it| {
+                batch.first.addresses[it] + batch.levels.locate(index)[it] * types[it / 2].size()
+            })
+        };
         return (0..count as u64).map(addresses).map(at).collect();
     }
     let order = |[a, b, c]: [u64; 3]| {
@@ -274,7 +291,7 @@ fn products(
         .collect()
 }
 
-pub(super) fn run(launch: &mut Launch<'_, '_>, input: Input, tile: Tile) {
+pub(super) fn run<V: Value>(launch: &mut Launch<'_, '_>, input: Input, tile: Tile) {
     let batch = &launch.arg::<Panels>(0);
     let ([down, across], blocks) = (batch.panels, launch.grid()[0]);
     // A launch with no sizes only loads the kernel.
@@ -295,7 +312,7 @@ pub(super) fn run(launch: &mut Launch<'_, '_>, input: Input, tile: Tile) {
                 product,
                 corner,
             };
-            panel.run(launch, tile);
+            panel.run::<V>(launch, tile);
         }
     }
 }

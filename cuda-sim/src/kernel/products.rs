@@ -1,12 +1,15 @@
-//! `cuda-copy`'s product kernels: what they share, and the two that work in global memory.
+//! `cuda-copy`'s product kernels: what they share, and those that work in global memory.
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_copy_kernels::gemm::{IMAGES, Input, Kind, Place, Product, Repack, Scaling, Table};
+use cuda_copy_kernels::gemm::{
+    IMAGES, Input, Kind, Place, Product, Repack, Scaling, Shape, Table, Tables,
+};
+use num_complex::Complex64;
 
 use super::{Kernel, Launch, indexed, panels, routed, uniform};
-use crate::machine::{Access, Element};
+use crate::machine::{Access, Element, Value};
 
 /// Each kernel, by name.
 pub(super) fn all() -> impl Iterator<Item = (&'static str, Kernel)> {
@@ -22,19 +25,27 @@ pub(super) fn all() -> impl Iterator<Item = (&'static str, Kernel)> {
             if !matches!(image.kind, Kind::Sort | Kind::Ends) {
                 launch.run.parts_are_unordered();
             }
-            match image.kind {
-                Kind::Uniform(input) => uniform::run(launch, input),
-                Kind::Panels(input, tile) => panels::run(launch, input, tile),
-                Kind::Mixed(input) => mixed(launch, input),
-                Kind::Repack => repack(launch),
-                Kind::Sort => routed::sort(launch),
-                Kind::Routed(input, sheet) => routed::multiply(launch, input, sheet),
-                Kind::Ends => indexed::raise_ends(launch),
-                Kind::Indexed(input, tile) => indexed::multiply(launch, input, tile),
+            match image.kind.input().is_some_and(Input::is_complex) {
+                true => run::<Complex64>(launch, image.kind),
+                false => run::<f64>(launch, image.kind),
             }
         };
         (image.entry, Kernel::new(image.entry, None, Arc::new(body)))
     })
+}
+
+fn run<V: Value>(launch: &mut Launch<'_, '_>, kind: Kind) {
+    match kind {
+        Kind::Uniform(input) => uniform::run::<V>(launch, input),
+        Kind::Panels(input, tile) => panels::run::<V>(launch, input, tile),
+        Kind::Mixed(input) => mixed::<V>(launch, input),
+        Kind::Repack => repack(launch),
+        Kind::Tables => write_tables(launch),
+        Kind::Sort => routed::sort(launch),
+        Kind::Routed(input, sheet) => routed::multiply(launch, input, sheet),
+        Kind::Ends => indexed::raise_ends(launch),
+        Kind::Indexed(input, tile) => indexed::multiply::<V>(launch, input, tile),
+    }
 }
 
 /// The types of the inputs and of C.
@@ -44,18 +55,25 @@ pub(super) fn elements(input: Input, scaling: &Scaling) -> [Element; 2] {
         Input::Bf16 => Element::Bf16,
         Input::F32 => Element::F32,
         Input::F64 => Element::F64,
+        Input::C64 => Element::C64,
+        Input::C128 => Element::C128,
     };
     let is_same = input.size() == u64::from(scaling.c_bytes);
     [input, if is_same { input } else { Element::F32 }]
 }
 
 /// Sets an element of C from its sum, unless there was nothing to sum.
-pub(super) fn finish(scaling: &Scaling, output: Element, sum: Option<f64>, cell: &mut [u8]) {
-    let mut value = sum.map_or(0.0, |sum| scaling.alpha * sum);
+pub(super) fn finish<V: Value>(
+    scaling: &Scaling,
+    output: Element,
+    sum: Option<V>,
+    cell: &mut [u8],
+) {
+    let mut value = sum.map_or(V::default(), |sum| V::of(scaling.alpha) * sum);
     if scaling.reads_c != 0 {
-        value += scaling.beta * output.decode(cell);
+        value = value + V::of(scaling.beta) * V::decode(output, cell);
     }
-    output.encode(value, cell);
+    value.encode(output, cell);
 }
 
 impl Launch<'_, '_> {
@@ -93,15 +111,18 @@ impl Launch<'_, '_> {
     }
 
     /// The elements of a matrix, by rows.
-    pub(super) fn matrix(
+    pub(super) fn matrix<V: Value>(
         &mut self,
         address: u64,
         element: Element,
         extents: [u32; 2],
         strides: [u32; 2],
-    ) -> Vec<f64> {
+    ) -> Vec<V> {
         let ([rows, columns], size) = (extents.map(|it| it as usize), element.size());
-        let (mut values, axis) = (vec![0.0; rows * columns], usize::from(strides[0] != 1));
+        let (mut values, axis) = (
+            vec![V::default(); rows * columns],
+            usize::from(strides[0] != 1),
+        );
         // Along the axis whose elements are neighbours, a whole line is one access.
         let places = [columns, 1];
         for line in 0..extents[1 - axis] {
@@ -112,7 +133,7 @@ impl Launch<'_, '_> {
                 (extents[axis], strides[axis]),
                 Access::Read,
                 |it| {
-                    values[at] = element.decode(it);
+                    values[at] = V::decode(element, it);
                     at += places[axis];
                 },
             );
@@ -120,13 +141,33 @@ impl Launch<'_, '_> {
         values
     }
 
+    /// The same for A (0) or B (1) of a product, as it counts there.
+    pub(super) fn factor<V: Value>(
+        &mut self,
+        address: u64,
+        element: Element,
+        shape: &Shape,
+        input: usize,
+    ) -> Vec<V> {
+        let mut values = self.matrix::<V>(
+            address,
+            element,
+            shape.extents()[input],
+            shape.strides[input],
+        );
+        values
+            .iter_mut()
+            .for_each(|it| *it = it.conjugate_if(shape.is_conjugated(input)));
+        values
+    }
+
     /// Sets a row of C, whose elements are `step` apart, from its sums.
-    pub(super) fn finish_row(
+    pub(super) fn finish_row<V: Value>(
         &mut self,
         scaling: &Scaling,
         output: Element,
         (address, step): (u64, u32),
-        sums: &[Option<f64>],
+        sums: &[Option<V>],
     ) {
         let (line, mut sums) = ((sums.len() as u32, step), sums.iter());
         self.each_element((address, output.size()), line, Access::Write, |cell| {
@@ -141,22 +182,24 @@ impl Launch<'_, '_> {
 }
 
 /// Adds a row times a matrix to a row of sums, in the order of k. A sum with no terms yet is `None`.
-pub(super) fn add_row(sums: &mut [Option<f64>], row: &[f64], matrix: &[f64]) {
-    for (x, line) in row.iter().zip(matrix.chunks_exact(sums.len().max(1))) {
-        for (sum, y) in sums.iter_mut().zip(line) {
-            *sum = Some(sum.unwrap_or(0.0) + x * y);
+pub(super) fn add_row<V: Value>(sums: &mut [Option<V>], row: &[V], matrix: &[V]) {
+    for (&x, line) in row.iter().zip(matrix.chunks_exact(sums.len().max(1))) {
+        for (sum, &y) in sums.iter_mut().zip(line) {
+            *sum = Some(sum.unwrap_or_default() + x * y);
         }
     }
 }
 
-fn mixed(launch: &mut Launch<'_, '_>, input: Input) {
+fn mixed<V: Value>(launch: &mut Launch<'_, '_>, input: Input) {
     let scaling = launch.arg::<Scaling>(0);
     let [input, output] = elements(input, &scaling);
-    for product in launch.table::<Product>(1, launch.grid()[0] as usize) {
+    for mut product in launch.table::<Product>(1, launch.grid()[0] as usize) {
+        if scaling.alpha == Scaling::ZERO {
+            product.shape.mnk[2] = 0;
+        }
         let ([m, n, k], strides) = (product.shape.mnk, product.shape.strides);
-        let k = if scaling.alpha == 0.0 { 0 } else { k };
-        let a = launch.matrix(product.addresses[0], input, [m, k], strides[0]);
-        let b = launch.matrix(product.addresses[1], input, [k, n], strides[1]);
+        let [a, b] =
+            [0, 1].map(|it| launch.factor::<V>(product.addresses[it], input, &product.shape, it));
         for row in 0..m {
             let mut sums = vec![None; n as usize];
             add_row(&mut sums, &a[row as usize * k as usize..][..k as usize], &b);
@@ -189,7 +232,28 @@ fn repack(launch: &mut Launch<'_, '_>) {
             let mut elements = bytes.chunks_exact(size as usize);
             visit(job.to, Access::Write, &mut |element| {
                 element.copy_from_slice(elements.next().expect("both lines are as long"));
+                if job.conjugates != 0 {
+                    *element.last_mut().expect("the sign of the imaginary part") ^= 0x80;
+                }
             });
         }
     }
+}
+
+fn write_tables(launch: &mut Launch<'_, '_>) {
+    let Tables {
+        address,
+        first,
+        levels,
+        element_bytes,
+    } = launch.arg(0);
+    let (count, threads) = (
+        levels.count(),
+        u64::from(launch.grid()[0]) * u64::from(launch.block()[0]),
+    );
+    assert!(threads >= count, "too few threads");
+    let table = |it: usize| {
+        (0..count).map(move |index| first[it] + levels.locate(index)[it] * element_bytes[it])
+    };
+    launch.write(address, &Vec::from_iter((0..3).flat_map(table)));
 }

@@ -165,7 +165,7 @@ pub(super) fn multiply(launch: &mut Launch<'_, '_>, input: Input, sheet: Sheet) 
             }
             weights = (
                 Some(id),
-                launch.matrix(line(1, first, axis), input, [k, n], strides[1]),
+                launch.matrix::<f64>(line(1, first, axis), input, [k, n], strides[1]),
             );
         }
         for &row in &order[..rows as usize] {

@@ -1,72 +1,11 @@
 //! Batched matrix products on the CPU, in cuBLAS's column-major layout.
 
-use cuda_sys::cublas::cudaDataType_t as Type;
-use float8::{F8E4M3, F8E5M2};
-use half::{bf16, f16};
+use half::f16;
+use num_complex::Complex64;
 
-use super::{Access, Run, code};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Element {
-    F16,
-    Bf16,
-    F32,
-    F64,
-    E4M3,
-    E5M2,
-    I8,
-    I32,
-}
+use super::{Access, Element, Run, Value, code};
 
 impl Element {
-    pub fn of(data: Type) -> Option<Self> {
-        Some(match data {
-            Type::CUDA_R_16F => Self::F16,
-            Type::CUDA_R_16BF => Self::Bf16,
-            Type::CUDA_R_32F => Self::F32,
-            Type::CUDA_R_64F => Self::F64,
-            Type::CUDA_R_8F_E4M3 => Self::E4M3,
-            Type::CUDA_R_8F_E5M2 => Self::E5M2,
-            Type::CUDA_R_8I => Self::I8,
-            Type::CUDA_R_32I => Self::I32,
-            _ => return None,
-        })
-    }
-
-    pub fn size(self) -> u64 {
-        match self {
-            Self::E4M3 | Self::E5M2 | Self::I8 => 1,
-            Self::F16 | Self::Bf16 => 2,
-            Self::F32 | Self::I32 => 4,
-            Self::F64 => 8,
-        }
-    }
-
-    /// The value of one element's bytes.
-    pub fn decode(self, bytes: &[u8]) -> f64 {
-        match self {
-            Self::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f64(),
-            Self::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f64(),
-            Self::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
-            Self::F64 => bytemuck::pod_read_unaligned(bytes),
-            Self::E4M3 => F8E4M3::from_bits(bytes[0]).to_f64(),
-            Self::E5M2 => F8E5M2::from_bits(bytes[0]).to_f64(),
-            Self::I8 => bytes[0].cast_signed().into(),
-            Self::I32 => bytemuck::pod_read_unaligned::<i32>(bytes).into(),
-        }
-    }
-
-    pub fn encode(self, value: f64, bytes: &mut [u8]) {
-        match self {
-            Self::F16 => bytes.copy_from_slice(&f16::from_f64(value).to_ne_bytes()),
-            Self::Bf16 => bytes.copy_from_slice(&bf16::from_f64(value).to_ne_bytes()),
-            Self::F32 => bytes.copy_from_slice(&(value as f32).to_ne_bytes()),
-            Self::F64 => bytes.copy_from_slice(&value.to_ne_bytes()),
-            Self::I32 => bytes.copy_from_slice(&(value as i64 as i32).to_ne_bytes()),
-            Self::E4M3 | Self::E5M2 | Self::I8 => unreachable!("no result is simulated in 8 bits"),
-        }
-    }
-
     /// Checks an access to `len` elements, and hands their bytes to `visit`.
     fn with(
         self,
@@ -81,14 +20,14 @@ impl Element {
         Some(())
     }
 
-    fn load(self, run: &mut Run<'_>, at: (u64, usize), into: &mut Vec<f64>) -> Option<()> {
+    fn load<V: Value>(self, run: &mut Run<'_>, at: (u64, usize), into: &mut Vec<V>) -> Option<()> {
         self.with(run, at, Access::Read, |bytes| {
             // SAFETY: `touch` vouches for the bytes, and no other work runs meanwhile.
             let bytes = unsafe { &*bytes };
             into.extend(
                 bytes
                     .chunks_exact(self.size() as usize)
-                    .map(|bytes| self.decode(bytes)),
+                    .map(|bytes| V::decode(self, bytes)),
             );
         })
     }
@@ -106,7 +45,7 @@ pub enum Precision {
 
 #[derive(Clone, Copy)]
 pub enum Scalar {
-    Value(f64),
+    Value([f64; 2]),
     /// Read from device memory when the work runs.
     At(u64, Element),
 }
@@ -126,6 +65,7 @@ pub struct Operand {
     pub element: Element,
     pub leading: u64,
     pub transposed: bool,
+    pub conjugated: bool,
 }
 
 /// `C = alpha × A × B + beta × C` for each of `batch` matrices, where C is `m` by `n`.
@@ -185,14 +125,16 @@ pub struct Fusion {
     pub to_addend: u64,
     /// The addresses of `f32` factors of alpha.
     pub scales: Vec<u64>,
+    /// Whether those are of one for each row of C, and then of one for each column.
+    pub scales_are_vectors: bool,
     /// Whether the kernel assumes more alignment than an address has.
     pub is_misaligned: bool,
 }
 
 impl Scalar {
-    fn get(self, run: &mut Run<'_>) -> Option<f64> {
+    fn get<V: Value>(self, run: &mut Run<'_>) -> Option<V> {
         match self {
-            Self::Value(value) => Some(value),
+            Self::Value(value) => Some(V::of(value)),
             Self::At(address, element) => {
                 let mut value = Vec::new();
                 element.load(run, (address, 1), &mut value)?;
@@ -245,20 +187,20 @@ impl Gemm {
     }
 
     /// Matrix `index` of an input, transposed if asked, as `rows` by `columns` with no gaps.
-    fn input(
+    fn input<V: Value>(
         &self,
         run: &mut Run<'_>,
         operand: &Operand,
         index: usize,
         (rows, columns): (usize, usize),
-    ) -> Option<Vec<f64>> {
+    ) -> Option<Vec<V>> {
         let matrix = operand.address(run, index, self)?;
         let (length, count) = if operand.transposed {
             (columns, rows)
         } else {
             (rows, columns)
         };
-        let mut values = Vec::new();
+        let mut values = Vec::<V>::new();
         for column in 0..count {
             operand
                 .element
@@ -266,18 +208,29 @@ impl Gemm {
         }
         if operand.transposed {
             values = (0..values.len())
-                .map(|at| values[at % rows * columns + at / rows])
+                .map(|at| values[at % rows * columns + at / rows].conjugate_if(operand.conjugated))
                 .collect();
         }
         if self.precision == Precision::Tf32 {
-            for value in values.iter_mut().filter(|value| value.is_finite()) {
-                *value = f32::from_bits(((*value as f32).to_bits() + 0x1000) & !0x1fff).into();
-            }
+            let round = |it: f64| match it.is_finite() {
+                true => f32::from_bits(((it as f32).to_bits() + 0x1000) & !0x1fff).into(),
+                false => it,
+            };
+            values
+                .iter_mut()
+                .for_each(|value| *value = value.map(round));
         }
         Some(values)
     }
 
     pub fn run(&self, run: &mut Run<'_>) -> Option<()> {
+        match self.c.element.part() {
+            Some(_) => self.run_as::<Complex64>(run),
+            None => self.run_as::<f64>(run),
+        }
+    }
+
+    fn run_as<V: Value>(&self, run: &mut Run<'_>) -> Option<()> {
         let &Self {
             m, n, c, precision, ..
         } = self;
@@ -289,27 +242,31 @@ impl Gemm {
             run.fault(code::ILLEGAL_ADDRESS);
             return None;
         }
-        let (mut alpha, beta) = (self.alpha.get(run)?, self.beta.get(run)?);
-        for &scale in &self.fusion.scales {
-            alpha *= Scalar::At(scale, Element::F32).get(run)?;
+        let (mut alpha, beta) = (self.alpha.get::<V>(run)?, self.beta.get::<V>(run)?);
+        let mut of_lines: [Vec<V>; 2] = Default::default();
+        for ((&scale, len), vector) in self.fusion.scales.iter().zip([m, n]).zip(&mut of_lines) {
+            match self.fusion.scales_are_vectors {
+                true => Element::F32.load(run, (scale, len), vector)?,
+                false => alpha = alpha * Scalar::At(scale, Element::F32).get(run)?,
+            }
         }
-        let mut bias = Vec::new();
+        let mut bias = Vec::<V>::new();
         if let Some((address, element)) = self.fusion.bias {
             element.load(run, (address, m), &mut bias)?;
         }
         // With nothing to add, the inputs are not read.
-        let skips_sums = alpha == 0.0 && self.flaw != Some(Flaw::ReadsInputs);
+        let skips_sums = alpha.parts() == [0.0; 2] && self.flaw != Some(Flaw::ReadsInputs);
         let k = if skips_sums { 0 } else { self.k };
         let (terms, error) = match self.flaw {
             Some(Flaw::LostTerms(lost)) => (k.saturating_sub(lost), None),
-            Some(Flaw::WrongValues) => (k, Some(1.0)),
+            Some(Flaw::WrongValues) => (k, Some(V::of([1.0, 0.0]))),
             _ => (k, None),
         };
         // cuBLAS's batched kernels look at beta's bits, so -0.0 reads C.
-        let reads_c = beta.to_bits() != 0;
-        let (mut sums, mut addend) = (Vec::new(), Vec::new());
+        let reads_c = beta.parts().map(f64::to_bits) != [0; 2];
+        let (mut sums, mut addend) = (Vec::<V>::new(), Vec::<V>::new());
         for index in 0..self.batch {
-            let (mut a, mut b) = (Vec::new(), Vec::new());
+            let (mut a, mut b) = (Vec::<V>::new(), Vec::<V>::new());
             if k > 0 {
                 a = self.input(run, &self.a, index, (m, k))?;
                 b = self.input(run, &self.b, index, (k, n))?;
@@ -324,27 +281,35 @@ impl Gemm {
                 c.element
                     .with(run, (c.column(matrix, column), m), Access::Write, |bytes| {
                         sums.clear();
-                        sums.resize(m, 0.0);
+                        sums.resize(m, V::default());
                         for (a, &b) in a.chunks_exact(m).zip(&b[column * k..][..terms]) {
-                            sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += a * b);
+                            sums.iter_mut()
+                                .zip(a)
+                                .for_each(|(sum, &a)| *sum = *sum + a * b);
                             if precision == Precision::Half {
-                                sums.iter_mut()
-                                    .for_each(|sum| *sum = f16::from_f64(*sum).to_f64());
+                                sums.iter_mut().for_each(|sum| {
+                                    *sum = sum.map(|it| f16::from_f64(it).to_f64())
+                                });
                             }
                         }
                         // SAFETY: `touch` vouches for the bytes, and no other work runs meanwhile.
                         let cells =
                             unsafe { &mut *bytes }.chunks_exact_mut(c.element.size() as usize);
-                        for (row, (cell, sum)) in cells.zip(&sums).enumerate() {
+                        for (row, (cell, &sum)) in cells.zip(&sums).enumerate() {
                             let old = match addend.get(row) {
-                                Some(apart) => beta * apart,
-                                None if reads_c => beta * c.element.decode(cell),
-                                None => 0.0,
+                                Some(&apart) => beta * apart,
+                                None if reads_c => beta * V::decode(c.element, cell),
+                                None => V::default(),
                             };
+                            let scales = of_lines[0].get(row).zip(of_lines[1].get(column));
+                            let alpha = scales.map_or(alpha, |(&x, &y)| alpha * x * y);
                             let value = if k == 0 { old } else { alpha * sum + old };
-                            let value = bias.get(row).map_or(value, |bias| value + bias);
-                            let value = self.fusion.activation.map_or(value, |it| it.of(value));
-                            c.element.encode(error.map_or(value, |it| value + it), cell);
+                            let value = bias.get(row).map_or(value, |&bias| value + bias);
+                            let value = self
+                                .fusion
+                                .activation
+                                .map_or(value, |it| value.map(|x| it.of(x)));
+                            error.map_or(value, |it| value + it).encode(c.element, cell);
                         }
                     })?;
             }

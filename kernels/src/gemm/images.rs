@@ -10,16 +10,35 @@ pub enum Input {
     Bf16,
     F32,
     F64,
+    C64,
+    C128,
 }
 
 impl Input {
+    /// Every type.
+    pub const ALL: [Self; 6] = [
+        Self::F16,
+        Self::Bf16,
+        Self::F32,
+        Self::F64,
+        Self::C64,
+        Self::C128,
+    ];
+
+    /// Whether it is a pair of `f32` or of `f64`.
+    #[inline]
+    pub const fn is_complex(self) -> bool {
+        matches!(self, Self::C64 | Self::C128)
+    }
+
     /// The size of an element.
     #[inline]
     pub fn bytes(self) -> u32 {
         match self {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
-            Self::F64 => 8,
+            Self::F64 | Self::C64 => 8,
+            Self::C128 => 16,
         }
     }
 
@@ -38,6 +57,7 @@ pub enum Kind {
     Panels(Input, Tile),
     Mixed(Input),
     Repack,
+    Tables,
     Sort,
     Routed(Input, Sheet),
     Ends,
@@ -109,6 +129,7 @@ macro_rules! images {
                 ),)*
             )*
             image!(Kind::Repack, "repack", "50"),
+            image!(Kind::Tables, "tables", "50"),
             image!(Kind::Sort, "sort", "50"),
             image!(Kind::Ends, "ends", "50"),
         ]
@@ -116,7 +137,7 @@ macro_rules! images {
 }
 
 /// Every image. Those of one kind are neighbours, and the later ones are better.
-pub static IMAGES: [Image; 60] = images! {
+pub static IMAGES: [Image; 75] = images! {
     F16 "f16":
         panels Thread4x2 "4x2", Warp32x8 "32x8", Warp16x16 "16x16", Warp32x16 "32x16", Warp64x32 "64x32";
         routed Thin "thin" "50", Deep "deep" "80", Wide "wide" "80", Square "square" "80", Square "square" "90a";
@@ -134,6 +155,14 @@ pub static IMAGES: [Image; 60] = images! {
         panels Thread4x2 "4x2", Warp32x16 "32x16";
         routed Thin "thin" "50", Thin "thin" "80", Wide "wide" "80";
         indexed Thread2x2 "2x2" "50", Warp8x8 "8x8" "80", Warp16x16 "16x16" "80", Warp24x24 "24x24" "80";
+    C64 "c64":
+        panels Thread4x2 "4x2";
+        routed;
+        indexed Thread2x2 "2x2" "50", Warp8x8 "8x8" "50", Warp16x16 "16x16" "50";
+    C128 "c128":
+        panels Thread4x2 "4x2";
+        routed;
+        indexed Thread2x2 "2x2" "50", Warp8x8 "8x8" "80", Warp16x16 "16x16" "80";
 };
 
 impl Kind {
@@ -149,6 +178,18 @@ impl Kind {
             Self::Routed(input, sheet) => Sheet::all(input, major).contains(&sheet),
             Self::Indexed(input, tile) => Tile::of_indexed(input, major).contains(&tile),
             _ => true,
+        }
+    }
+
+    /// The type of its A and B, if it multiplies.
+    pub fn input(self) -> Option<Input> {
+        match self {
+            Self::Uniform(input)
+            | Self::Panels(input, _)
+            | Self::Mixed(input)
+            | Self::Routed(input, _)
+            | Self::Indexed(input, _) => Some(input),
+            Self::Repack | Self::Tables | Self::Sort | Self::Ends => None,
         }
     }
 
@@ -169,7 +210,7 @@ mod tests {
     use std::format;
 
     use super::*;
-    use crate::gemm::{Ends, Indexed, Panels, Routed, Scaling, Sort, Table, Uniform};
+    use crate::gemm::{Ends, Indexed, Panels, Routed, Scaling, Sort, Table, Tables, Uniform};
 
     #[test]
     fn the_table_describes_the_ptx() {
@@ -180,6 +221,7 @@ mod tests {
                 Kind::Panels(..) => &[size_of::<Panels>(), table],
                 Kind::Mixed(_) => &[size_of::<Scaling>(), table],
                 Kind::Repack => &[table],
+                Kind::Tables => &[size_of::<Tables>()],
                 Kind::Sort => &[size_of::<Sort>()],
                 Kind::Routed(..) => &[size_of::<Routed>()],
                 Kind::Ends => &[size_of::<Ends>()],
@@ -210,12 +252,12 @@ mod tests {
 
     #[test]
     fn each_tile_of_the_panel_kernel_has_an_image_with_its_registers() {
-        for input in [Input::F16, Input::Bf16, Input::F32, Input::F64] {
+        for input in Input::ALL {
             for &tile in Tile::of_panels(input) {
                 let image = IMAGES[Kind::Panels(input, tile).image_for(8).unwrap()];
                 let [rows, columns] = tile.extents();
                 assert!(image.entry.contains(&format!("_{rows}x{columns}_")));
-                let blocks = 256 / tile.registers();
+                let blocks = 256 / tile.registers(input);
                 assert!(image.ptx.contains(&format!(".minnctapersm {blocks}")));
             }
         }
@@ -242,10 +284,11 @@ mod tests {
 
     #[test]
     fn each_sheet_and_each_indexed_tile_has_an_image() {
-        for input in [Input::F16, Input::Bf16, Input::F32, Input::F64] {
+        for input in Input::ALL {
             for major in 5..=12 {
                 let sheets = Sheet::all(input, major)
                     .iter()
+                    .filter(|_| !input.is_complex())
                     .map(|&it| Kind::Routed(input, it));
                 let tiles = Tile::of_indexed(input, major)
                     .iter()

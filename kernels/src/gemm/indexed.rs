@@ -76,6 +76,7 @@ pub struct Indexed {
     pub shape: Shape,
     /// The tiles in a column and in a row of C.
     pub tiles: [u32; 2],
+    unused: u32,
 }
 
 impl Tile {
@@ -84,6 +85,7 @@ impl Tile {
         use Tile::{Thread2x2, Warp8x8, Warp16x16, Warp24x24, Warp32x32};
         match (input, major) {
             (Input::F32, _) => &[Thread2x2, Warp8x8, Warp16x16, Warp24x24, Warp32x32],
+            (Input::C64, _) | (Input::C128, 8..) => &[Thread2x2, Warp8x8, Warp16x16],
             (_, ..8) => &[Thread2x2],
             (Input::F64, _) => &[Thread2x2, Warp8x8, Warp16x16, Warp24x24],
             _ => &[Thread2x2, Warp16x16, Warp32x32],
@@ -95,7 +97,7 @@ impl Tile {
 fn depth(tile: Tile, input: Input) -> u32 {
     match tile {
         Tile::Thread2x2 => 4,
-        Tile::Warp16x16 => 16,
+        Tile::Warp16x16 if !input.is_complex() => 16,
         _ if input.bytes() == 2 => 16,
         _ => 8,
     }
@@ -104,6 +106,10 @@ fn depth(tile: Tile, input: Input) -> u32 {
 /// The nanoseconds that a tile takes of a busy multiprocessor, fitted to an H200: once, and for each load of terms.
 fn costs(tile: Tile, input: Input) -> [f32; 2] {
     match (tile, input) {
+        (Tile::Thread2x2, Input::C64) => [1.0, 1.5],
+        (Tile::Thread2x2, Input::C128) => [1.4, 2.6],
+        (Tile::Warp8x8, Input::C64 | Input::C128) => [20.0, 40.0],
+        (_, Input::C64 | Input::C128) => [30.0, 100.0],
         (Tile::Thread2x2, Input::F64) => [0.8, 1.2],
         (Tile::Thread2x2, _) => [0.8, 1.0],
         (Tile::Warp8x8, Input::F64) => [17.0, 15.0],
@@ -182,6 +188,7 @@ impl IndexedBatch {
                 counts,
                 shape,
                 tiles,
+                unused: 0,
             },
             blocks: blocks.unsigned_abs(),
             threads,

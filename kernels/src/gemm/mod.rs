@@ -9,6 +9,7 @@
 //! | [`Kind::Panels`] | [`Panels`], [`Table`] as its [`Listing`] says | a panel of a product of any size in each block |
 //! | [`Kind::Mixed`] | [`Scaling`], [`Table`] of [`Product`] | a product of any shape in each block |
 //! | [`Kind::Repack`] | [`Table`] of [`Repack`] | a strided copy in each column of the grid |
+//! | [`Kind::Tables`] | [`Tables`] | writes cuBLAS's pointer tables for a batch of two levels |
 //! | [`Kind::Sort`] | [`Sort`] | sorts rows by their ids, for the next kernel |
 //! | [`Kind::Routed`] | [`Routed`] | rows times the matrices that their ids name |
 //! | [`Kind::Ends`] | [`Ends`] | makes the ends of sums ascend, for the next kernel |
@@ -17,8 +18,10 @@
 //! Arrays are in the order A, B, C, and strides count elements. Blocks have one dimension, and a
 //! multiple of 32 threads up to [`Kind::most_threads`].
 
+mod block;
 mod images;
 mod indexed;
+mod levels;
 mod panels;
 mod region;
 mod routed;
@@ -33,11 +36,12 @@ use bytemuck::{Pod, Zeroable};
 
 pub use self::images::{IMAGES, Image, Input, Kind};
 pub use self::indexed::{Ends, Indexed, IndexedBatch};
+pub use self::levels::{Levels, Tables};
 pub use self::panels::{Cut, Listing, PanelBatch, PanelGeometry, Panels, STAGES};
 pub use self::region::Region;
 pub use self::routed::{Routed, RoutedBatch, Sheet};
 pub use self::sort::{Phase, Sort};
-pub use self::staging::{Divisor, Operand};
+pub use self::staging::{Division, Divisor, Operand};
 pub use self::tile::Tile;
 pub use self::uniform::{Batch, Gpu, Spacing, Uniform};
 
@@ -76,7 +80,7 @@ pub struct Operands {
     pub scaling: Scaling,
 }
 
-/// The sizes and strides of one product.
+/// The sizes and strides of one product, and which of its factors count as their conjugates.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Eq, Pod, Zeroable)]
 pub struct Shape {
@@ -84,6 +88,8 @@ pub struct Shape {
     pub mnk: [u32; 3],
     /// From one row to the next, and from one column to the next.
     pub strides: [[u32; 2]; 3],
+    /// Bit 0 for A and bit 1 for B. It is 0 for real types.
+    pub conjugates: u32,
 }
 
 // Every product of a list is compared. The derived form would store it, and then stall on loading it
@@ -96,7 +102,8 @@ impl PartialEq for Shape {
             |[down, across]: [u32; 2], theirs: [u32; 2]| (down ^ theirs[0]) | (across ^ theirs[1]);
         let sizes = (m ^ other.mnk[0]) | (n ^ other.mnk[1]) | (k ^ other.mnk[2]);
         let [x, y, z] = other.strides;
-        sizes | differences(a, x) | differences(b, y) | differences(c, z) == 0
+        let strides = differences(a, x) | differences(b, y) | differences(c, z);
+        sizes | strides | (self.conjugates ^ other.conjugates) == 0
     }
 }
 
@@ -108,6 +115,22 @@ impl Hash for Shape {
 }
 
 impl Shape {
+    /// A product with no conjugate.
+    #[inline]
+    pub fn new(mnk: [u32; 3], strides: [[u32; 2]; 3]) -> Self {
+        Self {
+            mnk,
+            strides,
+            conjugates: 0,
+        }
+    }
+
+    /// Whether an operand counts as its conjugate.
+    #[inline]
+    pub fn is_conjugated(&self, operand: usize) -> bool {
+        self.conjugates >> operand & 1 != 0
+    }
+
     /// The rows and columns of each operand.
     #[inline]
     pub fn extents(&self) -> [[u32; 2]; 3] {
@@ -155,6 +178,7 @@ impl Shape {
         Self {
             mnk: [n, m, k],
             strides: [[b[1], b[0]], [a[1], a[0]], [c[1], c[0]]],
+            conjugates: self.conjugates >> 1 | (self.conjugates & 1) << 1,
         }
     }
 }
@@ -168,18 +192,13 @@ pub struct Product {
     pub addresses: [u64; 3],
     /// Its sizes and strides.
     pub shape: Shape,
-    unused: u32,
 }
 
 impl Product {
     /// A product of `shape` at `addresses`.
     #[inline]
     pub fn new(shape: Shape, addresses: [u64; 3]) -> Self {
-        Self {
-            addresses,
-            shape,
-            unused: 0,
-        }
+        Self { addresses, shape }
     }
 
     /// The same product as Cᵀ = Bᵀ × Aᵀ.
@@ -202,10 +221,10 @@ impl Product {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct Scaling {
-    /// What each sum is multiplied by. The type of the sums must hold it exactly.
-    pub alpha: f64,
+    /// What each sum is multiplied by, as its real and its imaginary part. The type of the sums must hold it exactly.
+    pub alpha: [f64; 2],
     /// The same for each element of C.
-    pub beta: f64,
+    pub beta: [f64; 2],
     /// 1 if C is read, and 0 if not.
     pub reads_c: u32,
     /// The size of an element of C, whose type is that of the inputs or of their sums.
@@ -213,14 +232,24 @@ pub struct Scaling {
 }
 
 impl Scaling {
+    /// A scalar of zero.
+    pub const ZERO: [f64; 2] = [0.0; 2];
+    /// A scalar of one.
+    pub const ONE: [f64; 2] = [1.0, 0.0];
+
     /// With a beta of zero, of either sign, C is not read.
-    pub fn new(alpha: f64, beta: f64, c_bytes: u32) -> Self {
+    pub fn new(alpha: [f64; 2], beta: [f64; 2], c_bytes: u32) -> Self {
         Self {
             alpha,
             beta,
-            reads_c: (beta != 0.0).into(),
+            reads_c: (beta != Self::ZERO).into(),
             c_bytes,
         }
+    }
+
+    /// The same with real scalars.
+    pub fn real(alpha: f64, beta: f64, c_bytes: u32) -> Self {
+        Self::new([alpha, 0.0], [beta, 0.0], c_bytes)
     }
 }
 
@@ -256,8 +285,10 @@ pub struct Repack {
     pub from: Place,
     /// The number of matrices, of lines in each, and of elements in a line.
     pub extents: [u32; 3],
-    /// The size of an element: 2, 4 or 8.
-    pub element_bytes: u32,
+    /// The size of an element: 2, 4, 8 or 16.
+    pub element_bytes: u16,
+    /// 1 if the elements are complex, and become their conjugates. 0 if not.
+    pub conjugates: u16,
 }
 
 impl Repack {

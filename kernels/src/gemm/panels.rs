@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::region::{Region, Window};
-use super::{Divisor, Input, MOST_THREADS, Product, Scaling, Tile};
+use super::{Divisor, Input, Levels, MOST_THREADS, Product, Scaling, Tile};
 
 /// The chunks of terms that a block holds at once.
 pub const STAGES: u32 = 3;
@@ -13,7 +13,7 @@ const HOT_BYTES: u64 = 16 << 10;
 /// Where the panel kernel finds each product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listing {
-    /// Each matrix is a fixed number of elements after the one before.
+    /// As the [`Levels`] say.
     Even,
     /// The table has the addresses of A, B and C.
     Addresses,
@@ -34,10 +34,11 @@ pub struct Panels {
     pub first: Product,
     /// If there are several slices, the address of a panel of sums for each block.
     pub partials: u64,
-    /// The elements from one matrix to the next, if they are evenly spaced.
-    pub steps: [u32; 3],
+    /// The number of products, and their distances if they are evenly spaced.
+    pub levels: Levels,
     /// The number of a [`Listing`].
     pub listing: u32,
+    unused: u32,
     /// The rows and columns of a panel.
     pub panel: [u32; 2],
     /// The panels in a column and in a row of the largest C.
@@ -96,9 +97,7 @@ pub struct PanelBatch {
     /// Where the products are.
     pub listing: Listing,
     /// As in [`Panels`].
-    pub steps: [u32; 3],
-    /// The number of products.
-    pub count: u64,
+    pub levels: Levels,
 }
 
 /// A launch of the panel kernel.
@@ -145,7 +144,8 @@ impl PanelBatch {
             ..
         } = cut;
         let panels = [m.div_ceil(rows), n.div_ceil(columns)];
-        let blocks = (u64::from(panels[0]) * u64::from(panels[1])).checked_mul(self.count)?;
+        let blocks =
+            (u64::from(panels[0]) * u64::from(panels[1])).checked_mul(self.levels.count())?;
         let blocks = i32::try_from(blocks).ok()?.unsigned_abs();
         let [down, across] = tile.counts(rows, columns);
         let part_slots = (cut.threads / tile.threads() / parts).min(down * across);
@@ -189,7 +189,7 @@ impl PanelBatch {
         let is_hot = |operand: usize| {
             let is_small =
                 self.first.shape.elements()[operand] <= HOT_BYTES / u64::from(self.input.bytes());
-            let is_shared = self.listing == Listing::Even && self.steps[operand] == 0;
+            let is_shared = self.listing == Listing::Even && self.levels.matrices(operand) == 1;
             u16::from(is_shared && is_small && blocks > 1000)
         };
         Some(PanelGeometry {
@@ -197,8 +197,9 @@ impl PanelBatch {
                 scaling: self.scaling,
                 first: self.first,
                 partials: 0,
-                steps: self.steps,
+                levels: self.levels,
                 listing: self.listing as u32,
+                unused: 0,
                 panel: cut.panel,
                 panels,
                 chunk,
@@ -241,7 +242,7 @@ impl PanelGeometry {
             tile: self.tile,
             grid: [blocks, (rows * columns).div_ceil(32)],
             threads: (32 * slices).min(MOST_THREADS),
-            shared_bytes: MOST_THREADS * size_of::<f64>() as u32,
+            shared_bytes: MOST_THREADS * self.parameter.scaling.c_bytes.max(4),
         })
     }
 }

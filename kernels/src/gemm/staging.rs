@@ -33,13 +33,26 @@ impl Divisor {
     }
 }
 
+/// How the units of one block are numbered: along four axes, of which the first varies fastest.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Division {
+    /// The units along each axis but the last.
+    pub extents: [Divisor; 3],
+    /// All the units, or the elements of a run.
+    pub units: u32,
+    unused: u32,
+}
+
 /// Where an operand's matrices are in global memory, in steps of elements, and where they go in
-/// shared memory, in pitches of bytes. Each is copied as lines of units.
+/// shared memory, in pitches of bytes. A block copies its share as a box of units.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Operand {
     /// The first matrix, or what is added to each address if the batch is listed.
     pub address: u64,
+    /// The bytes from one block's share to the next, along the outer level and the inner.
+    pub block_steps: [u64; 2],
     /// The size of an element.
     pub element_bytes: u16,
     /// Which of a listed product's three addresses is this operand's.
@@ -47,29 +60,24 @@ pub struct Operand {
     /// The size of one copy. With 0 the block's matrices are one run of elements, which goes to
     /// `offset` plus its own distance from a 16-byte boundary.
     pub unit_bytes: u32,
-    /// From one matrix to the next, or 0 if the batch is listed.
-    pub matrix_step: u32,
-    /// From one line to the next.
-    pub line_step: u32,
-    /// From one unit to the next.
-    pub unit_step: u32,
     /// Where the block's first matrix goes: a multiple of 16.
     pub offset: u32,
-    /// The units in a matrix.
-    pub matrix_units: Divisor,
-    /// The units in a line.
-    pub line_units: Divisor,
-    /// From one matrix to the next, or 0 if the block holds one for all its products.
-    pub matrix_pitch: u32,
-    /// From one line to the next.
-    pub line_pitch: u32,
+    unused: u32,
+    /// From one unit to the next along each axis. In a listed batch, the last axis is that of the products.
+    pub steps: [u32; 4],
+    /// The same in shared memory.
+    pub pitches: [u32; 4],
+    /// That of a whole block, and of the last along the level that blocks divide.
+    pub divisions: [Division; 2],
+    /// From one matrix to the next along each level, or 0 if the level shares one.
+    pub level_pitches: [u32; 2],
     /// From one row to the next.
     pub row_pitch: u32,
     /// From one column to the next.
     pub column_pitch: u32,
 }
 
-/// An operand in global memory. Pairs are rows and columns.
+/// An operand in global memory. Pairs are rows and columns, or the outer level and the inner.
 #[derive(Clone, Copy)]
 pub(super) struct Source {
     pub(super) entry: u16,
@@ -80,10 +88,10 @@ pub(super) struct Source {
     pub(super) inner: usize,
     /// As in [`Operand`].
     pub(super) address: u64,
-    /// A list's addresses, or-ed together.
-    pub(super) listed_bits: u64,
-    /// From one matrix to the next, unless they are listed.
-    pub(super) step: Option<u32>,
+    /// If the batch is listed, its addresses or-ed together.
+    pub(super) listed_bits: Option<u64>,
+    /// From one matrix to the next, or 0 if they are listed.
+    pub(super) steps: [u64; 2],
 }
 
 /// What one instruction of a warp touches.
@@ -91,95 +99,210 @@ pub(super) struct Source {
 pub(super) struct Access {
     /// The neighbouring rows and columns, within one matrix.
     pub(super) block: [u32; 2],
-    /// Whether it touches such a block of several matrices.
-    pub(super) spans_matrices: bool,
+    /// The matrices that it touches such a block of.
+    pub(super) matrices: u32,
+}
+
+/// One axis of a block's share.
+#[derive(Clone, Copy)]
+struct Axis {
+    /// 0 and 1 for the levels, and 2 and 3 for the rows and the columns.
+    role: usize,
+    /// In a whole block, and in the last.
+    extents: [u32; 2],
+    step: u32,
+    pitch: u32,
 }
 
 pub(super) fn odd_multiple(bytes: u32, of: u32) -> u32 {
     (bytes.div_ceil(of) | 1) * of
 }
 
-impl Operand {
-    /// Lays `source` out for `access`, at offset 0. A matrix must be smaller than a few MiB.
-    pub(super) fn new(source: Source, access: Access) -> Self {
-        let Source {
-            extents,
-            strides,
-            element_bytes: size,
-            inner,
-            ..
-        } = source;
-        let (lines, length) = (extents[1 - inner], extents[inner]);
-        let element_step = if length > 1 { strides[inner] } else { 1 };
-        let line_step = if lines > 1 {
-            strides[1 - inner]
-        } else {
-            length
-        };
-        let (line_bytes, matrix_bytes) = (length * size, lines * length * size);
-        let is_dense = element_step == 1 && line_step == length;
+impl Source {
+    /// Whether matrices lie between the lines of one another, and those are too short to be copied one by one.
+    pub(super) fn is_interleaved(&self) -> bool {
+        let used = |axis: usize| u64::from(self.strides[axis]) * u64::from(self.extents[axis] > 1);
+        let is_long =
+            used(self.inner) == 1 && self.extents[self.inner] * self.element_bytes >= BANK_ROW;
+        let is_between = |&step: &u64| step > 0 && step < used(0).max(used(1));
+        !self.extents.contains(&0) && !is_long && self.steps.iter().any(is_between)
+    }
 
+    /// Whether neither its rows nor its columns will be neighbours in shared memory.
+    pub(super) fn has_batch_innermost(&self) -> bool {
+        let least = match self.strides[self.inner] {
+            0 => u64::MAX,
+            stride => stride.into(),
+        };
+        self.is_interleaved() && self.steps.iter().any(|&step| step > 0 && step < least)
+    }
+
+    /// The axes of a share of so many products, from the fastest. They are in the order of global memory if
+    /// `interleaves`, and otherwise each matrix is in one piece.
+    fn axes(&self, products: [[u32; 2]; 2], interleaves: bool) -> [Axis; 4] {
+        let mut axes = [2 + self.inner, 3 - self.inner, 1, 0].map(|role| {
+            let (extents, step) = match role {
+                2.. => ([self.extents[role - 2]; 2], self.strides[role - 2]),
+                _ if self.steps[role] == 0 && self.listed_bits.is_none() => ([1; 2], 0),
+                // A block has one product along a level whose step is longer.
+                _ => (products.map(|it| it[role]), self.steps[role] as u32),
+            };
+            Axis {
+                role,
+                extents,
+                step,
+                pitch: 0,
+            }
+        });
+        let sorted = if interleaves { 0 } else { 2 };
+        axes[sorted..]
+            .sort_unstable_by_key(|it| (it.extents[0] <= 1, it.step.wrapping_sub(1), 3 - it.role));
+        axes
+    }
+
+    /// The widest unit for a copy that goes on by a step of its own at each axis, and for one run of all.
+    fn units(&self, axes: &[Axis; 4], block_steps: [u64; 2]) -> ([u32; 4], Option<u32>) {
+        let size = self.element_bytes;
         // Only the low bits matter, so a step may wrap.
-        let steps = source.step.unwrap_or(0);
-        let starts = (source.address | source.listed_bits) as u32 | steps.wrapping_mul(size);
-        let widest = |bits: u32| 1_u32 << (starts | bits | WIDEST).trailing_zeros();
-        let line_unit = match element_step {
-            1 => widest(line_step.wrapping_mul(size) | line_bytes),
-            _ => size,
-        };
-        let is_shared = source.step == Some(0);
-        let is_run = is_dense && (is_shared || source.step == Some(lines * length));
-        let unit = match (is_run, is_dense) {
-            (true, _) => WIDEST,
-            (_, true) => widest(matrix_bytes),
-            _ => line_unit,
-        };
+        let starts =
+            (self.address | self.listed_bits.unwrap_or(0) | block_steps[0] | block_steps[1]) as u32;
+        let (mut units, mut dense) = ([size; 4], Some([1, 1]));
+        for (at, axis) in axes.iter().enumerate() {
+            let later = axes[at..].iter().filter(|it| it.extents[0] > 1);
+            let steps = later.fold(0, |all, it| all | it.step);
+            units[at] = match dense {
+                Some([whole, last]) => {
+                    1 << (starts | (steps | whole | last).wrapping_mul(size) | WIDEST)
+                        .trailing_zeros()
+                }
+                None => units[at - 1],
+            };
+            let is_listed = axis.role < 2 && self.listed_bits.is_some();
+            dense = dense
+                .filter(|&dense| !is_listed && (axis.extents[0] <= 1 || dense == [axis.step; 2]))
+                .map(|[whole, last]| [whole * axis.extents[0], last * axis.extents[1]]);
+        }
+        (units, dense.map(|_| WIDEST))
+    }
+}
+
+impl Operand {
+    /// Lays `source` out for `access`, at offset 0, and gives its bytes. `products` has those of a whole block and of
+    /// the last, along each level. They must be smaller than a few MiB.
+    pub(super) fn new(
+        source: &Source,
+        access: Access,
+        products: [[u32; 2]; 2],
+        interleaves: bool,
+    ) -> (Self, u32) {
+        let (size, mut axes) = (source.element_bytes, source.axes(products, interleaves));
+        let block_steps =
+            [0, 1].map(|it| source.steps[it].wrapping_mul((products[0][it] * size).into()));
+        let (units, of_run) = source.units(&axes, block_steps);
+        let unit = of_run.unwrap_or(units[3]);
 
         // Padding goes only where it costs the copy nothing: between whole units.
-        let (grain, lines_at_once) = (unit.max(4), access.block[1 - inner].min(lines));
-        let line_pitch = if line_unit == unit && lines_at_once > 1 {
-            odd_multiple(line_bytes, grain)
-        } else {
-            line_bytes
-        };
-        let grains = lines_at_once * (access.block[inner] * size).div_ceil(grain);
-        let footprint = grains.next_power_of_two() * grain;
-        let can_pad = access.spans_matrices && !is_shared && widest(matrix_bytes) >= unit;
-        let matrix_pitch = if can_pad && footprint < BANK_ROW && matrix_bytes > 0 {
-            odd_multiple(lines * line_pitch, footprint)
-        } else {
-            lines * line_pitch
-        };
+        let grain = unit.max(4);
+        let (mut bytes, mut touched, mut matrices, mut is_padded) =
+            (size, size, access.matrices, false);
+        for (at, axis) in axes.iter_mut().enumerate() {
+            let wanted = if axis.role < 2 {
+                matrices
+            } else {
+                access.block[axis.role - 2]
+            };
+            let at_once = wanted.min(axis.extents[0]).max(1);
+            let footprint = match axis.role {
+                2.. if !interleaves => grain,
+                _ => touched.div_ceil(grain).next_power_of_two() * grain,
+            };
+            let pads =
+                at > 0 && at_once > 1 && units[at] >= unit && footprint < BANK_ROW && bytes > 0;
+            axis.pitch = if pads {
+                odd_multiple(bytes, footprint)
+            } else {
+                bytes
+            };
+            is_padded |= axis.pitch != bytes;
+            bytes = axis.pitch * axis.extents[0];
+            touched = at_once
+                * if at == 0 {
+                    size
+                } else {
+                    touched.next_multiple_of(grain)
+                };
+            if axis.role < 2 && at_once > 1 {
+                matrices = 1;
+            }
+        }
 
-        let (unit_bytes, lines, line_bytes) = match (is_run, is_dense) {
-            (true, _) if matrix_pitch == matrix_bytes => (0, 1, matrix_bytes),
-            (_, true) if line_pitch == line_bytes => (unit, 1, matrix_bytes),
-            _ => (unit, lines, line_bytes),
+        let pitch_of = |role| {
+            axes.iter()
+                .find(|it| it.role == role)
+                .map_or(0, |it| it.pitch)
         };
-        let line_units = line_bytes / unit_bytes.max(size);
-        let mut pitches = [line_pitch; 2];
-        pitches[inner] = size;
-        Self {
+        let is_shared =
+            |level: usize| source.steps[level] == 0 && (level == 0 || source.listed_bits.is_none());
+        let is_run = of_run.is_some() && !is_padded;
+        let copy = merge(axes, if is_run { size } else { unit }, source);
+        let division = |which: usize| Division {
+            extents: [0, 1, 2].map(|it| Divisor::new(copy[it].extents[which])),
+            units: copy.iter().map(|it| it.extents[which]).product(),
+            unused: 0,
+        };
+        let operand = Self {
             address: source.address,
+            block_steps,
             element_bytes: size as u16,
             entry: source.entry,
-            unit_bytes,
-            matrix_step: source.step.unwrap_or(0),
-            line_step,
-            unit_step: element_step * (unit / size),
+            unit_bytes: if is_run { 0 } else { unit },
             offset: 0,
-            matrix_units: Divisor::new(lines * line_units),
-            line_units: Divisor::new(line_units),
-            matrix_pitch: if is_shared { 0 } else { matrix_pitch },
-            line_pitch,
-            row_pitch: pitches[0],
-            column_pitch: pitches[1],
+            unused: 0,
+            steps: copy.map(|it| it.step),
+            pitches: copy.map(|it| it.pitch),
+            divisions: [0, 1].map(division),
+            level_pitches: [0, 1].map(|level| if is_shared(level) { 0 } else { pitch_of(level) }),
+            row_pitch: pitch_of(2),
+            column_pitch: pitch_of(3),
+        };
+        (operand, bytes)
+    }
+}
+
+/// The axes of the copy, in units, with neighbours that go on from each other as one. The slowest is the last, which
+/// the kernel does not divide by.
+fn merge(axes: [Axis; 4], unit: u32, source: &Source) -> [Axis; 4] {
+    let none = Axis {
+        role: 2,
+        extents: [1; 2],
+        step: 0,
+        pitch: 0,
+    };
+    let (mut merged, mut len) = ([none; 4], 0);
+    let is_listed = |axis: &Axis| axis.role == 1 && source.listed_bits.is_some();
+    for axis in axes
+        .into_iter()
+        .filter(|it| it.extents[0] != 1 || is_listed(it))
+    {
+        let goes_on = |last: &&mut Axis| {
+            let [whole, of_last] = last.extents;
+            let is_next = u64::from(last.step) * u64::from(whole) == axis.step.into();
+            !is_listed(&axis) && whole == of_last && is_next && last.pitch * whole == axis.pitch
+        };
+        match merged[..len].last_mut().filter(goes_on) {
+            Some(last) => last.extents = [0, 1].map(|it| last.extents[it] * axis.extents[it]),
+            None => (merged[len], len) = (axis, len + 1),
         }
     }
-
-    /// The shared memory that it needs whatever the number of products, with room for alignment.
-    pub(super) fn fixed_bytes(&self, extents: [u32; 2]) -> u32 {
-        let whole = (extents[0] * self.row_pitch).max(extents[1] * self.column_pitch);
-        2 * WIDEST + if self.matrix_pitch == 0 { whole } else { 0 }
+    if let elements @ 2.. = unit / source.element_bytes {
+        let extents = merged[0].extents.map(|it| it / elements);
+        merged[0] = Axis {
+            extents,
+            step: elements,
+            pitch: unit,
+            ..none
+        };
     }
+    merged.swap(len.max(1) - 1, 3);
+    merged
 }

@@ -47,6 +47,7 @@ impl Tile {
             ],
             Input::F32 => &[Self::Thread4x2, Self::Thread4x4],
             Input::F64 => &[Self::Thread4x2, Self::Warp32x16],
+            Input::C64 | Input::C128 => &[Self::Thread4x2],
         }
     }
 
@@ -87,8 +88,9 @@ impl Tile {
 
     /// The most registers that a thread of its panel kernel has.
     #[inline]
-    pub fn registers(self) -> u32 {
+    pub fn registers(self, input: Input) -> u32 {
         match self.extents()[0] {
+            _ if input == Input::C128 => 128,
             ..16 => 64,
             16..=32 => 80,
             _ => 128,
@@ -106,6 +108,8 @@ impl Tile {
         match (self.threads(), input) {
             (1, Input::F32) => [sums + loads * 7 / 4 + 2, 50 + 8 * sums],
             (1, Input::F64) => [sums + loads * 9 / 4 + 2, 66 + 9 * sums],
+            (1, Input::C64) => [4 * sums + loads * 13 / 4 + 2, 66 + 14 * sums],
+            (1, Input::C128) => [7 * sums + loads * 5 + 2, 80 + 22 * sums],
             (1, _) => [sums + loads * 11 / 4 + 2, 66 + 9 * sums],
             (_, Input::F64) => [106, 150],
             _ => [

@@ -2,8 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::block::Block;
 use super::staging::{Access, Divisor, Operand, Source};
-use super::{Geometry, Input, MOST_THREADS, Scaling, Shape, Tile};
+use super::{Geometry, Input, Levels, Scaling, Shape, Tile};
 
 /// The most shared memory that a block takes, which leaves room for a second.
 const MOST_SHARED_BYTES: u32 = 110 << 10;
@@ -12,6 +13,12 @@ const MOST_SHARED_BYTES: u32 = 110 << 10;
 const MOST_ELEMENTS: u32 = (1_u32 << 31).isqrt();
 /// The shared memory for one product's addresses.
 const LIST_BYTES: u32 = 24;
+/// What an operand needs besides its matrices, for alignment.
+const SLACK: u32 = 32;
+/// What a block should copy in one piece, where matrices interleave.
+const PIECE_BYTES: u32 = 64;
+/// A matrix that an inner batch shares counts as shared by at most so many products of a block.
+const MOST_SHARERS: u64 = 8;
 
 /// The first parameter of the uniform kernel.
 #[repr(C)]
@@ -19,12 +26,19 @@ const LIST_BYTES: u32 = 24;
 pub struct Uniform {
     /// How sums become elements of C.
     pub scaling: Scaling,
-    /// The products in the batch.
-    pub count: u64,
-    /// 1 if the table lists their addresses, and 0 if they are evenly spaced.
+    /// The products of a whole block, and of the last along the level that blocks divide. That is the inner level if
+    /// it has several blocks.
+    pub products: [u32; 2],
+    /// Those of a whole block along the inner level.
+    pub inner_products: Divisor,
+    /// The blocks along that level.
+    pub inner_blocks: u32,
+    /// The place of the last block along the level that blocks divide.
+    pub last_block: u32,
+    /// 1 if the table lists the products' addresses, and 0 if they are evenly spaced.
     pub listed: u32,
-    /// The products of each block but the last.
-    pub block_products: u32,
+    /// As in [`Shape`].
+    pub conjugates: u32,
     /// As in [`Shape`].
     pub mnk: [u32; 3],
     /// The place of a tile in [`Tile::UNIFORM`].
@@ -66,12 +80,10 @@ impl Gpu {
 /// Where the matrices of a batch are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Spacing {
-    /// Each matrix is a fixed number of elements after the one before.
+    /// As the [`Levels`] say.
     Even {
         /// The first product's addresses.
         first: [u64; 3],
-        /// The distances.
-        steps: [u32; 3],
     },
     /// In a table.
     Listed {
@@ -87,8 +99,20 @@ pub struct Batch {
     pub input: Input,
     pub shape: Shape,
     pub spacing: Spacing,
-    pub count: u64,
+    /// A list has one level, with steps of 0.
+    pub levels: Levels,
     pub scaling: Scaling,
+}
+
+impl Uniform {
+    /// The most registers that a thread of the kernel has.
+    pub fn registers(input: Input) -> u32 {
+        match input.bytes() {
+            16 => 128,
+            8 => 80,
+            _ => 64,
+        }
+    }
 }
 
 impl Batch {
@@ -97,67 +121,74 @@ impl Batch {
         let mut shape = self.shape;
         let mut scaling = self.scaling;
         // An infinite alpha times an empty sum is still nothing.
-        if scaling.alpha == 0.0 || shape.mnk[2] == 0 {
-            (shape.mnk[2], scaling.alpha) = (0, 0.0);
+        if scaling.alpha == Scaling::ZERO || shape.mnk[2] == 0 {
+            (shape.mnk[2], scaling.alpha) = (0, Scaling::ZERO);
         }
         let shared_bytes = gpu.shared_bytes.min(MOST_SHARED_BYTES);
         let most_elements = (shared_bytes / self.input.bytes()).min(MOST_ELEMENTS);
         if shape.elements().iter().sum::<u64>() > most_elements.into() {
             return None;
         }
-        let for_each_multiprocessor = self.count.div_ceil(gpu.multiprocessors.max(1).into());
-        let tile = Tile::cheapest(
-            self.input,
-            shape.mnk,
-            gpu.has_warp_tiles(self.input),
-            for_each_multiprocessor,
-        );
         // The tiles are wide.
         let swapped = shape.mnk[0] > shape.mnk[1];
         if swapped {
             shape = shape.transpose();
         }
-        let [down, across] = tile.counts(shape.mnk[0], shape.mnk[1]);
-        let threads_each = down * across * tile.threads();
-        let mut operands = [0, 1, 2].map(|role| {
-            let entry = if swapped && role < 2 { 1 - role } else { role };
-            let access = Access {
-                block: match tile.threads() {
-                    1 => [[down, 1], [1, across], [down, across]][role],
-                    _ => [8, 8],
-                },
-                spans_matrices: threads_each < 32,
-            };
-            Operand::new(self.source(&shape, role, entry), access)
+        let sources = [0, 1, 2].map(|role| {
+            self.source(
+                &shape,
+                role,
+                if swapped && role < 2 { 1 - role } else { role },
+            )
         });
-
-        let listed = matches!(self.spacing, Spacing::Listed { .. });
-        let list_bytes = if listed { LIST_BYTES } else { 0 };
-        let mut fixed = [0, 1, 2].map(|role| operands[role].fixed_bytes(shape.extents()[role]));
-        fixed[1] += tile.overreach(self.input);
-        let bytes_each = list_bytes + operands.iter().map(|it| it.matrix_pitch).sum::<u32>();
-        let common = fixed.iter().sum();
-        let most = u64::from(shared_bytes.checked_sub(common)? / bytes_each.max(1)).min(self.count);
-        let most = Some(most as u32).filter(|&most| most > 0)?;
-        let Block { threads, products } = Block::choose(
-            [common, bytes_each],
-            threads_each,
-            most,
+        let for_each_multiprocessor =
+            (self.levels.count()).div_ceil(gpu.multiprocessors.max(1).into());
+        let has_warp_tiles =
+            gpu.has_warp_tiles(self.input) && !sources.iter().any(Source::has_batch_innermost);
+        let tile = Tile::cheapest(
+            self.input,
+            shape.mnk,
+            has_warp_tiles,
             for_each_multiprocessor,
         );
+        let [down, across] = tile.counts(shape.mnk[0], shape.mnk[1]);
+        let threads_each = down * across * tile.threads();
+        let room = Room {
+            batch: self,
+            sources,
+            accesses: [[down, 1], [1, across], [down, across]].map(|block| Access {
+                block: if tile.threads() == 1 { block } else { [8, 8] },
+                matrices: 32_u32.div_ceil(threads_each),
+            }),
+            overreach: tile.overreach(self.input),
+        };
 
-        let mut end = products * list_bytes;
-        for (operand, fixed) in operands.iter_mut().zip(fixed) {
-            operand.offset = end.next_multiple_of(16);
-            end += fixed + products * operand.matrix_pitch;
-        }
-        let blocks = i32::try_from(self.count.div_ceil(products.into())).ok()?;
+        let bytes @ [common, bytes_each] = room.needs();
+        let most = u64::from(shared_bytes.checked_sub(common)? / bytes_each.max(1));
+        let mut most = Some(most.min(self.levels.count()) as u32).filter(|&most| most > 0)?;
+        let block = Block::choose(bytes, threads_each, most, for_each_multiprocessor);
+        // The needs are exact only for one level whose matrices do not interleave.
+        let (products, operands, end) = loop {
+            let products = room.products(block, most);
+            let (operands, end) = room.lay_out(products);
+            if end <= shared_bytes {
+                break (products, operands, end);
+            }
+            most = Some(products[0][0] * products[0][1] / 2).filter(|&most| most > 0)?;
+        };
+
+        let blocks = [0, 1].map(|it| self.levels.counts[it].div_ceil(products[0][it].into()));
+        let all = i32::try_from(blocks[0] * blocks[1]).ok()?;
+        let in_all = products.map(|[outer, inner]| outer * inner);
         Some(Geometry {
             parameter: Uniform {
                 scaling,
-                count: self.count,
-                listed: listed.into(),
-                block_products: products,
+                products: in_all,
+                inner_products: Divisor::new(products[0][1]),
+                inner_blocks: blocks[1] as u32,
+                last_block: blocks[usize::from(blocks[1] > 1)] as u32 - 1,
+                listed: self.is_listed().into(),
+                conjugates: shape.conjugates,
                 mnk: shape.mnk,
                 tile: tile as u32,
                 tiles_down: down,
@@ -166,10 +197,14 @@ impl Batch {
                 tiles_across: Divisor::new(across),
                 operands,
             },
-            blocks: blocks.unsigned_abs(),
-            threads,
+            blocks: all.unsigned_abs(),
+            threads: block.threads_for(in_all[0], threads_each),
             shared_bytes: end,
         })
+    }
+
+    fn is_listed(&self) -> bool {
+        matches!(self.spacing, Spacing::Listed { .. })
     }
 
     /// Operand `role` of `shape`, which is operand `entry` of the batch.
@@ -178,9 +213,9 @@ impl Batch {
             2 => self.scaling.c_bytes,
             _ => self.input.bytes(),
         };
-        let (address, listed_bits, step) = match self.spacing {
-            Spacing::Even { first, steps } => (first[entry], 0, Some(steps[entry])),
-            Spacing::Listed { bits } => (0, bits[entry], None),
+        let (address, listed_bits) = match self.spacing {
+            Spacing::Even { first } => (first[entry], None),
+            Spacing::Listed { bits } => (0, Some(bits[entry])),
         };
         Source {
             entry: entry as u16,
@@ -190,75 +225,84 @@ impl Batch {
             inner: shape.inner_axis(role),
             address,
             listed_bits,
-            step,
+            steps: self.levels.steps.map(|steps| steps[entry]),
         }
     }
 }
 
-/// The size of a block.
-#[derive(Clone, Copy)]
-struct Block {
-    threads: u32,
-    products: u32,
+/// A block's shared memory.
+struct Room<'a> {
+    batch: &'a Batch,
+    sources: [Source; 3],
+    accesses: [Access; 3],
+    /// What a tile may read past the end of B.
+    overreach: u32,
 }
 
-impl Block {
-    /// Small blocks overlap their loads, sums and stores best, so long as each has about 400 bytes
-    /// a thread and its rounds of tiles are nearly full. One that first reads `common` bytes for all its
-    /// products has to be large, to make up for that. The sizes come from a sweep on an H200.
-    fn choose(
-        [common, bytes_each]: [u32; 2],
-        threads_each: u32,
-        most: u32,
-        for_each_multiprocessor: u64,
-    ) -> Self {
-        let sized = |threads: u32, bytes: u32| {
-            let fitting = (bytes / bytes_each.max(1)).clamp(1, most);
-            let in_full_rounds = fitting * threads_each / threads * threads / threads_each;
-            let [fitting, fewer] =
-                [fitting, in_full_rounds.max(1)].map(|products| Self { threads, products });
-            match fewer.percent_busy(threads_each) > fitting.percent_busy(threads_each) {
-                true => fewer,
-                false => fitting,
-            }
-        };
-        let small = sized(
-            64,
-            if bytes_each <= 128 {
-                12 << 10
-            } else {
-                24 << 10
-            },
-        );
-        let large = sized(128, 48 << 10);
-        let is_fuller = large.percent_busy(threads_each) > small.percent_busy(threads_each) + 6;
-        let block = if common > 12 << 10 {
-            sized(MOST_THREADS, 48 << 10)
-        } else if common > 4 << 10 || bytes_each > 5000 || is_fuller {
-            large
-        } else {
-            small
-        };
-
-        // A batch that cannot fill the GPU is done soonest when it is spread thin.
-        match u32::try_from(for_each_multiprocessor.div_ceil(4)) {
-            Ok(products) if products < block.products || products == 1 => {
-                let wanted = (products * threads_each).max(products * bytes_each / 64);
-                // All its blocks must be resident at once.
-                let most = if for_each_multiprocessor > 2 {
-                    MOST_THREADS / 2
-                } else {
-                    MOST_THREADS
-                };
-                let threads = wanted.next_multiple_of(32).clamp(32, most);
-                Self { threads, products }
-            }
-            _ => block,
-        }
+impl Room<'_> {
+    fn list_bytes(&self) -> u32 {
+        LIST_BYTES * u32::from(self.batch.is_listed())
     }
 
-    fn percent_busy(self, threads_each: u32) -> u32 {
-        let wanted = self.products * threads_each;
-        100 * wanted / wanted.next_multiple_of(self.threads)
+    /// About the bytes that it needs whatever the number of products, and for each.
+    fn needs(&self) -> [u32; 2] {
+        let (mut common, mut each) = (3 * SLACK + self.overreach, self.list_bytes());
+        for (source, &access) in self.sources.iter().zip(&self.accesses) {
+            let (operand, bytes) = Operand::new(source, access, [[1, 2]; 2], false);
+            match operand.level_pitches {
+                [0, 0] => common += bytes,
+                [_, 0] => {
+                    each += u64::from(bytes).div_ceil(self.batch.levels.counts[1].min(MOST_SHARERS))
+                        as u32
+                }
+                [_, pitch] => each += pitch,
+            }
+        }
+        [common, each]
+    }
+
+    /// The products of a whole block and of the last, along each level.
+    fn products(&self, block: Block, most: u32) -> [[u32; 2]; 2] {
+        let Levels { counts, steps } = self.batch.levels;
+        // Matrices that interleave are copied together, so those of a block should make up whole sectors.
+        let grain = |level: usize| {
+            let interleaved = self
+                .sources
+                .iter()
+                .filter(|it| it.is_interleaved() && it.steps[level] > 0);
+            let bytes = interleaved.map(|it| it.steps[level] * u64::from(it.element_bytes));
+            let grains = bytes.map(|bytes| {
+                (16 >> (bytes | 16).trailing_zeros()).max(PIECE_BYTES >> bytes.ilog2().min(31))
+            });
+            grains.max().unwrap_or(1)
+        };
+        let is_far = |level: usize| steps[level].iter().any(|&step| step > u32::MAX.into());
+        let whole = match [is_far(0), is_far(1)] {
+            [_, true] => [1, 1],
+            [true, _] => block.box_in([1, counts[1]], [1, grain(1)], most),
+            _ => block.box_in(counts, [grain(0), grain(1)], most),
+        };
+        [
+            whole,
+            [0, 1].map(|it| ((counts[it] - 1) % u64::from(whole[it])) as u32 + 1),
+        ]
+    }
+
+    /// The operands, and the bytes that they take in all.
+    fn lay_out(&self, products: [[u32; 2]; 2]) -> ([Operand; 3], u32) {
+        let mut end = products[0][1] * self.list_bytes();
+        let operands = [0, 1, 2].map(|role| {
+            let source = &self.sources[role];
+            let (mut operand, bytes) = Operand::new(
+                source,
+                self.accesses[role],
+                products,
+                source.is_interleaved(),
+            );
+            operand.offset = end.next_multiple_of(16);
+            end += SLACK + bytes + if role == 1 { self.overreach } else { 0 };
+            operand
+        });
+        (operands, end)
     }
 }

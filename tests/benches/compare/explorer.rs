@@ -57,9 +57,9 @@ impl Trial {
     }
 
     /// A row for a call that was asked for by name.
-    pub fn own_row(&self) -> Row {
+    pub fn own_row(&self, least_share: Option<f64>) -> Row {
         let (_family, call) = self.line.split_once(' ').unwrap_or_default();
-        self.row(format!("{} {call}", self.case), None)
+        self.row(format!("{} {call}", self.case), least_share)
     }
 
     /// A row that compares it with its limit.

@@ -1,4 +1,5 @@
-"""Calls the `c_library` example from PyTorch and CuPy, checks the products, and times a batch.
+"""Calls the `c_library` example from PyTorch and CuPy, checks the products, and times a batch. Complex
+products are checked against NumPy.
 
 usage: python3 check.py LIBRARY
 
@@ -11,7 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from ctypes import c_bool, c_char_p, c_int, c_void_p, py_object
+from ctypes import c_bool, c_char_p, c_double, c_int, c_uint32, c_void_p, py_object
 from typing import Any
 
 FRESH, USED = b"dltensor_versioned", b"used_dltensor_versioned"
@@ -25,6 +26,8 @@ new_capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCap
 library = ctypes.CDLL(sys.argv[1])
 library.matmul.argtypes, library.matmul.restype = [c_void_p] * 3, c_void_p
 library.matmul_into.argtypes, library.matmul_into.restype = [c_void_p] * 4, c_bool
+library.complex_gemm.argtypes = [c_double * 4, c_uint32] + [c_void_p] * 4
+library.complex_gemm.restype = c_bool
 library.last_error.restype = c_char_p
 
 
@@ -110,6 +113,42 @@ def check_torch() -> None:
     print(f"Four million 4×4 products: {ours * 1e6:.0f} µs, {theirs / ours:.1f} × torch.bmm (target 20).")
 
 
+def check_complex() -> None:
+    import numpy
+    import torch
+
+    random = numpy.random.default_rng(0)
+
+    def draw(dtype: Any, *shape: int) -> Any:
+        """A tensor on the device: dense, transposed, with its axes in any order, or with a step of two."""
+        kind, rank = random.integers(5), len(shape)
+        order = {2: [*range(rank - 2), rank - 1, rank - 2], 3: random.permutation(rank)}.get(kind, range(rank))
+        dense = torch.randn(*(shape[axis] for axis in order), 1 + (kind == 4), dtype=dtype, device="cuda")
+        return dense[..., 0].permute(*numpy.argsort(order).tolist())
+
+    worst = {}
+    for turn in range(600):
+        dtype, epsilon = [(torch.complex64, 2**-23), (torch.complex128, 2**-52)][turn % 2]
+        most = [(6, 6, 6, 90), (32, 32, 32, 20), (300, 300, 300, 3), (8, 8, 9000, 4), (9000, 8, 8, 2)][turn % 5]
+        m, n, k, outer, inner = (int(random.integers(1, it + 1)) for it in (*most, most[3]))
+        a, b = (
+            draw(dtype, *[(outer, inner), (outer, 1), (1, inner)][random.integers(3)], *sides).expand(outer, inner, *sides)
+            for sides in [(m, k), (k, n)]
+        )
+        c, conjugates = draw(dtype, outer, inner, m, n), int(random.integers(4))
+        parts = random.standard_normal(4).astype("float32").astype("float64")
+        (alpha, beta), (x, y, old) = parts.view("complex128"), (it.cpu().numpy().astype("complex128") for it in (a, b, c))
+        expected = alpha * ((x.conj() if conjugates & 1 else x) @ (y.conj() if conjugates & 2 else y)) + beta * old
+        stream = torch.cuda.current_stream().cuda_stream
+        if not library.complex_gemm((c_double * 4)(*parts), conjugates, take(a), take(b), take(c), stream):
+            raise RuntimeError(library.last_error().decode())
+        size = abs(alpha) * (abs(x) @ abs(y)) + abs(beta * old)
+        error = (abs(c.cpu().numpy() - expected) / size).max() / epsilon
+        assert error < 16, f"{error} roundings for {a.shape} {a.stride()} and {b.shape} {b.stride()} in {dtype}"
+        worst[dtype] = max(worst.get(dtype, 0), round(float(error), 1))
+    print(f"NumPy: 600 complex batches agree. The largest errors, in roundings of their terms' sum, are {worst}.")
+
+
 def check_cupy() -> None:
     import cupy
 
@@ -125,4 +164,5 @@ def check_cupy() -> None:
 
 if __name__ == "__main__":
     check_torch()
+    check_complex()
     check_cupy()

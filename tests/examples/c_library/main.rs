@@ -1,4 +1,4 @@
-//! A library with a C interface that multiplies DLPack tensors of `f32`. `check.py` calls it from PyTorch
+//! A library with a C interface that multiplies DLPack tensors of `f32`, or complex ones. `check.py` calls it from PyTorch
 //! and CuPy.
 
 #[path = "../../../cuda-copy/examples/common/mod.rs"]
@@ -10,8 +10,8 @@ use std::ptr::NonNull;
 use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Result, anyhow, bail};
-use cuda_copy::dlpack::{Abi, Managed};
-use cuda_copy::{Dtype, Error, Queue, Recorded, Stream};
+use cuda_copy::dlpack::{Abi, Managed, Scalar};
+use cuda_copy::{Complex, Dtype, Error, Output, Queue, Recorded, Stream};
 
 use common::Machine;
 
@@ -120,6 +120,66 @@ pub unsafe extern "C" fn matmul_into(a: Raw, b: Raw, c: Raw, stream: *mut c_void
     };
     // SAFETY: the caller's terms.
     unsafe { enter([a, b, c], stream, work) }.is_some()
+}
+
+/// Sets `c` to alpha × `a` @ `b` + beta × `c`, for complex tensors with any strides, and returns whether that was enqueued.
+/// `scalars` has the parts of alpha and beta, and `conjugates` a bit for each input that counts as its conjugate.
+///
+/// # Safety
+///
+/// The tensors must be used, freed and reused in the order of `stream`, and `c` must share no element with the others.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn complex_gemm(
+    scalars: &[[f64; 2]; 2],
+    conjugates: u32,
+    a: Raw,
+    b: Raw,
+    c: Raw,
+    stream: *mut c_void,
+) -> bool {
+    /// # Safety
+    ///
+    /// As for `complex_gemm`.
+    unsafe fn multiply<T: Scalar + Output<T>>(
+        queue: &Queue,
+        [alpha, beta]: [T::Scalar; 2],
+        conjugates: u32,
+        [a, b, c]: [Managed; 3],
+    ) -> Result<()> {
+        queue.stream().borrowing(|lender| {
+            // SAFETY: the caller's terms.
+            let (a, b, mut c) = unsafe {
+                (
+                    a.borrow::<T>(lender)?,
+                    b.borrow(lender)?,
+                    c.borrow::<T>(lender)?,
+                )
+            };
+            let [a, b] = [(1, a.matrices()?), (2, b.matrices()?)].map(|(bit, it)| {
+                if conjugates & bit == 0 {
+                    it
+                } else {
+                    it.conjugate()
+                }
+            });
+            queue.gemm_batched(alpha, a, b, beta, c.matrices_mut()?)?;
+            Ok(())
+        })
+    }
+    let (wide, narrow) = (
+        scalars.map(|[re, im]| Complex::new(re, im)),
+        scalars.map(|[re, im]| Complex::new(re as f32, im as f32)),
+    );
+    // SAFETY: the caller's terms.
+    unsafe {
+        enter([a, b, c], stream, |queue, tensors| {
+            match tensors[2].dtype() {
+                Dtype::C64 => multiply::<Complex<f32>>(queue, narrow, conjugates, tensors),
+                _ => multiply::<Complex<f64>>(queue, wide, conjugates, tensors),
+            }
+        })
+    }
+    .is_some()
 }
 
 /// Frees what was kept for graphs.

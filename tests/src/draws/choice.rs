@@ -34,7 +34,7 @@ impl Skew {
 /// What a draw's indices are like.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
-    /// The fan-out, or the mean number of terms in a sum. Sums of one term have no ends.
+    /// The products of an inner batch, the fan-out, or the mean number of terms in a sum. Sums of one term have no ends.
     pub each: usize,
     /// The matrices of A, and of B, that the terms of indexed sums choose from.
     pub pool: usize,

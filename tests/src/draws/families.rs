@@ -13,13 +13,17 @@ pub const FULL_BYTES: usize = 128 * MIB;
 const MOST: usize = 4 << 20;
 
 /// The calls of [`Family::Named`], at [`FULL_BYTES`].
-pub const NAMED: [&str; 6] = [
+pub const NAMED: [&str; 10] = [
     "named bf16 1x824x1816 nn beta=0 listed=44",
     "named f16 33554432x2x1 nn beta=0 gemm=1",
     "named f32 1x1x97 nn beta=0 even=691843",
     "named f16 1x1x1024 nn beta=0 even=131072",
     "named f16 1x1x1024 nt beta=0 even=131072",
     "named f32 106x105x12 nn beta=0 listed=1024",
+    "named c64 3x3x3 nn beta=0 even=4000000",
+    "named c64 3x3x3 nc beta=0 even=4000000",
+    "named c64 8x8x64 nc beta=0 gram=65536",
+    "named f32 3x3x3 nn beta=0 innermost=1000000",
 ];
 
 /// A kind of call.
@@ -56,11 +60,19 @@ pub enum Family {
     Skewed,
     /// Indexed sums with sides of 1 to 32, and 1 to 64 terms on average. In one draw of four, most sums are empty.
     Indexed,
+    /// `Small` in the complex types, with either input conjugated or not.
+    Complex,
+    /// The same for one of the next seven families, or for `Few` or `Indexed`.
+    ComplexOthers,
+    /// Sides of 1 to 32 in two levels, of which the inner has 2 to 64 products: heads, or an input that one level shares.
+    Levels,
+    /// Sides of 1 to 32 with the batch innermost, or in every other element.
+    Strided,
 }
 
 impl Family {
     /// Every family.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 19] = [
         Self::Small,
         Self::Medium,
         Self::Long,
@@ -76,6 +88,10 @@ impl Family {
         Self::Routed,
         Self::Skewed,
         Self::Indexed,
+        Self::Complex,
+        Self::ComplexOthers,
+        Self::Levels,
+        Self::Strided,
     ];
 
     /// Call number `index` of this family for `seed`, with as many products or rows as fill `bytes`
@@ -83,10 +99,28 @@ impl Family {
     pub fn draw(self, seed: u32, index: u32, bytes: usize) -> Draw {
         let salt = Rng::with_seed(self as u64).u64(..);
         let rng = &mut Rng::with_seed(salt ^ (u64::from(seed) << 32 | u64::from(index)));
-        let element = pick(rng, Type::ALL);
+        let element = match self {
+            Self::Complex | Self::ComplexOthers => pick(rng, [Type::C64, Type::C128]),
+            Self::Levels | Self::Strided => pick(rng, Type::ALL),
+            _ => pick(rng, [Type::F16, Type::Bf16, Type::F32, Type::F64]),
+        };
         let mut product = Product::new([1; 3], [0; 3]);
         product.transposed = [rng.bool(), rng.bool()];
+        if element.is_complex() {
+            product.conjugated = [rng.bool(), rng.bool()];
+        }
         let kind = match self {
+            Self::Complex | Self::Levels | Self::Strided => Self::Small,
+            Self::ComplexOthers => match rng.usize(1..10) {
+                8 => Self::Few,
+                9 => {
+                    return Draw {
+                        family: self,
+                        ..Self::Indexed.draw_with_indices(rng, element, product, bytes)
+                    };
+                }
+                index => Self::ALL[index],
+            },
             Self::Named => return named(index, bytes),
             Self::Routed | Self::Skewed | Self::Indexed => {
                 return self.draw_with_indices(rng, element, product, bytes);
@@ -126,6 +160,14 @@ impl Family {
         match kind {
             Self::Tall => draw.stretch(rng.usize(..2), bytes, self == Self::Offset),
             Self::Few if draw.count == 1 => draw.spacing = Spacing::Single,
+            _ => {}
+        }
+        match self {
+            Self::Levels => draw.nest(rng),
+            Self::Strided if rng.bool() => draw.spacing = Spacing::Innermost,
+            Self::Strided => {
+                (draw.spacing, draw.count) = (Spacing::Alternate, draw.count.div_ceil(2))
+            }
             _ => {}
         }
         draw
@@ -255,6 +297,20 @@ impl Draw {
                 .fold(self.count, usize::min),
         };
         self.count = fitting.max(least);
+    }
+
+    /// Gives an even batch two levels.
+    fn nest(&mut self, rng: &mut Rng) {
+        let (input, each) = (rng.usize(..2), log_uniform(rng, 2, 64).min(self.count));
+        self.spacing = pick(
+            rng,
+            [
+                Spacing::Heads,
+                Spacing::InnerShared(input),
+                Spacing::OuterShared(input),
+            ],
+        );
+        (self.choice.each, self.count) = (each, self.count / each * each);
     }
 
     /// Makes m (0) or n (1) as long as fills `bytes` in the largest operand.

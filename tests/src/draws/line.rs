@@ -8,14 +8,25 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use super::{Choice, Draw, Family, Skew, Spacing, Type};
 use crate::product::Product;
 
-const SYNTAX: &str = "FAMILY TYPE MxNxK nn|nt|tn|tt beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] \
+const SYNTAX: &str = "FAMILY TYPE MxNxK LAYOUTS beta=0|1 SPACING=COUNT [pad=A,B,C] [off=A,B,C] \
     [each=N] [pool=N] [skew=SKEW] [seed=N]";
 
-const SPACINGS: [Spacing; 9] = [
+/// An input as it is, transposed, conjugated, or both.
+const LAYOUTS: [char; 4] = ['n', 't', 'j', 'c'];
+
+const SPACINGS: [Spacing; 17] = [
     Spacing::Single,
     Spacing::Even,
     Spacing::Shared(0),
     Spacing::Shared(1),
+    Spacing::Gram,
+    Spacing::Innermost,
+    Spacing::Alternate,
+    Spacing::Heads,
+    Spacing::InnerShared(0),
+    Spacing::InnerShared(1),
+    Spacing::OuterShared(0),
+    Spacing::OuterShared(1),
     Spacing::Listed,
     Spacing::Mixed,
     Spacing::MixedRows,
@@ -32,7 +43,16 @@ macro_rules! lower_case_names {
         }
     )*};
 }
-lower_case_names!(Family, Type, Skew);
+lower_case_names!(Type, Skew);
+
+impl Display for Family {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ComplexOthers => f.write_str("others-complex"),
+            _ => f.write_str(&format!("{self:?}").to_lowercase()),
+        }
+    }
+}
 
 impl Display for Spacing {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -41,6 +61,14 @@ impl Display for Spacing {
             Self::Even => "even",
             Self::Shared(0) => "shared-a",
             Self::Shared(_) => "shared-b",
+            Self::Gram => "gram",
+            Self::Innermost => "innermost",
+            Self::Alternate => "alternate",
+            Self::Heads => "heads",
+            Self::InnerShared(0) => "inner-shared-a",
+            Self::InnerShared(_) => "inner-shared-b",
+            Self::OuterShared(0) => "outer-shared-a",
+            Self::OuterShared(_) => "outer-shared-b",
             Self::Listed => "listed",
             Self::Mixed => "mixed",
             Self::MixedRows => "mixed-rows",
@@ -62,7 +90,9 @@ impl Display for Draw {
             ..
         } = self;
         let ([m, n, k], beta) = (product.mnk, u8::from(self.adds));
-        let [a, b] = product.transposed.map(|yes| if yes { 't' } else { 'n' });
+        let [a, b] = [0, 1].map(|it| {
+            LAYOUTS[usize::from(product.transposed[it]) + 2 * usize::from(product.conjugated[it])]
+        });
         write!(
             f,
             "{family} {element} {m}x{n}x{k} {a}{b} beta={beta} {spacing}={count}"
@@ -102,12 +132,14 @@ fn parse(line: &str) -> Result<Draw> {
         bail!("it has too few words");
     };
     let (spacing, count) = call.split_once('=').context("the count is missing")?;
-    let layouts = position(layouts, &["nn", "nt", "tn", "tt"])?;
+    let pairs = LAYOUTS.map(|a| LAYOUTS.map(|b| format!("{a}{b}")));
+    let layouts = position(layouts, pairs.as_flattened())?;
     let mut draw = Draw {
         family: Family::ALL[position(family, &Family::ALL)?],
         element: Type::ALL[position(element, &Type::ALL)?],
         product: Product {
-            transposed: [layouts & 2 != 0, layouts & 1 != 0],
+            transposed: [layouts & 4 != 0, layouts & 1 != 0],
+            conjugated: [layouts & 8 != 0, layouts & 2 != 0],
             ..Product::new(numbers(mnk, 'x')?, [0; 3])
         },
         adds: position(beta, &["beta=0", "beta=1"])? == 1,
@@ -139,6 +171,21 @@ fn parse(line: &str) -> Result<Draw> {
     ensure!(
         draw.spacing != Spacing::Single || draw.count == 1,
         "`gemm` makes one product"
+    );
+    ensure!(
+        !draw.spacing.has_levels() || draw.count.is_multiple_of(draw.choice.each),
+        "the count must be whole inner batches"
+    );
+    ensure!(
+        draw.spacing != Spacing::Gram
+            || draw.product.lines(0) == draw.product.lines(1)
+                && draw.product.pitch(0) == draw.product.pitch(1)
+                && draw.product.starts[0] == draw.product.starts[1],
+        "B must be the transpose of A"
+    );
+    ensure!(
+        draw.spacing != Spacing::Routed || !draw.element.is_complex(),
+        "routed rows are real"
     );
     let fits = |it: usize| draw.product.lens()[it].saturating_mul(draw.matrices(it)) < 1 << 40;
     ensure!((0..3).all(fits), "no device holds such an operand");

@@ -21,18 +21,33 @@ pub enum Type {
     Bf16,
     F32,
     F64,
+    C64,
+    C128,
 }
 
 impl Type {
     /// Every type.
-    pub const ALL: [Self; 4] = [Self::F16, Self::Bf16, Self::F32, Self::F64];
+    pub const ALL: [Self; 6] = [
+        Self::F16,
+        Self::Bf16,
+        Self::F32,
+        Self::F64,
+        Self::C64,
+        Self::C128,
+    ];
+
+    /// Whether it is a pair of `f32` or of `f64`.
+    pub fn is_complex(self) -> bool {
+        matches!(self, Self::C64 | Self::C128)
+    }
 
     /// The bytes of an element.
     pub fn size(self) -> usize {
         match self {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
-            Self::F64 => 8,
+            Self::F64 | Self::C64 => 8,
+            Self::C128 => 16,
         }
     }
 }
@@ -46,6 +61,18 @@ pub enum Spacing {
     Even,
     /// As `Even`, with one matrix for all as A (0) or as B (1).
     Shared(usize),
+    /// As `Even`, and each B is the memory of its A.
+    Gram,
+    /// The batch is the innermost axis of all three operands.
+    Innermost,
+    /// As `Even`, in every other element.
+    Alternate,
+    /// Two levels, as in `[batch, lines, heads, length]`. The inner has the choice's `each`.
+    Heads,
+    /// Two levels that lie end to end, with one A (0) or B (1) for each inner batch.
+    InnerShared(usize),
+    /// The same, with one inner batch of A or B for all.
+    OuterShared(usize),
     /// Lists of matrices of one shape, in shuffled slots that start at multiples of 16 bytes.
     Listed,
     /// As `Listed`, but each product has its own m, n and k, up to the draw's.
@@ -67,6 +94,21 @@ impl Spacing {
     /// Whether indices on the device choose the matrices.
     pub fn has_indices(self) -> bool {
         matches!(self, Self::Routed | Self::Indexed)
+    }
+
+    /// Whether the batch has two levels.
+    pub fn has_levels(self) -> bool {
+        matches!(
+            self,
+            Self::Heads | Self::InnerShared(_) | Self::OuterShared(_)
+        )
+    }
+
+    /// Whether cuBLAS has a call for matrices that lie so.
+    pub fn suits_cublas(self) -> bool {
+        !(self.has_levels()
+            || self.has_indices()
+            || matches!(self, Self::Innermost | Self::Alternate))
     }
 
     /// Whether the products differ in shape.
@@ -120,10 +162,56 @@ impl Draw {
         let Choice { each, pool, .. } = self.choice;
         match self.spacing {
             Spacing::Shared(shared) if shared == operand => 1,
+            Spacing::InnerShared(shared) if shared == operand => self.count / each,
+            Spacing::OuterShared(shared) if shared == operand => each,
             Spacing::Routed => [1, self.count, each][operand],
             Spacing::Indexed => [pool, pool, self.count.div_ceil(each)][operand],
             _ => self.count,
         }
+    }
+
+    /// For a call that is no list and has no indices: the first product as it lies, and the elements from one matrix of
+    /// each operand to the next, along the outer level and the inner.
+    pub fn placed(&self) -> (Product, [[usize; 2]; 3]) {
+        let (mut first, inner) = (self.product, self.levels()[1]);
+        let lengths = [0, 1, 2].map(|it| first.pitch(it));
+        match self.spacing {
+            Spacing::Innermost => first.across = self.count,
+            Spacing::Alternate => first.across = 2,
+            Spacing::Heads => {
+                first.padding = [0, 1, 2].map(|it| first.padding[it] + (inner - 1) * lengths[it])
+            }
+            _ => {}
+        }
+        let steps = [0, 1, 2].map(|it| match (self.spacing, first.lens()[it]) {
+            (Spacing::Shared(shared), _) if shared == it => [0, 0],
+            (Spacing::InnerShared(shared), len) if shared == it => [len, 0],
+            (Spacing::OuterShared(shared), len) if shared == it => [0, len],
+            (Spacing::Innermost, _) => [0, 1],
+            (Spacing::Heads, len) => [len, lengths[it]],
+            (_, len) => [inner * len, len],
+        });
+        (first, steps)
+    }
+
+    /// The batches, and the products of each.
+    pub fn levels(&self) -> [usize; 2] {
+        let inner = if self.spacing.has_levels() {
+            self.choice.each
+        } else {
+            self.count
+        };
+        [self.count / inner, inner]
+    }
+
+    /// The shape and the strides of an operand that is [placed](Self::placed).
+    pub fn tensor(&self, operand: usize) -> [[usize; 4]; 2] {
+        let (first, steps) = self.placed();
+        [
+            [self.levels(), first.shape(operand)],
+            [steps[operand], first.strides(operand)],
+        ]
+        .map(bytemuck::cast)
     }
 
     /// The bytes that the call must move, and its multiplications. C counts twice if it is read,
@@ -145,6 +233,7 @@ impl Draw {
                 let [bytes, multiplications] = of(self.product, [count, count, c], count);
                 [bytes + 2 * count * size_of::<u32>(), multiplications]
             }
+            Spacing::Gram => of(self.product, [a, 0, c], c),
             _ => of(self.product, [a, b, c], c),
         }
     }

@@ -45,6 +45,15 @@ const DOUBLES: Variants = Variants {
     indexed_sides: &[(2, "50"), (8, "80"), (16, "80"), (24, "80")],
     ..SINGLES
 };
+const COMPLEX_SINGLES: Variants = Variants {
+    panel_tiles: &[[4, 2]],
+    sheets: &[],
+    indexed_sides: &[(2, "50"), (8, "50"), (16, "50")],
+};
+const COMPLEX_DOUBLES: Variants = Variants {
+    indexed_sides: &[(2, "50"), (8, "80"), (16, "80")],
+    ..COMPLEX_SINGLES
+};
 
 pub fn all() -> Vec<Image> {
     let untyped = |source: &'static str| Image {
@@ -53,12 +62,14 @@ pub fn all() -> Vec<Image> {
         target: "50",
         macros: Vec::new(),
     };
-    let mut images = Vec::from(["repack", "sort", "ends"].map(untyped));
+    let mut images = Vec::from(["repack", "tables", "sort", "ends"].map(untyped));
     for (element, variants) in [
         ("f16", HALVES),
         ("bf16", HALVES),
         ("f32", SINGLES),
         ("f64", DOUBLES),
+        ("c64", COMPLEX_SINGLES),
+        ("c128", COMPLEX_DOUBLES),
     ] {
         let mut add = |source, variant: &str, target, settings: &[String]| {
             let name = format!("{source}{variant}_{element}");

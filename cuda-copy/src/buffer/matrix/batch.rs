@@ -7,19 +7,21 @@ use bytemuck::Pod;
 
 use super::{Layout, MatMut, MatRef};
 use crate::buffer::{Start, resolve};
+use crate::element::input_of;
 use crate::support::invalid;
-use crate::{Buffer, Result, Slice, SliceMut};
+use crate::{Buffer, GemmElement, Result, Slice, SliceMut};
 
-/// Evenly spaced matrices of one shape, borrowed for reading: an iterator, which a product takes whole
-/// in [`gemm_batched`](crate::Queue::gemm_batched). No method blocks.
+/// Evenly spaced matrices of one shape, or evenly spaced batches of them, borrowed for reading: an iterator, which a product
+/// takes whole in [`gemm_batched`](crate::Queue::gemm_batched). No method blocks.
 #[derive(Clone, Debug)]
 pub struct Matrices<'a, T> {
-    /// Matrix `i` lies within what this borrows, at `offset + i * stride`. In a `MatricesMut` it shares no element
-    /// with another.
+    /// Each matrix lies within what this borrows, at `offset` and its place in `spacing`. In a `MatricesMut` it shares no
+    /// element with another.
     start: Start<'a, T>,
     pub(crate) layout: Layout,
+    pub(crate) is_conjugated: bool,
     offset: usize,
-    stride: usize,
+    spacing: Spacing,
     indices: Range<usize>,
 }
 
@@ -27,70 +29,92 @@ pub struct Matrices<'a, T> {
 #[derive(Debug)]
 pub struct MatricesMut<'a, T>(pub(crate) Matrices<'a, T>);
 
-impl<'a, T: Pod> Matrices<'a, T> {
-    pub(super) fn new(start: Start<'a, T>, layout: Layout, stride: usize, count: usize) -> Self {
+/// Matrix `i` of `count` is `i / inner * outer_step + i % inner * step` elements past the first.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spacing {
+    pub(crate) count: usize,
+    pub(crate) step: usize,
+    /// It divides `count`, unless there is one level.
+    pub(crate) inner: usize,
+    pub(crate) outer_step: usize,
+}
+
+impl Spacing {
+    #[inline]
+    pub(crate) fn flat(count: usize, step: usize) -> Self {
         Self {
-            start,
-            layout,
-            offset: 0,
-            stride,
-            indices: 0..count,
+            count,
+            step: if count > 1 { step } else { 0 },
+            inner: usize::MAX,
+            outer_step: 0,
         }
     }
 
-    /// Matrices with any strides, in the order batch, rows, columns. The caller has checked that they lie
-    /// within `span`.
-    pub(crate) fn strided(
-        span: Slice<'a, T>,
-        [count, rows, cols]: [usize; 3],
-        [next, down, across]: [usize; 3],
-    ) -> Self {
-        let layout = match count {
-            0 => Layout::dense(rows, cols),
-            _ => Layout::strided(rows, cols, down, across),
-        };
-        let stride = if count > 1 && !layout.is_empty() {
-            next
-        } else {
-            0
-        };
-        Self::new(span.start(), layout, stride, count)
+    #[inline]
+    pub(crate) fn is_flat(&self) -> bool {
+        self.inner == usize::MAX
     }
+}
 
-    /// For writing, if each is made of lines and no two can share an element. The caller has them to itself.
-    pub(crate) fn into_disjoint(self) -> Option<MatricesMut<'a, T>> {
-        let Layout {
-            rows,
-            cols,
-            strides,
-        } = self.layout;
-        let mut axes = [
-            (self.stride, self.len()),
-            (strides.0, rows),
-            (strides.1, cols),
-        ];
-        let is_empty = axes.iter().any(|&(_, size)| size == 0);
-        axes.sort_unstable();
-        // Each step must clear all that the shorter ones reach.
-        let mut used = axes.into_iter().filter(|&(_, size)| size > 1 && !is_empty);
-        used.try_fold(0, |last, (stride, size)| {
-            (stride > last).then(|| last + (size - 1) * stride)
-        })?;
-        self.layout.lines().map(|_| MatricesMut(self))
+impl<'a, T: Pod> Matrices<'a, T> {
+    /// The caller has checked that they lie within what `start` borrows.
+    pub(super) fn new(start: Start<'a, T>, layout: Layout, spacing: Spacing) -> Self {
+        Self {
+            start,
+            layout,
+            is_conjugated: false,
+            offset: 0,
+            spacing,
+            indices: 0..spacing.count,
+        }
     }
 
     #[inline]
     fn get(&self, index: usize) -> MatRef<'a, T> {
-        MatRef::at(self.start, self.offset + index * self.stride, self.layout)
+        let Spacing {
+            step,
+            inner,
+            outer_step,
+            ..
+        } = self.spacing;
+        let place = match index < inner {
+            true => index * step,
+            false => index / inner * outer_step + index % inner * step,
+        };
+        MatRef {
+            start: self.start.skip(self.offset + place),
+            layout: self.layout,
+            is_conjugated: self.is_conjugated,
+        }
     }
 
-    /// The elements from one matrix to the next, or 0 if there is no second.
+    /// That of the matrices that are left, unless those are parts of several inner batches.
     #[inline]
-    pub(crate) fn step(&self) -> usize {
-        if self.len() > 1 { self.stride } else { 0 }
+    pub(crate) fn spacing(&self) -> Option<Spacing> {
+        let (Range { start, end }, count, inner) = (&self.indices, self.len(), self.spacing.inner);
+        if self.spacing.is_flat() || count == 0 || start / inner == (end - 1) / inner {
+            return Some(Spacing::flat(count, self.spacing.step));
+        }
+        (start % inner == 0 && end % inner == 0).then_some(Spacing {
+            count,
+            ..self.spacing
+        })
     }
 
-    /// From the first matrix to the end of the last, if there are any. As [`MatRef::span`], it must never be handed out.
+    /// The elements from one matrix to the next, or 0 if there is no second. Fails for a batch of two levels.
+    #[inline]
+    pub(crate) fn step(&self) -> Result<usize> {
+        let flat = self.spacing().filter(Spacing::is_flat);
+        flat.map(|it| it.step).ok_or_else(|| {
+            invalid!(
+                "this call takes evenly spaced matrices, but these are batches of {} each: make a call for each batch",
+                self.spacing.inner
+            )
+        })
+    }
+
+    /// From the first matrix to the end of the last, if there are any, of a batch that has a [`spacing`](Self::spacing). As
+    /// [`MatRef::span`], it must never be handed out.
     #[inline]
     pub(crate) fn span(&self) -> Option<Slice<'a, T>> {
         let last = self.indices.clone().next_back()?;
@@ -141,6 +165,23 @@ impl<'a, T: Pod> Matrices<'a, T> {
             offset: self.offset + offset,
             ..self
         })
+    }
+}
+
+impl<T: GemmElement> Matrices<'_, T> {
+    /// The [conjugate](MatRef::conjugate) of each matrix.
+    #[must_use]
+    pub fn conjugate(self) -> Self {
+        Self {
+            is_conjugated: self.is_conjugated != input_of::<T>().is_complex(),
+            ..self
+        }
+    }
+
+    /// The conjugate transpose of each matrix.
+    #[must_use]
+    pub fn adjoint(self) -> Self {
+        self.conjugate().transpose()
     }
 }
 
@@ -199,7 +240,7 @@ iterator!(MatricesMut.0, MatMut, MatMut);
 /// A batch of one, which a GEMM shares among all its products.
 impl<'a, T: Pod> From<MatRef<'a, T>> for Matrices<'a, T> {
     fn from(matrix: MatRef<'a, T>) -> Self {
-        Self::new(matrix.start, matrix.layout, 0, 1)
+        matrix.parts(matrix.layout, Spacing::flat(1, 0))
     }
 }
 
@@ -219,8 +260,7 @@ impl<'a, T: Pod> Slice<'a, T> {
             Some(each) if self.len().is_multiple_of(each) => Ok(Matrices::new(
                 self.start(),
                 Layout::dense(rows, cols),
-                each,
-                self.len().checked_div(each).unwrap_or(1),
+                Spacing::flat(self.len().checked_div(each).unwrap_or(1), each),
             )),
             _ => Err(invalid!(
                 "{} elements are not a whole number of {rows}×{cols} matrices",

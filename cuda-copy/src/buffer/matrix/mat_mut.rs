@@ -4,8 +4,8 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
-use super::{Layout, MatRef, MatricesMut};
-use crate::support::invalid;
+use super::strides::check_disjoint;
+use super::{MatRef, MatricesMut};
 use crate::{Buffer, Result, SliceMut};
 
 /// A matrix borrowed for writing. It splits into parts that share no element, though their rows may
@@ -18,8 +18,7 @@ pub struct MatMut<'a, T>(pub(crate) MatRef<'a, T>);
 impl<'a, T: Pod> MatMut<'a, T> {
     /// A matrix whose element (i, j) is at `i * row_stride + j * col_stride` of `slice`.
     ///
-    /// Fails unless one stride is 1 and the other keeps the rows, or columns, apart, or if the slice
-    /// is too short. It may be longer.
+    /// Fails if its elements [could overlap](MatricesMut::with_strides), or if the slice is too short. It may be longer.
     pub fn with_strides(
         slice: impl Into<SliceMut<'a, T>>,
         rows: usize,
@@ -27,20 +26,14 @@ impl<'a, T: Pod> MatMut<'a, T> {
         row_stride: usize,
         col_stride: usize,
     ) -> Result<Self> {
-        let layout = Layout::strided(rows, cols, row_stride, col_stride);
-        if layout.lines().is_none() {
-            return Err(invalid!(
-                "a {rows}×{cols} matrix that is written cannot have strides ({row_stride}, {col_stride}): use (at least {cols}, 1) or (1, at least {rows})"
-            ));
-        }
-        MatRef::with_strides(
+        let matrix = MatRef::with_strides(
             slice.into().into_slice(),
             rows,
             cols,
             row_stride,
             col_stride,
-        )
-        .map(Self)
+        )?;
+        check_disjoint(&[rows, cols], &[row_stride, col_stride]).map(|()| Self(matrix))
     }
 
     /// Borrows the matrix for reading.

@@ -4,10 +4,11 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
-use super::{Layout, Matrices};
+use super::{Layout, Matrices, Spacing};
 use crate::buffer::{Start, resolve};
+use crate::element::input_of;
 use crate::support::invalid;
-use crate::{Buffer, Result, Slice};
+use crate::{Buffer, GemmElement, Result, Slice};
 
 /// A matrix borrowed for reading: a pointer, a shape and strides. No method blocks.
 ///
@@ -18,13 +19,15 @@ pub struct MatRef<'a, T> {
     /// The whole layout lies within what was borrowed.
     pub(super) start: Start<'a, T>,
     pub(crate) layout: Layout,
+    /// Never set for a real type.
+    pub(crate) is_conjugated: bool,
 }
 
 impl<'a, T: Pod> MatRef<'a, T> {
     /// A matrix whose element (i, j) is at `i * row_stride + j * col_stride` of `slice`.
     ///
     /// Any strides will do: 0 repeats a row or a column, and neither need be 1. Only a
-    /// [fused product](crate::Queue::gemm_fused) needs the strides that a [`MatMut`](crate::MatMut) may have.
+    /// [fused product](crate::Queue::gemm_fused) needs one of 1, and lines that do not overlap.
     ///
     /// Fails if the slice is too short. It may be longer.
     ///
@@ -47,14 +50,25 @@ impl<'a, T: Pod> MatRef<'a, T> {
     ) -> Result<Self> {
         let slice = slice.into();
         let layout = Layout::strided(rows, cols, row_stride, col_stride).within(slice.len())?;
-        Ok(Self::at(slice.start(), 0, layout))
+        Ok(Self::at(slice.start(), layout))
     }
 
     /// The caller has checked that the matrix lies within what `start` borrows.
     #[inline]
-    pub(super) fn at(start: Start<'a, T>, offset: usize, layout: Layout) -> Self {
-        let start = start.skip(offset);
-        Self { start, layout }
+    fn at(start: Start<'a, T>, layout: Layout) -> Self {
+        Self {
+            start,
+            layout,
+            is_conjugated: false,
+        }
+    }
+
+    /// Parts of this matrix, which start where it does. The caller has checked that they lie within it.
+    #[inline]
+    pub(super) fn parts(self, part: Layout, spacing: Spacing) -> Matrices<'a, T> {
+        let mut parts = Matrices::new(self.start, part, spacing);
+        parts.is_conjugated = self.is_conjugated;
+        parts
     }
 
     /// From the first element to the last. What lies between the lines may be borrowed mutably by
@@ -116,7 +130,11 @@ impl<'a, T: Pod> MatRef<'a, T> {
         let (offset, layout) = self
             .layout
             .part(resolve(rows, self.rows())?, resolve(cols, self.cols())?);
-        Ok(Self::at(self.start, offset, layout))
+        Ok(Self {
+            start: self.start.skip(offset),
+            layout,
+            ..self
+        })
     }
 
     /// The first `at` rows and the rest. Fails if there are fewer.
@@ -170,7 +188,27 @@ impl<'a, T: Pod> MatRef<'a, T> {
         } else {
             0
         };
-        Ok(Matrices::new(self.start, band, stride, count))
+        Ok(self.parts(band, Spacing::flat(count, stride)))
+    }
+}
+
+impl<T: GemmElement> MatRef<'_, T> {
+    /// The complex conjugate, as a view of the same memory. That of a real matrix is the matrix. Only products
+    /// take a conjugate: as a kernel's argument it is an error.
+    #[must_use]
+    #[doc(alias = "conj")]
+    pub fn conjugate(self) -> Self {
+        Self {
+            is_conjugated: self.is_conjugated != input_of::<T>().is_complex(),
+            ..self
+        }
+    }
+
+    /// The conjugate transpose.
+    #[must_use]
+    #[doc(alias = "CUBLAS_OP_C", alias = "hermitian")]
+    pub fn adjoint(self) -> Self {
+        self.conjugate().transpose()
     }
 }
 
@@ -185,7 +223,7 @@ impl<'a, T: Pod> Slice<'a, T> {
                 self.len()
             ));
         }
-        Ok(MatRef::at(self.start(), 0, Layout::dense(rows, cols)))
+        Ok(MatRef::at(self.start(), Layout::dense(rows, cols)))
     }
 }
 

@@ -4,7 +4,9 @@ mod batch;
 mod layout;
 mod mat_mut;
 mod mat_ref;
+mod strides;
 
+pub(crate) use batch::Spacing;
 pub use batch::{Matrices, MatricesMut};
 pub(crate) use layout::{Layout, Lines};
 pub use mat_mut::MatMut;

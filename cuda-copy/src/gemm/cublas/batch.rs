@@ -4,7 +4,7 @@ use super::GemmShape;
 use super::product::{LONGEST_BATCH, Operand, Product, compute_type};
 use super::scratch::is_ordinary;
 use crate::element::Sealed;
-use crate::{Element, Output, Result};
+use crate::{GemmElement, Output, Result};
 
 /// Products of one shape at raw addresses. Arrays are in the order A, B, C.
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,7 @@ pub(in crate::gemm) struct GemmBatch<I, O> {
     may_group: bool,
 }
 
-impl<I: Element, O: Output<I>> GemmBatch<I, O> {
+impl<I: GemmElement, O: Output<I>> GemmBatch<I, O> {
     /// `count` products whose first matrices are at `addresses`, with each next one `strides`
     /// elements further on.
     pub(in crate::gemm) fn strided(
@@ -62,7 +62,11 @@ impl<I: Element, O: Output<I>> GemmBatch<I, O> {
 
     /// The batch in cuBLAS's terms, unless it is empty. Fails unless every operand
     /// [suits cuBLAS](GemmShape::suits_cublas).
-    pub(super) fn product(&self, [alpha, beta]: [f64; 2], tf32: bool) -> Result<Option<Product>> {
+    pub(super) fn product(
+        &self,
+        [alpha, beta]: [[f64; 2]; 2],
+        tf32: bool,
+    ) -> Result<Option<Product>> {
         if self.count == 0 || self.shape.is_empty() {
             return Ok(None);
         }

@@ -19,9 +19,10 @@ pub(super) struct Caller<'a> {
 impl Caller<'_> {
     /// How much of `product` one call may take.
     pub(super) fn cut(&self, product: &Product) -> Cut {
-        let one_by_one = self
-            .faults
-            .threaten(&[Fault::FarMatrices, Fault::SharedInput], product);
+        let one_by_one = product.has_scale_vectors()
+            || self
+                .faults
+                .threaten(&[Fault::FarMatrices, Fault::SharedInput], product);
         Cut {
             products: if one_by_one { 1 } else { LONGEST_BATCH },
             columns: usize::MAX,
@@ -35,7 +36,7 @@ impl Caller<'_> {
         product: &Product,
         mut call: impl FnMut() -> Result<()>,
     ) -> Result<()> {
-        match product.beta == 0.0 {
+        match !product.reads_c() {
             true => self.submission.stream.with_room(call),
             false => call(),
         }

@@ -16,6 +16,7 @@ mod product;
 mod scratch;
 mod shape;
 
+use cuda_copy_kernels::gemm::Scaling;
 use smallvec::SmallVec;
 
 pub(super) use self::batch::GemmBatch;
@@ -26,7 +27,7 @@ use self::product::Product;
 use self::scratch::Scratch;
 pub(super) use self::shape::{GemmShape, batch_size};
 use crate::launch::RawLaunch;
-use crate::{Device, Element, Fence, Operation, Output, Queue, Result, Submission};
+use crate::{Device, Fence, GemmElement, Operation, Output, Queue, Result, Submission};
 
 /// A line on each published fault of `device`'s cuBLAS, for a diagnosis. Loads cuBLAS.
 pub(crate) fn describe_faults(device: &Device) -> Result<Vec<String>> {
@@ -44,11 +45,11 @@ impl Queue {
     ///   them, all with the [alignment that a table needs](GemmShape::table_alignment).
     /// - No matrix of C may share an element with any other matrix or table.
     /// - The launches must meet the terms of [`Submission::launch`].
-    pub(super) unsafe fn submit_products<I: Element, O: Output<I>>(
+    pub(super) unsafe fn submit_products<I: GemmElement, O: Output<I>>(
         &self,
         operation: Operation<'_>,
         [before, after]: [&[RawLaunch<'_>]; 2],
-        scalars: [f64; 2],
+        scalars: [[f64; 2]; 2],
         batches: &[GemmBatch<I, O>],
     ) -> Result<Fence> {
         let launch = |submission: &Submission<'_>, launches: &[RawLaunch<'_>]| {
@@ -83,15 +84,15 @@ impl Queue {
 
     /// Whether a fault of this cuBLAS makes the other kind of batch the better one: pointer tables for a
     /// strided batch, and strided batches for tables. May load cuBLAS, and fails as a product does.
-    pub(super) fn wants_other_spacing<I: Element, O: Output<I>>(
+    pub(super) fn wants_other_spacing<I: GemmElement, O: Output<I>>(
         &self,
-        beta: f64,
+        beta: [f64; 2],
         batch: &GemmBatch<I, O>,
     ) -> Result<bool> {
         if batch.is_ordinary_table() {
             return Ok(false);
         }
-        let Some(product) = batch.product([1.0, beta], self.options().tf32)? else {
+        let Some(product) = batch.product([Scaling::ONE, beta], self.options().tf32)? else {
             return Ok(false);
         };
         let faults = Faults::of(self.device())?;

@@ -1,5 +1,6 @@
 //! Products of one shape in cuBLAS's column-major terms, and the pieces that one call can take.
 
+use cuda_copy_kernels::gemm::Scaling;
 use cuda_rt::cublas::Gemm;
 
 use super::shape::Sizes;
@@ -27,6 +28,8 @@ pub(super) struct Fused {
     pub(super) bias: Type,
     /// The address and the bytes of the bias and of the two inputs' scales. Each is 0 if absent.
     pub(super) vectors: [(u64, u64); 3],
+    /// If the scales are one for each row and column: the bytes from one product's to the next's.
+    pub(super) scale_steps: Option<[u64; 2]>,
     /// The distance from the result to the C that is added to it, modulo 2⁶⁴.
     pub(super) to_addend: u64,
 }
@@ -43,8 +46,8 @@ pub(super) struct Product {
     pub(super) may_group: bool,
 
     pub(super) compute: Compute,
-    pub(super) alpha: f64,
-    pub(super) beta: f64,
+    pub(super) alpha: [f64; 2],
+    pub(super) beta: [f64; 2],
     pub(super) fusion: Option<Fused>,
 }
 
@@ -56,6 +59,14 @@ pub(super) struct Cut {
 }
 
 impl Product {
+    pub(super) fn reads_c(&self) -> bool {
+        self.beta != Scaling::ZERO
+    }
+
+    pub(super) fn has_scale_vectors(&self) -> bool {
+        self.fusion.is_some_and(|it| it.scale_steps.is_some())
+    }
+
     pub(super) fn mnk(&self) -> [u64; 3] {
         self.sizes.mnk.map(|size| size as u64)
     }
@@ -65,6 +76,7 @@ impl Product {
         Gemm {
             mnk: self.sizes.mnk.map(i32::cast_unsigned),
             transposed: self.sizes.transposed,
+            conjugated: self.sizes.conjugated,
             leading: self.sizes.leading.map(i32::cast_unsigned),
             types: self.operands.map(|it| it.element),
             compute: self.compute,
@@ -147,6 +159,15 @@ impl Product {
                     operand.stride = 0;
                 }
             }
+            if let Some(Fused {
+                vectors,
+                scale_steps: Some(steps),
+                ..
+            }) = &mut piece.fusion
+            {
+                vectors[1].0 += done as u64 * steps[0];
+                vectors[2].0 += done as u64 * steps[1] + (left * size_of::<f32>()) as u64;
+            }
             piece
         };
         (0..self.count).step_by(cut.products).flat_map(move |done| {
@@ -160,7 +181,7 @@ impl Product {
 pub(super) fn compute_type(input: Type, tf32: bool) -> Compute {
     match input {
         Type::CUDA_R_8I => Compute::CUBLAS_COMPUTE_32I,
-        Type::CUDA_R_64F => Compute::CUBLAS_COMPUTE_64F,
+        Type::CUDA_R_64F | Type::CUDA_C_64F => Compute::CUBLAS_COMPUTE_64F,
         Type::CUDA_R_32F if tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
         _ => Compute::CUBLAS_COMPUTE_32F,
     }

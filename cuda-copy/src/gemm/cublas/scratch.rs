@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use cuda_copy_kernels::gemm::{self, Kind, Repack, Scaling, Table};
 use cuda_rt::Memcpy;
 
 use super::faults::{FAR_STEP, Fault, Faults, has_far_lines, has_far_steps};
-use super::product::{Operand, Product};
-use crate::{Buffer, Error, ErrorKind, Operation, Result, Space, Stream, Submission};
+use super::product::{Fused, Operand, Product};
+use crate::gemm::run::repack_config;
+use crate::launch::{RawLaunch, kernels};
+use crate::{Buffer, Error, ErrorKind, Kernel, Operation, Result, Space, Stream, Submission};
 
 /// cuBLASLt may load so many bytes at a time. It does so from a bias or a scale whatever it is told.
 const ALIGNMENT: u64 = 16;
@@ -53,6 +56,8 @@ pub(super) struct Scratch<'a> {
 #[derive(Default)]
 pub(super) struct Moves {
     before: Vec<Move>,
+    /// Those of scale vectors, which the repacking kernel makes, since they may repeat one element.
+    scales: Option<(Kernel, Vec<Repack>)>,
     after: Vec<Move>,
 }
 
@@ -100,7 +105,7 @@ impl<'a> Scratch<'a> {
         }
         // With nothing to add to C, cuBLASLt may skip the epilogue too.
         let is_fused = product.fusion.is_some();
-        if (is_fused && (product.mnk()[2] == 0 || product.alpha == 0.0))
+        if (is_fused && (product.mnk()[2] == 0 || product.alpha == Scaling::ZERO))
             || self.faults.threaten(&[Fault::EmptySum], product)
         {
             self.sum_zeros(product)?;
@@ -111,7 +116,7 @@ impl<'a> Scratch<'a> {
         {
             (0..3).try_for_each(|operand| self.compact(product, operand))?;
         }
-        let m = product.mnk()[0];
+        let [m, n, _] = product.mnk();
         if self.faults.threaten(&Fault::OF_VECTORS, product) {
             self.widen(product)?;
         }
@@ -119,7 +124,12 @@ impl<'a> Scratch<'a> {
             self.separate(product)?;
         }
         let bias_has_grown = product.mnk()[0] > m;
-        let vectors = product.fusion.iter_mut().flat_map(|it| &mut it.vectors);
+        self.lay_scales_out(product, [m, n])?;
+        let left = if product.has_scale_vectors() { 1 } else { 3 };
+        let vectors = product
+            .fusion
+            .iter_mut()
+            .flat_map(|it| &mut it.vectors[..left]);
         for (index, (address, bytes)) in vectors.enumerate() {
             if *bytes > 0 && (!address.is_multiple_of(ALIGNMENT) || index == 0 && bias_has_grown) {
                 let copy = self.allocate(Buffer::new, (*bytes).max(ALIGNMENT))?;
@@ -154,6 +164,46 @@ impl<'a> Scratch<'a> {
         Ok(address)
     }
 
+    /// Gives each input whole and aligned vectors of scales, if either has vectors. The caller's are for so many `lines`.
+    fn lay_scales_out(&mut self, product: &mut Product, lines: [u64; 2]) -> Result<()> {
+        let (needed, count) = (product.mnk(), product.count as u64);
+        let Some(Fused {
+            vectors,
+            scale_steps: Some(steps),
+            ..
+        }) = &mut product.fusion
+        else {
+            return Ok(());
+        };
+        let (size, mut jobs) = (size_of::<f32>() as u64, Vec::new());
+        for (input, ((address, bytes), step)) in vectors[1..].iter_mut().zip(steps).enumerate() {
+            let is_repeated = *bytes < lines[input] * size;
+            if !is_repeated
+                && needed[input] == lines[input]
+                && (*address | *step).is_multiple_of(ALIGNMENT)
+            {
+                continue;
+            }
+            let (pitch, copies) = (
+                needed[input].next_multiple_of(ALIGNMENT / size),
+                if *step == 0 { 1 } else { count },
+            );
+            let copy = self.allocate(Buffer::new, copies * pitch * size)?;
+            jobs.push(Repack {
+                to: gemm::Place::new(copy, [0, pitch as u32, 1]),
+                from: gemm::Place::new(*address, [0, (*step / size) as u32, (!is_repeated).into()]),
+                extents: [1, copies as u32, lines[input] as u32],
+                element_bytes: size as u16,
+                conjugates: 0,
+            });
+            (*address, *step) = (copy, if *step == 0 { 0 } else { pitch * size });
+        }
+        if !jobs.is_empty() {
+            self.moves.scales = Some((kernels::product(self.stream.device(), Kind::Repack)?, jobs));
+        }
+        Ok(())
+    }
+
     fn sum_zeros(&mut self, product: &mut Product) -> Result<()> {
         let [m, n, _] = product.mnk();
         let bytes = m.max(n) * ZERO_TERMS * product.operands[0].size;
@@ -166,7 +216,7 @@ impl<'a> Scratch<'a> {
             product.sizes.leading[input] = ZERO_TERMS as i32;
         }
         (product.sizes.transposed, product.sizes.mnk[2]) = ([true, false], ZERO_TERMS as i32);
-        product.alpha = 1.0;
+        (product.sizes.conjugated, product.alpha) = ([false; 2], Scaling::ONE);
         Ok(())
     }
 
@@ -218,7 +268,7 @@ impl<'a> Scratch<'a> {
     /// Computes `new`'s C in scratch memory, in place of `old`'s.
     fn replace_result(&mut self, old: &Product, new: &mut Product) -> Result<()> {
         let copy = self.stand_in(old, new, 2)?;
-        if new.beta != 0.0 {
+        if new.reads_c() {
             self.moves.before.push(copy);
         }
         self.moves.after.push(copy.back());
@@ -279,6 +329,13 @@ impl Moves {
         // SAFETY: each copy is between an operand's own elements and the scratch made for them.
         let enqueue = |it: &Move| unsafe { it.enqueue(submission) };
         self.before.iter().try_for_each(enqueue)?;
+        if let Some((kernel, jobs)) = &self.scales {
+            let table = Table::holding(bytemuck::cast_slice(jobs)).expect("two jobs fit");
+            let config =
+                repack_config(jobs, submission.stream.device().abilities().multiprocessors)?;
+            // SAFETY: that is the kernel's parameter, and each job is from the caller's scales to the scratch made for them.
+            unsafe { submission.launch(&RawLaunch::new(kernel, config).parameter(&table)) }?;
+        }
         multiply()?;
         self.after.iter().rev().try_for_each(enqueue)
     }

@@ -3,11 +3,13 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use cuda_copy_kernels::gemm::Shape;
 use cuda_rt::cublas::table_alignment;
 
 use crate::buffer::{Layout, Lines};
+use crate::element::input_of;
 use crate::support::invalid;
-use crate::{Element, Error, MatMut, MatRef, Matrices, MatricesMut, Output, Result, Slice};
+use crate::{Error, GemmElement, MatMut, MatRef, Matrices, MatricesMut, Output, Result, Slice};
 
 /// The checked shapes and strides of one product C = A × B. Products with equal shapes can share a
 /// batched call. Arrays are in the order A, B, C.
@@ -19,6 +21,8 @@ pub(in crate::gemm) struct GemmShape<I, O> {
     strides: [[u32; 2]; 3],
     /// All zero if C is empty.
     mnk: [u32; 3],
+    /// As in [`Shape`]. It is 0 if there is nothing to sum.
+    conjugates: u32,
     _elements: PhantomData<fn(I) -> O>,
 }
 
@@ -28,6 +32,7 @@ pub(super) struct Sizes {
     /// A row-major C is computed as Cᵀ = Bᵀ × Aᵀ, with the operands swapped.
     pub(super) swapped: bool,
     pub(super) transposed: [bool; 2],
+    pub(super) conjugated: [bool; 2],
     pub(super) mnk: [i32; 3],
     pub(super) leading: [i32; 3],
 }
@@ -43,6 +48,7 @@ impl Sizes {
         Self {
             swapped: c.row_major,
             transposed: [first, second].map(|it| it.row_major != c.row_major),
+            conjugated: [false; 2],
             mnk,
             leading: [first, second, c].map(|it| it.leading as i32),
         }
@@ -54,7 +60,7 @@ impl Sizes {
     }
 }
 
-impl<I: Element, O: Output<I>> GemmShape<I, O> {
+impl<I: GemmElement, O: Output<I>> GemmShape<I, O> {
     /// Checks the product that is number `index` of its batch.
     ///
     /// Fails if the shapes do not fit together, or if a size or stride is past `i32::MAX`.
@@ -65,24 +71,25 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
         b: MatRef<'_, I>,
         c: &MatMut<'_, O>,
     ) -> Result<Self> {
+        let conjugates = u32::from(a.is_conjugated) | u32::from(b.is_conjugated) << 1;
         let (a, b, c) = (a.layout, b.layout, c.0.layout);
         check_shapes(index, a, b, c)?;
-        Self::narrow(index, a, b, c)
+        Self::narrow(index, a, b, c, conjugates)
     }
 
-    /// The shape with these [`mnk`](Self::mnk) and [`strides`](Self::strides). Fails if one of them
-    /// is past `i32::MAX`.
-    pub(in crate::gemm) fn from_strides(mnk: [u32; 3], strides: [[u32; 2]; 3]) -> Result<Self> {
-        let [a, b, c] = layouts(mnk, strides);
-        Self::narrow(0, a, b, c)
+    /// Fails if a size or stride is past `i32::MAX`.
+    pub(in crate::gemm) fn of(shape: &Shape) -> Result<Self> {
+        let [a, b, c] = layouts(shape.mnk, shape.strides);
+        Self::narrow(0, a, b, c, shape.conjugates)
     }
 
     // This runs for each product of a list. `array::map` is not inlined, and would triple its time.
     #[inline(always)]
-    fn narrow(index: usize, a: Layout, b: Layout, c: Layout) -> Result<Self> {
+    fn narrow(index: usize, a: Layout, b: Layout, c: Layout, conjugates: u32) -> Result<Self> {
         let mut shape = Self {
             mnk: [0; 3],
             strides: [[0; 2]; 3],
+            conjugates: 0,
             _elements: PhantomData,
         };
         if c.is_empty() {
@@ -95,6 +102,9 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
         }
         let pair = |(down, across)| [down as u32, across as u32];
         (shape.mnk, shape.strides) = ([m as u32, n as u32, k as u32], [pair(a), pair(b), pair(c)]);
+        if input_of::<I>().is_complex() && k > 0 {
+            shape.conjugates = conjugates;
+        }
         Ok(shape)
     }
 
@@ -110,16 +120,25 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
         self.strides
     }
 
+    #[inline]
+    pub(in crate::gemm) fn conjugates(&self) -> u32 {
+        self.conjugates
+    }
+
     /// Whether C has no elements, so that there is nothing to do.
     pub(in crate::gemm) fn is_empty(&self) -> bool {
         self.mnk[0] == 0
     }
 
     /// Whether cuBLAS can take each operand as it is: one stride is 1, and the other keeps the rows,
-    /// or the columns, apart.
+    /// or the columns, apart. The lines of a conjugate must also run across those of C.
     pub(in crate::gemm) fn suits_cublas(&self) -> [bool; 3] {
         let [a, b, c] = self.lines();
-        [a.is_some(), b.is_some(), c.is_some()]
+        let suits = |input: usize, lines: Option<Lines>| {
+            let is_across = |it: Lines| c.is_some_and(|c| c.row_major != it.row_major);
+            lines.is_some_and(|it| self.conjugates >> input & 1 == 0 || is_across(it))
+        };
+        [suits(0, a), suits(1, b), c.is_some()]
     }
 
     /// The alignment in bytes that matrices of A, B and C need to go in a pointer table: a power of
@@ -150,7 +169,12 @@ impl<I: Element, O: Output<I>> GemmShape<I, O> {
         let [Some(a), Some(b), Some(c)] = self.lines() else {
             return Err(invalid!("cuBLAS cannot take strides of {:?}", self.strides));
         };
-        Ok(Sizes::new(bytemuck::cast(self.mnk), [a, b, c]))
+        let sizes = Sizes::new(bytemuck::cast(self.mnk), [a, b, c]);
+        let conjugated = [0, 1].map(|it| self.conjugates >> sizes.order()[it] & 1 != 0);
+        Ok(Sizes {
+            conjugated,
+            ..sizes
+        })
     }
 }
 
@@ -210,21 +234,6 @@ impl<I, O> Clone for GemmShape<I, O> {
 
 impl<I, O> Copy for GemmShape<I, O> {}
 
-impl<I, O> PartialEq for GemmShape<I, O> {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        (self.mnk, self.strides) == (other.mnk, other.strides)
-    }
-}
-
-impl<I, O> Eq for GemmShape<I, O> {}
-
-impl<I, O> std::hash::Hash for GemmShape<I, O> {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        (self.mnk, self.strides).hash(state);
-    }
-}
-
 /// Evenly spaced products: the first one's matrices, the elements from each to the next, and their number.
 pub(super) struct Even<'a, A, B, O> {
     pub(super) first: (MatRef<'a, A>, MatRef<'a, B>, MatMut<'a, O>),
@@ -232,10 +241,12 @@ pub(super) struct Even<'a, A, B, O> {
     pub(super) results: Slice<'a, O>,
     pub(super) strides: [usize; 3],
     pub(super) count: usize,
+    /// The matrices that A and B give.
+    pub(super) inputs: [usize; 2],
 }
 
 impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
-    /// `None` if there are no products. Fails as [`batch_size`] does.
+    /// `None` if there are no products. Fails as [`batch_size`] does, or for an operand of two levels.
     #[inline]
     pub(super) fn of(
         mut a: Matrices<'a, A>,
@@ -243,7 +254,7 @@ impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
         mut c: MatricesMut<'a, O>,
     ) -> Result<Option<Self>> {
         let counts = [a.len(), b.len(), c.len()];
-        let strides = [a.step(), b.step(), c.0.step()];
+        let strides = [a.step()?, b.step()?, c.0.step()?];
         let (results, a, b, c) = (c.0.span(), a.next(), b.next(), c.next());
         let c_is_empty = c.as_ref().is_some_and(|c| c.0.layout.is_empty());
         let count = batch_size(counts[0], counts[1], counts[2], c_is_empty)?;
@@ -253,6 +264,7 @@ impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
                 results,
                 strides,
                 count,
+                inputs: [counts[0], counts[1]],
             }),
             _ => None,
         })
@@ -288,8 +300,9 @@ mod tests {
 
     #[test]
     fn table_alignment_goes_by_the_bytes_of_k_and_by_the_strides() {
-        fn needs<I: Element, O: Output<I>>(k: u32, leading: u32) -> [u64; 3] {
-            let shape = GemmShape::<I, O>::from_strides([3, 3, k], [[leading, 1], [3, 1], [3, 1]]);
+        fn needs<I: GemmElement, O: Output<I>>(k: u32, leading: u32) -> [u64; 3] {
+            let shape =
+                GemmShape::<I, O>::of(&Shape::new([3, 3, k], [[leading, 1], [3, 1], [3, 1]]));
             shape.unwrap().table_alignment()
         }
         assert_eq!(needs::<f32, f32>(4, 5), [16; 3]);

@@ -13,6 +13,9 @@ const SPLIT_TERMS: u32 = 384;
 /// floats have a kernel there that keeps up with memory.
 const GROUPED_TERM: f32 = 150.0;
 
+/// A complex term takes so many times as long as a real one.
+const COMPLEX: f32 = 3.5;
+
 /// The kernels for one type.
 struct Kernels {
     /// How many times as long as memory's peak rate they take, for a lone product and for a batch.
@@ -78,6 +81,8 @@ impl Card {
         };
         let (kernels, slowdown) = match work.input {
             Input::F64 => (&DOUBLES, self.slowdown(work.input)),
+            Input::C128 => (&DOUBLES, COMPLEX * self.slowdown(work.input)),
+            Input::C64 => (&SINGLES, COMPLEX),
             Input::F32 if tf32 && has_tensor_cores => (halves, 2.0),
             Input::F16 | Input::Bf16 if has_tensor_cores => (halves, 1.0),
             _ => (&SINGLES, 1.0),
@@ -114,7 +119,7 @@ impl Card {
             bytes: work.bytes.map(|bytes| bytes / work.count),
             ..*work
         };
-        let more = match self.earns_a_call(&one) {
+        let more = match work.input.is_complex() || self.earns_a_call(&one) {
             true => work.count * (LAUNCH + CALL),
             false if starts.is_multiple_of(16) && work.input.bytes() == 2 => LAUNCH + CALL,
             false => self.lasting(GROUPED_TERM * work.mnk[2] as f32),
@@ -127,8 +132,8 @@ impl Card {
     pub(in crate::gemm) fn earns_a_call(&self, work: &Work) -> bool {
         let kernels = match work.input {
             Input::F16 | Input::Bf16 => &ALIGNED_HALVES,
-            Input::F32 => &SINGLES,
-            Input::F64 => &DOUBLES,
+            Input::F32 | Input::C64 => &SINGLES,
+            Input::F64 | Input::C128 => &DOUBLES,
         };
         let ([m, n, k], ([long, short], [_, each])) =
             (work.mnk.map(|it| it as f32), kernels.tiles[2]);

@@ -18,7 +18,7 @@ use crate::device::Speeds;
 /// Starting a kernel and seeing it end.
 const LAUNCH: f32 = 5.0;
 /// A further kernel behind the first.
-const NEXT_LAUNCH: f32 = 3.0;
+pub(super) const NEXT_LAUNCH: f32 = 3.0;
 /// The least that DRAM delivers at a time.
 const SECTOR: u32 = 32;
 
@@ -43,12 +43,12 @@ pub(super) struct Work {
 }
 
 impl Work {
-    /// `count` products of `shape`, of which some operands may be shared.
+    /// `count` products of `shape`, whose operands have so many different `matrices`.
     pub(super) fn new(
         input: Input,
         shape: &Shape,
         count: f32,
-        is_shared: [bool; 3],
+        matrices: [f32; 3],
         scaling: &Scaling,
     ) -> Self {
         let (c_bytes, reads_c) = (scaling.c_bytes, scaling.reads_c != 0);
@@ -63,8 +63,7 @@ impl Work {
             let line = (length as f32 + gap.min(SECTOR / size) as f32) * size as f32;
             // To write part of a sector, the cache reads the rest.
             let passes = 1 + u8::from(operand == 2 && (reads_c || gap > 0));
-            let matrices = if is_shared[operand] { 1.0 } else { count };
-            (line, lines as f32 * f32::from(passes) * matrices)
+            (line, lines as f32 * f32::from(passes) * matrices[operand])
         });
         Self {
             input,
@@ -94,7 +93,7 @@ impl Card {
     /// How many times longer arithmetic on `input` takes than on the card of the fit.
     fn slowdown(&self, input: Input) -> f32 {
         match input {
-            Input::F64 => (self.speeds.f64_slowdown / 2).max(1) as f32,
+            Input::F64 | Input::C128 => (self.speeds.f64_slowdown / 2).max(1) as f32,
             _ => 1.0,
         }
     }

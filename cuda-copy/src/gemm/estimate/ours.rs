@@ -64,7 +64,17 @@ impl Reads {
 
 fn reads(batch: &Uniform, tile: Tile, input: usize) -> Reads {
     let (operand, across) = (&batch.operands[input], batch.tiles_across.value);
-    let starts = operand.line_pitch | operand.matrix_pitch;
+    let (line_pitch, [outer_pitch, matrix_pitch]) = (
+        operand.row_pitch.max(operand.column_pitch),
+        operand.level_pitches,
+    );
+    let starts = line_pitch
+        | matrix_pitch
+        | if batch.products[0] > batch.inner_products.value {
+            outer_pitch
+        } else {
+            0
+        };
     let is_aligned = (starts
         | if operand.unit_bytes == 0 {
             operand.address as u32
@@ -75,7 +85,7 @@ fn reads(batch: &Uniform, tile: Tile, input: usize) -> Reads {
     if tile.threads() > 1 {
         return Reads {
             lines: 8,
-            apart: operand.line_pitch,
+            apart: line_pitch,
             is_aligned,
         };
     }
@@ -86,8 +96,8 @@ fn reads(batch: &Uniform, tile: Tile, input: usize) -> Reads {
         ),
         (across.min(32), operand.column_pitch),
     ];
-    let matrices = (32 / batch.tiles.value).min(batch.block_products);
-    let axes = [own[input], (matrices, operand.matrix_pitch)].into_iter();
+    let matrices = (32 / batch.tiles.value).min(batch.products[0]);
+    let axes = [own[input], (matrices, matrix_pitch)].into_iter();
     let (lines, apart) = (axes.filter(|&(count, pitch)| count > 1 && pitch > 0))
         .fold((1, 0), |(lines, apart), (count, pitch)| {
             (lines * count, apart | pitch)
@@ -138,6 +148,11 @@ impl Card {
             (tile.instructions(work.input, [a.is_aligned, b.is_aligned])).map(|it| it as f32);
         let ([rows, columns], slowdown) = (tile.extents(), self.slowdown(work.input));
         let terms = (rows * columns * tile.terms(work.input) / tile.threads()) as f32;
+        let terms = if work.input.is_complex() {
+            4.0 * terms
+        } else {
+            terms
+        };
         let step = step + rows as f32 * a.conflicts(tile) + columns as f32 * b.conflicts(tile);
         let step = step.max(2.0 * terms * (slowdown - 1.0));
         rounds as f32 * (steps as f32 * step + if work.reads_c { 1.5 } else { 1.0 } * fixed)
@@ -146,14 +161,13 @@ impl Card {
     pub(in crate::gemm) fn uniform(&self, work: &Work, geometry: &Geometry<Uniform>) -> f32 {
         let (batch, threads) = (&geometry.parameter, geometry.threads);
         let tile = Tile::UNIFORM[batch.tile as usize];
-        let rounds = (batch.block_products * batch.tiles.value * tile.threads()).div_ceil(threads);
+        let rounds = (batch.products[0] * batch.tiles.value * tile.threads()).div_ceil(threads);
         let (mut copying, mut cache_bytes) = (0.0, work.all_bytes() / geometry.blocks as f32);
         for (role, operand) in batch.operands.iter().enumerate() {
             let size = u32::from(operand.element_bytes);
-            let mut units = operand.matrix_units.value as f32;
-            match operand.matrix_pitch {
-                0 => cache_bytes += units * operand.unit_bytes.max(size) as f32,
-                _ => units *= batch.block_products as f32,
+            let units = operand.divisions[0].units as f32;
+            if operand.level_pitches[1] == 0 {
+                cache_bytes += units * operand.unit_bytes.max(size) as f32;
             }
             let each = match operand.unit_bytes {
                 0 => 20.0 * size as f32 / 16.0,
@@ -171,7 +185,7 @@ impl Card {
         let load = Load {
             blocks: geometry.blocks as f32,
             threads,
-            registers: if work.input.bytes() == 8 { 80 } else { 64 },
+            registers: Uniform::registers(work.input),
             shared_bytes: geometry.shared_bytes,
             cache_bytes,
             steps: rounds * steps,
@@ -227,7 +241,7 @@ impl Card {
         let load = Load {
             blocks,
             threads: cut.threads,
-            registers: tile.registers(),
+            registers: tile.registers(work.input),
             shared_bytes,
             cache_bytes: cache_bytes * m as f32 / (panels[0] * rows as f32),
             steps: rounds * steps,

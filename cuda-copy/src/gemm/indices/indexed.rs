@@ -6,7 +6,7 @@ use super::{Factors, MOST, MOST_RESULTS, limited};
 use crate::fence::Mode;
 use crate::gemm::gpu_of;
 use crate::support::invalid;
-use crate::{Element, Fence, Matrices, MatricesMut, Output, Queue, Result, Slice};
+use crate::{Fence, GemmElement, Matrices, MatricesMut, Output, Queue, Result, Slice};
 
 impl Queue {
     /// Enqueues, for each matrix `j` of C, C\[j\] = alpha × Σ A\[left\[t\]\] × B\[right\[t\]\] + beta × C\[j\]. The sum is over the
@@ -24,7 +24,8 @@ impl Queue {
     /// Does not block, apart from the first use of each of our kernels, which [`warm_up`](Self::warm_up) pays for. Fails,
     /// before anything is enqueued, with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the shapes or the lengths do not
     /// fit together, past 2²⁸ sums, if a count, size or stride is past `i32::MAX`, if one matrix spans more than 2³² elements,
-    /// or if an operand is on another device. It also fails if a kernel cannot be loaded, or if there is no room for a copy of `ends`.
+    /// if an operand has two levels or is on another device, or if a complex one does not start at a multiple of its
+    /// element's size. It also fails if a kernel cannot be loaded, or if there is no room for a copy of `ends`.
     ///
     /// ```
     /// # use cuda_copy::*;
@@ -43,7 +44,7 @@ impl Queue {
         clippy::too_many_arguments,
         reason = "the order of a GEMM, with each list behind its operand"
     )]
-    pub fn gemm_indexed<'a, I: Element, O: Output<I>>(
+    pub fn gemm_indexed<'a, I: GemmElement, O: Output<I>>(
         &self,
         alpha: I::Scalar,
         a: impl Into<Matrices<'a, I>>,
@@ -98,7 +99,7 @@ impl Queue {
     }
 }
 
-impl<I: Element, O: Output<I>> Factors<'_, I, O> {
+impl<I: GemmElement, O: Output<I>> Factors<'_, I, O> {
     /// Checks the shapes, and the lengths of the two lists and of the ends.
     fn check_sums(&self, [left, right]: [usize; 2], ends: Option<usize>) -> Result<()> {
         self.check_columns()?;

@@ -10,13 +10,14 @@ mod routed;
 use bytemuck::Pod;
 use cuda_copy_kernels::gemm::{Geometry, Kind, Operands, Scaling, Shape};
 
+use super::describe::check_alignment;
 use super::run::launch_of;
-use super::{input_of, widen};
+use super::{input_of, parts_of};
 use crate::buffer::Layout;
 use crate::fence::Mode;
 use crate::launch::kernels;
 use crate::support::invalid;
-use crate::{Element, Fence, Matrices, MatricesMut, Operation, Output, Result};
+use crate::{Fence, GemmElement, Matrices, MatricesMut, Operation, Output, Result};
 
 /// The most rows of y, and the most matrices of C.
 const MOST_RESULTS: usize = 1 << 28;
@@ -39,7 +40,7 @@ struct Factors<'a, I, O> {
     c: MatricesMut<'a, O>,
 }
 
-impl<'a, I: Element, O: Output<I>> Factors<'a, I, O> {
+impl<'a, I: GemmElement, O: Output<I>> Factors<'a, I, O> {
     fn layouts(&self) -> [Layout; 3] {
         [self.a.layout, self.b.layout, self.c.0.layout]
     }
@@ -65,20 +66,22 @@ impl<'a, I: Element, O: Output<I>> Factors<'a, I, O> {
 
     /// Names the operands in `operation`. Their shapes must fit together, and C must not be empty.
     ///
-    /// Fails if a size, a stride or a count is too large, or if a matrix is on another device.
+    /// Fails if a size, a stride or a count is too large, if an operand has two levels, or if a matrix is misaligned or on
+    /// another device.
     fn name_in(
         self,
         operation: &mut Operation<'a>,
         [alpha, beta]: [I::Scalar; 2],
     ) -> Result<Operands> {
-        let (layouts, [alpha, beta]) = (self.layouts(), [widen(alpha), widen(beta)]);
+        let (layouts, [alpha, beta]) = (self.layouts(), [parts_of(alpha), parts_of(beta)]);
         let Self {
             names,
             a,
             b,
             c: MatricesMut(c),
         } = self;
-        let steps = [a.step(), b.step(), c.step()].map(|step| step as u64);
+        let steps = [a.step()?, b.step()?, c.step()?].map(|step| step as u64);
+        let conjugates = u32::from(a.is_conjugated) | u32::from(b.is_conjugated) << 1;
         let (mut strides, mut counts) = ([[0; 2]; 3], [0; 3]);
         for (operand, count) in [a.len(), b.len(), c.len()].into_iter().enumerate() {
             let (name, Layout { rows, cols, .. }) = (names[operand], layouts[operand]);
@@ -96,18 +99,23 @@ impl<'a, I: Element, O: Output<I>> Factors<'a, I, O> {
             operation.matrices(names[1], b, Mode::Read)?,
             operation.matrices(names[2], c, Mode::Write)?,
         ];
-        if beta != 0.0 {
+        check_alignment::<I>(addresses)?;
+        if beta != Scaling::ZERO {
             operation.read_destinations();
         }
         // An infinite alpha times an empty sum is still nothing.
         let (k, alpha) = match (layouts[0].cols, alpha) {
-            (0, _) | (_, 0.0) => (0, 0.0),
+            (0, _) | (_, Scaling::ZERO) => (0, Scaling::ZERO),
             both => both,
         };
         let mnk = [layouts[2].rows, layouts[2].cols, k].map(|size| size as u32);
         Ok(Operands {
             input: input_of::<I>(),
-            shape: Shape { mnk, strides },
+            shape: Shape {
+                mnk,
+                strides,
+                conjugates,
+            },
             addresses,
             steps,
             counts,

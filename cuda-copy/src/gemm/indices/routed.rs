@@ -27,7 +27,7 @@ impl Queue {
     /// Does not block, apart from the first use of each of our kernels, which [`warm_up`](Self::warm_up) pays for. Fails,
     /// before anything is enqueued, with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the shapes do not fit together, if
     /// the fan-out is not whole, unless there is an id for each row of `y`, past 2²⁸ rows or 2²⁰ matrices, if a size or stride
-    /// is past `i32::MAX`, or if an operand is on another device. It also fails if a kernel cannot be loaded, or if there is no
+    /// is past `i32::MAX`, if the weights have two levels, or if an operand is on another device. It also fails if a kernel cannot be loaded, or if there is no
     /// room to sort the ids, which takes about 12 bytes a row, and up to 530 for each matrix.
     ///
     /// ```

@@ -12,7 +12,7 @@ pub(super) const SPACES: [(Space, i32); 3] =
     [(Space::Device, 2), (Space::Pinned, 3), (Space::Managed, 13)];
 
 /// Each type's code. Libraries do not agree on how those below a byte are packed, so they have none.
-pub(super) const CODES: [(Dtype, u8); 19] = {
+pub(super) const CODES: [(Dtype, u8); 20] = {
     use Dtype::*;
     [
         (I8, 0),
@@ -28,6 +28,7 @@ pub(super) const CODES: [(Dtype, u8); 19] = {
         (F64, 2),
         (Bf16, 4),
         (C64, 5),
+        (C128, 5),
         (Bool, 6),
         (F8E4M3, 10),
         (F8E4M3Fnuz, 11),

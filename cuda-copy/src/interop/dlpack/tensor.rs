@@ -18,8 +18,8 @@ mod sealed {
     }
 }
 
-/// An element of an imported tensor: an integer or a float. `u8` also stands for `Bool` and the 8-bit
-/// floats, and `[f32; 2]` for `C64`.
+/// An element of an imported tensor: an integer, a float or, with the feature `num-complex`, a complex number. `u8` also
+/// stands for `Bool` and the 8-bit floats, `[f32; 2]` for `C64`, and `[f64; 2]` for `C128`.
 pub trait Scalar: sealed::Sealed + Pod {}
 
 macro_rules! scalars {
@@ -48,6 +48,12 @@ scalars! {
     f32: F32;
     f64: F64;
     [f32; 2]: C64;
+    [f64; 2]: C128;
+}
+#[cfg(feature = "num-complex")]
+scalars! {
+    crate::Complex<f32>: C64;
+    crate::Complex<f64>: C128;
 }
 
 /// From the first element to the last. What lies between them may be another tensor's.
@@ -178,31 +184,18 @@ impl<T: Scalar> Tensor<'_, T> {
         self.as_slice().map(SliceMut::new)
     }
 
-    /// The one matrix of a 2-D tensor, or those along the first dimension of a 3-D one, with any strides.
-    /// Fails for other tensors.
+    /// The matrices in its last two dimensions, with any strides. A vector is one column. Fails as
+    /// [`Matrices::with_strides`] does, which never happens with one to four dimensions.
     pub fn matrices(&self) -> Result<Matrices<'_, T>> {
-        let (sizes, strides) = match (self.shape(), self.strides()) {
-            (&[rows, cols], &[down, across]) => ([1, rows, cols], [0, down, across]),
-            (&[count, rows, cols], &[next, down, across]) => {
-                ([count, rows, cols], [next, down, across])
-            }
-            (shape, _) => {
-                return Err(invalid!(
-                    "a tensor of shape {shape:?} is not matrices: give it two or three dimensions"
-                ));
-            }
-        };
-        Ok(Matrices::strided(self.span(), sizes, strides))
+        Matrices::with_strides(self.span(), self.shape(), self.strides())
     }
 
-    /// As [`matrices`](Self::matrices), to write. It also fails if the tensor is read-only, if its
-    /// elements could overlap, or for strides that a [`MatMut`](crate::MatMut) cannot have.
+    /// As [`matrices`](Self::matrices), to write. It also fails if the tensor is read-only, or if its
+    /// elements [could overlap](MatricesMut::with_strides).
     pub fn matrices_mut(&mut self) -> Result<MatricesMut<'_, T>> {
         self.check_writable()?;
-        let Geometry { shape, strides, .. } = &self.geometry;
-        self.matrices()?.into_disjoint().ok_or_else(|| {
-            invalid!("a tensor of shape {shape:?} and strides {strides:?} cannot be written as matrices: make it contiguous")
-        })
+        // This hands out only the tensor's own elements.
+        MatricesMut::with_strides(SliceMut::new(self.span()), self.shape(), self.strides())
     }
 
     fn span(&self) -> Slice<'_, T> {

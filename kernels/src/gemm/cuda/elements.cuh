@@ -18,8 +18,43 @@ template <> constexpr bool IS_BF16<bf16> = true;
 using f32 = float;
 using f64 = double;
 
-__device__ __forceinline__ f32 widen(f32 value) { return value; }
-__device__ __forceinline__ f64 widen(f64 value) { return value; }
+template <typename Part> struct alignas(2 * sizeof(Part)) Complex {
+    Part re, im;
+};
+
+// Named for their bits in all, as NumPy does.
+using c64 = Complex<f32>;
+using c128 = Complex<f64>;
+
+template <typename T> constexpr bool IS_COMPLEX = false;
+template <typename Part> constexpr bool IS_COMPLEX<Complex<Part>> = true;
+
+template <typename Part>
+__device__ __forceinline__ Complex<Part> fma(Complex<Part> x, Complex<Part> y, Complex<Part> z) {
+    return {fma(-x.im, y.im, fma(x.re, y.re, z.re)), fma(x.im, y.re, fma(x.re, y.im, z.im))};
+}
+
+template <typename Part>
+__device__ __forceinline__ Complex<Part> operator*(Complex<Part> x, Complex<Part> y) {
+    return {fma(-x.im, y.im, x.re * y.re), fma(x.im, y.re, x.re * y.im)};
+}
+
+template <typename Part> __device__ __forceinline__ void operator+=(Complex<Part> &x, Complex<Part> y) {
+    x.re += y.re, x.im += y.im;
+}
+
+// An element of A (0) or of B (1), as it counts in a product. `conjugates` is that of `Shape` in gemm/mod.rs.
+template <unsigned INPUT, typename T> __device__ __forceinline__ T as_factor(T value, uint32_t conjugates) {
+    const uint32_t sign = conjugates >> INPUT << 31;
+    if constexpr (IS_COMPLEX<T> && sizeof(T) == 8) {
+        value.im = __uint_as_float(__float_as_uint(value.im) ^ sign);
+    } else if constexpr (IS_COMPLEX<T>) {
+        value.im = __hiloint2double(__double2hiint(value.im) ^ sign, __double2loint(value.im));
+    }
+    return value;
+}
+
+template <typename T> __device__ __forceinline__ T widen(T value) { return value; }
 __device__ __forceinline__ f32 widen(bf16 value) { return __uint_as_float(value.bits << 16); }
 
 __device__ __forceinline__ f32 widen(f16 value) {
@@ -51,10 +86,25 @@ template <> __device__ __forceinline__ bf16 narrow<bf16>(f32 value) {
     return half;
 }
 
+// An alpha or a beta.
+struct Scalar {
+    f64 re, im;
+
+    __device__ __forceinline__ bool is_zero() const { return re == 0 && im == 0; }
+
+    template <typename In> __device__ __forceinline__ Sum<In> as() const {
+        if constexpr (IS_COMPLEX<In>) {
+            using Part = decltype(In::re);
+            return {static_cast<Part>(re), static_cast<Part>(im)};
+        } else {
+            return re;
+        }
+    }
+};
+
 // Mirrors `Scaling` in gemm/mod.rs.
 struct Scaling {
-    f64 alpha;
-    f64 beta;
+    Scalar alpha, beta;
     uint32_t reads_c;
     uint32_t c_bytes;
 };

@@ -10,7 +10,8 @@
 using Tile = std::conditional_t<HEIGHT < 8, ThreadSums<In>, WarpSums<In>>;
 
 // The largest blocks that a multiprocessor has registers for.
-constexpr unsigned BLOCKS = HEIGHT == 32 ? 2 + sizeof(In) / 4
+constexpr unsigned BLOCKS = IS_COMPLEX<In> ? (sizeof(In) == 8 ? 4 : 3) - HEIGHT / 16
+                            : HEIGHT == 32 ? 2 + sizeof(In) / 4
                             : HEIGHT == 24 ? 3
                             : HEIGHT == 8  ? 6
                             : sizeof(In) < (HEIGHT == 16 ? 4 : 8) ? 5 : 4;
@@ -52,8 +53,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS) ENTRY(const I
     }
 
     // An infinite alpha times an empty sum is still nothing.
-    const Sum<In> alpha = has_terms ? batch.scaling.alpha : 0;
-    const Sum<In> beta = batch.scaling.beta;
+    const Sum<In> alpha = has_terms ? batch.scaling.alpha.as<In>() : Sum<In>{};
+    const Sum<In> beta = batch.scaling.beta.as<In>();
     with_output<In>(batch.scaling.c_bytes, [&](auto element) {
         using Out = decltype(element);
         Out *c = guarded<Out>(batch.addresses[2]) + result * batch.steps[2];

@@ -10,7 +10,7 @@ using In = ELEMENT;
 
 constexpr unsigned HEIGHT = TILE_SIDE, WIDTH = TILE_SIDE;
 // Mirrors `depth` in gemm/indexed.rs.
-constexpr unsigned DEPTH = HEIGHT < 8 ? 4 : HEIGHT == 16 || sizeof(In) == 2 ? 16 : 8;
+constexpr unsigned DEPTH = HEIGHT < 8 ? 4 : !IS_COMPLEX<In> && (HEIGHT == 16 || sizeof(In) == 2) ? 16 : 8;
 
 // Mirrors `Indexed` in gemm/indexed.rs.
 struct Indexed {
@@ -20,8 +20,19 @@ struct Indexed {
     uint32_t counts[3];
     uint32_t m, n, k;
     uint32_t strides[3][2];
+    uint32_t conjugates;
     uint32_t tiles_down, tiles_across;
+    uint32_t unused;
 };
+
+// The value of another lane, as `__shfl_sync` gives it.
+template <typename T> __device__ __forceinline__ T of_lane(T value, uint32_t lane, uint32_t width = LANES) {
+    if constexpr (IS_COMPLEX<T>) {
+        return {of_lane(value.re, lane, width), of_lane(value.im, lane, width)};
+    } else {
+        return __shfl_sync(~0u, value, lane, width);
+    }
+}
 
 // COUNT rows of A or columns of B, as elements from the start of the matrix. Those past the edge repeat the last.
 template <unsigned COUNT> struct Lines {
@@ -63,13 +74,14 @@ template <typename T> struct ThreadSums {
 #pragma unroll
         for (unsigned index = 0; index < DEPTH * HEIGHT * WIDTH; ++index) {
             const unsigned at = index / WIDTH / HEIGHT, i = index / WIDTH % HEIGHT, j = index % WIDTH;
-            sums[i][j] = fma(widen(of_a[at][i]), widen(of_b[at][j]), sums[i][j]);
+            sums[i][j] = fma(as_factor<0>(widen(of_a[at][i]), batch.conjugates),
+                             as_factor<1>(widen(of_b[at][j]), batch.conjugates), sums[i][j]);
         }
     }
 };
 
 // A warp's tile, laid out as the tensor cores have it: four neighbouring lanes have one line of each factor, and take
-// its terms in turn. The tensor cores would round `f32`, so for that the lanes pass their terms round.
+// its terms in turn. The tensor cores would round `f32`, so for that and for `c64` the lanes pass their terms round.
 template <typename T> struct WarpSums {
     static constexpr unsigned THREADS = LANES, ROWS = HEIGHT / 8, COLUMNS = WIDTH / 4;
     static constexpr unsigned OWN = sizeof(T) == 2 ? 4 : 1, STEP = 4 * OWN;
@@ -104,17 +116,17 @@ template <typename T> struct WarpSums {
     };
 
     __device__ __forceinline__ void add_step(const Terms *a, const Terms *b) {
-        if constexpr (sizeof(T) == 4) {
+        if constexpr (sizeof(T) == (IS_COMPLEX<T> ? 8 : 4)) {
 #pragma unroll
             for (unsigned term = 0; term < STEP; ++term) {
                 T of_b[COLUMNS];
 #pragma unroll
                 for (unsigned j = 0; j < COLUMNS; ++j) {
-                    of_b[j] = __shfl_sync(~0u, b[j / 2].parts[0], threadIdx.x % 4 * 8 + j % 2 * 4 + term);
+                    of_b[j] = of_lane(b[j / 2].parts[0], threadIdx.x % 4 * 8 + j % 2 * 4 + term);
                 }
 #pragma unroll
                 for (unsigned i = 0; i < ROWS; ++i) {
-                    const T of_a = __shfl_sync(~0u, a[i].parts[0], term, 4);
+                    const T of_a = of_lane(a[i].parts[0], term, 4);
 #pragma unroll
                     for (unsigned j = 0; j < COLUMNS; ++j) sums[i][j] = fma(of_a, of_b[j], sums[i][j]);
                 }
@@ -123,11 +135,17 @@ template <typename T> struct WarpSums {
 #pragma unroll
             for (unsigned at = 0; at < ROWS * WIDTH / 8; ++at) {
                 const unsigned i = at / (WIDTH / 8), j = at % (WIDTH / 8);
-                if constexpr (sizeof(T) == 8) {
-                    multiply_add_doubles(&sums[i][2 * j], a[i].whole, b[j].whole);
+                Sum<T> *own = &sums[i][2 * j];
+                if constexpr (IS_COMPLEX<T>) {
+                    const T x = a[i].parts[0], y = b[j].parts[0];
+                    multiply_add_doubles(own[0].re, own[1].re, x.re, y.re);
+                    multiply_add_doubles(own[0].im, own[1].im, x.re, y.im);
+                    multiply_add_doubles(own[0].re, own[1].re, -x.im, y.im);
+                    multiply_add_doubles(own[0].im, own[1].im, x.im, y.re);
+                } else if constexpr (sizeof(T) == 8) {
+                    multiply_add_doubles(own[0], own[1], a[i].parts[0], b[j].parts[0]);
                 } else if (i % 2 == 0) {
-                    multiply_add<T>(&sums[i][2 * j], &sums[i + 1][2 * j], a[i].whole, a[i + 1].whole,
-                                    b[j].whole);
+                    multiply_add<T>(own, &sums[i + 1][2 * j], a[i].whole, a[i + 1].whole, b[j].whole);
                 }
             }
         }
@@ -142,11 +160,11 @@ template <typename T> struct WarpSums {
             const bool exists = int32_t(4 * at) < int32_t(terms - threadIdx.x % 4);
 #pragma unroll
             for (unsigned i = 0; i < HEIGHT / 8; ++i) {
-                of_a[step][i].parts[part] = load_or_zero(exists, past(a, left.offsets[i]));
+                of_a[step][i].parts[part] = as_factor<0>(load_or_zero(exists, past(a, left.offsets[i])), batch.conjugates);
             }
 #pragma unroll
             for (unsigned j = 0; j < WIDTH / 8; ++j) {
-                of_b[step][j].parts[part] = load_or_zero(exists, past(b, right.offsets[j]));
+                of_b[step][j].parts[part] = as_factor<1>(load_or_zero(exists, past(b, right.offsets[j])), batch.conjugates);
             }
             a = past(a, 4 * batch.strides[0][1]), b = past(b, 4 * batch.strides[1][0]);
         }

@@ -21,7 +21,22 @@ struct Product {
     uint64_t a, b, c;
     uint32_t m, n, k;
     uint32_t strides[3][2];
-    uint32_t unused;
+    uint32_t conjugates;
+};
+
+// Mirrors `Levels` in gemm/levels.rs.
+struct Levels {
+    uint64_t counts[2];
+    uint64_t steps[2][3];
+
+    // The elements from each operand's first matrix to that of product `index`.
+    template <typename Index>
+    __device__ __forceinline__ void locate(Index index, uint64_t (&offsets)[3]) const {
+        Index outer = 0;
+        if (index >= counts[1]) outer = index / Index(counts[1]), index -= outer * Index(counts[1]);
+#pragma unroll
+        for (unsigned i = 0; i < 3; ++i) offsets[i] = outer * steps[0][i] + index * steps[1][i];
+    }
 };
 
 // A table that is in the launch's own parameters if it fits there. Mirrors `Table` in gemm/mod.rs.

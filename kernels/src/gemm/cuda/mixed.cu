@@ -6,12 +6,12 @@
 
 using In = ELEMENT;
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, sizeof(In) == 16 ? 1 : 2)
     ENTRY(const Scaling scaling, const Table table) {
     constexpr unsigned SIDE = 4;
     const Product product = fetch<Product>(table, blockIdx.x);
     const auto &a_strides = product.strides[0], &b_strides = product.strides[1];
-    const uint32_t m = product.m, n = product.n, depth = scaling.alpha == 0 ? 0 : product.k;
+    const uint32_t m = product.m, n = product.n, depth = scaling.alpha.is_zero() ? 0 : product.k;
     const uint32_t tiles_down = (m + SIDE - 1) / SIDE, tiles_across = (n + SIDE - 1) / SIDE;
 
 #pragma unroll 1
@@ -29,13 +29,13 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
 
         Sum<In> sums[SIDE][SIDE] = {};
         const uint64_t a_step = a_strides[1], b_step = b_strides[0];
-#pragma unroll 4
+#pragma unroll(IS_COMPLEX<In> ? 1 : 4)
         for (uint32_t k = 0; k < depth; ++k) {
             Sum<In> left[SIDE], right[SIDE];
 #pragma unroll
             for (unsigned i = 0; i < SIDE; ++i) {
-                left[i] = widen(rows[i][k * a_step]);
-                right[i] = widen(columns[i][k * b_step]);
+                left[i] = as_factor<0>(widen(rows[i][k * a_step]), product.conjugates);
+                right[i] = as_factor<1>(widen(columns[i][k * b_step]), product.conjugates);
             }
 #pragma unroll
             for (unsigned at = 0; at < SIDE * SIDE; ++at) {
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
         }
 
         // An infinite alpha times an empty sum is still nothing.
-        const Sum<In> alpha = depth == 0 ? 0 : scaling.alpha, beta = scaling.beta;
+        const Sum<In> alpha = depth == 0 ? Sum<In>{} : scaling.alpha.as<In>(), beta = scaling.beta.as<In>();
         with_output<In>(scaling.c_bytes, [&](auto element) {
             using Out = decltype(element);
             const uint64_t c_down = product.strides[2][0], c_across = product.strides[2][1];

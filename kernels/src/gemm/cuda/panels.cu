@@ -11,7 +11,7 @@ using In = ELEMENT;
 using Tile = TILE<In, TILE_HEIGHT, TILE_WIDTH>;
 
 // Mirrors `Tile::registers` in gemm/tile.rs.
-constexpr unsigned REGISTERS = Tile::THREADS == 1 ? 64 : Tile::HEIGHT <= 32 ? 80 : 128;
+constexpr unsigned REGISTERS = sizeof(In) == 16 ? 128 : Tile::THREADS == 1 ? 64 : Tile::HEIGHT <= 32 ? 80 : 128;
 
 constexpr unsigned STAGES = 3;
 
@@ -23,8 +23,9 @@ struct Panels {
     Scaling scaling;
     Product first;
     uint64_t partials;
-    uint32_t steps[3];
+    Levels levels;
     Listing listing;
+    uint32_t unused;
     uint32_t panel[2];
     uint32_t panels[2];
     uint32_t chunk;
@@ -46,9 +47,11 @@ struct Addresses {
 __device__ __forceinline__ Product find(const Panels &batch, const Table &table, uint32_t index) {
     Product product = batch.first;
     if (batch.listing == EVEN) {
-        product.a += uint64_t{index} * batch.steps[0] * sizeof(In);
-        product.b += uint64_t{index} * batch.steps[1] * sizeof(In);
-        product.c += uint64_t{index} * batch.steps[2] * batch.scaling.c_bytes;
+        uint64_t offsets[3];
+        batch.levels.locate(index, offsets);
+        product.a += offsets[0] * sizeof(In);
+        product.b += offsets[1] * sizeof(In);
+        product.c += offsets[2] * batch.scaling.c_bytes;
     } else if (batch.listing == PRODUCTS) {
         product = fetch<Product>(table, index);
     } else {
@@ -64,6 +67,7 @@ __device__ __forceinline__ Product find(const Panels &batch, const Table &table,
 struct Job {
     Window a, b, c;
     uint32_t rows, columns, depth;
+    uint32_t conjugates;
     // The bytes from one term to the next in global memory.
     uint64_t a_term, b_term;
 
@@ -131,7 +135,7 @@ __device__ __forceinline__ void multiply(const Panels &batch, const Job &job, ui
     };
     const auto terms_of = [&](uint32_t depth) {
         uint32_t rest = depth;
-        return Terms{depth, has_part ? part * Tile::STEP : 0, stride, batch.stride.split(rest)};
+        return Terms{depth, has_part ? part * Tile::STEP : 0, stride, batch.stride.split(rest), job.conjugates};
     };
     const auto await_chunk = [] {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
@@ -187,7 +191,7 @@ __device__ __forceinline__ void collect(const Panels &batch, uint32_t first, uin
                                         uint32_t base) {
     const uint32_t part = threadIdx.x / LANES, cell = threadIdx.x % LANES;
     if (cell >= count) return;
-    Sum<In> sum = 0;
+    Sum<In> sum{};
 #pragma unroll 8
     for (uint32_t slice = part; slice < batch.slices; slice += blockDim.x / LANES) {
         sum += partials(batch, slice)[first + cell];
@@ -202,7 +206,7 @@ __device__ __forceinline__ void add_parts(const Panels &batch, const Job &job, u
     const Divisor length = Divisor::of(job.c.is_row_major ? job.columns : job.rows);
 #pragma unroll 1
     for (uint32_t cell = threadIdx.x; cell < count; cell += blockDim.x) {
-        Sum<In> sum = 0;
+        Sum<In> sum{};
 #pragma unroll 4
         for (uint32_t part = 0; part < parts; ++part) {
             sum += peek<Sum<In>>(base + (part * count + cell) * sizeof(Sum<In>));
@@ -213,7 +217,7 @@ __device__ __forceinline__ void add_parts(const Panels &batch, const Job &job, u
         }
         uint32_t along = first + cell;
         const uint64_t line = length.split(along);
-        sum *= factors.alpha;
+        sum = sum * factors.alpha;
         with_output<In>(factors.c_bytes, [&](auto element) {
             using Out = decltype(element);
             Out &out = global<Out>(job.c.far)[line * job.c.step + along];
@@ -238,7 +242,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 256 / REGISTERS)
 
     Factors<In> factors(batch.scaling);
     // An infinite alpha times an empty sum is still nothing.
-    if (product.k == 0) factors.alpha = 0;
+    if (product.k == 0) factors.alpha = {};
     const uint32_t base = shared_base(), term = min(blockIdx.y * batch.slice_terms, product.k);
     const auto &strides = product.strides;
     const Job job = {
@@ -248,6 +252,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 256 / REGISTERS)
         min(product.m - row, batch.panel[0]),
         min(product.n - column, batch.panel[1]),
         min(product.k - term, batch.slice_terms),
+        product.conjugates,
         uint64_t{strides[0][1]} * sizeof(In),
         uint64_t{strides[1][0]} * sizeof(In),
     };

@@ -1,5 +1,6 @@
-// Copies matrices from one pair of strides to another, so that cuBLAS can take them.
+// Copies matrices from one pair of strides to another, and conjugates them if asked, so that cuBLAS can take them.
 
+#include "elements.cuh"
 #include "launch.cuh"
 
 // Mirrors `Place` in gemm/mod.rs.
@@ -14,7 +15,8 @@ struct Repack {
     Place to;
     Place from;
     uint32_t extents[3];
-    uint32_t element_bytes;
+    uint16_t element_bytes;
+    uint16_t conjugates;
 };
 
 // The warps of all blocks with one `blockIdx.x` take pieces of lines in turn.
@@ -42,7 +44,7 @@ template <typename Element> __device__ __forceinline__ void repack_as(const Repa
         }
 #pragma unroll
         for (unsigned i = 0; i < DEPTH; ++i) {
-            if (start + i * LANES < length) to[i * to_step] = values[i];
+            if (start + i * LANES < length) to[i * to_step] = as_factor<0>(values[i], job.conjugates);
         }
     }
 }
@@ -51,5 +53,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) cuda_copy_repack(cons
     const Repack job = fetch<Repack>(table, blockIdx.x);
     if (job.element_bytes == 2) repack_as<uint16_t>(job);
     if (job.element_bytes == 4) repack_as<uint32_t>(job);
-    if (job.element_bytes == 8) repack_as<uint64_t>(job);
+    // With nothing to conjugate, these keep any bits.
+    if (job.element_bytes == 8) repack_as<c64>(job);
+    if (job.element_bytes == 16) repack_as<c128>(job);
 }

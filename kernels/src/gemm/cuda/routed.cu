@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) ENTRY(const Routed
     sums.put(ring);
     __syncthreads();
     // An infinite alpha times an empty sum is still nothing.
-    const Sum<In> alpha = k == 0 ? 0 : batch.scaling.alpha, beta = batch.scaling.beta;
+    const Sum<In> alpha = k == 0 ? 0 : batch.scaling.alpha.as<In>(), beta = batch.scaling.beta.as<In>();
     const Sheet sheet = {table, ring, rows, columns, alpha, beta, batch.scaling.reads_c != 0};
     with_output<In>(batch.scaling.c_bytes, [&](auto element) {
         constexpr unsigned PIECE = UNIT / sizeof(Sum<In>);

@@ -49,6 +49,27 @@ ACCESSES(uint32_t, "b32", "r", )
 ACCESSES(uint64_t, "b64", "l", )
 #undef ACCESSES
 
+#define ACCESSES(TYPE, SUFFIX, REGISTER)                                                           \
+    __device__ __forceinline__ void load(TYPE &value, uint32_t address) {                          \
+        asm volatile("ld.shared.v2." SUFFIX " {%0, %1}, [%2];"                                     \
+                     : "=" REGISTER(value.re), "=" REGISTER(value.im)                              \
+                     : "r"(address));                                                              \
+    }                                                                                              \
+    __device__ __forceinline__ void load_if(bool wanted, TYPE &value, uint32_t address) {          \
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.shared.v2." SUFFIX " {%0, %1}, [%2];}" \
+                     : "+" REGISTER(value.re), "+" REGISTER(value.im)                              \
+                     : "r"(address), "r"(uint32_t{wanted}));                                       \
+    }                                                                                              \
+    __device__ __forceinline__ void store_if(bool wanted, uint32_t address, TYPE value) {          \
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.v2." SUFFIX " [%0], {%1, %2};}" \
+                     :                                                                             \
+                     : "r"(address), REGISTER(value.re), REGISTER(value.im), "r"(uint32_t{wanted})); \
+    }
+
+ACCESSES(c64, "f32", "f")
+ACCESSES(c128, "f64", "d")
+#undef ACCESSES
+
 template <typename T> __device__ __forceinline__ void store(uint32_t address, T value) {
     store_if(true, address, value);
 }

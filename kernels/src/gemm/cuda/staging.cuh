@@ -7,51 +7,55 @@
 
 #include "moves.cuh"
 
+// Mirrors `Division` in gemm/staging.rs.
+struct Division {
+    Divisor extents[3];
+    uint32_t units, unused;
+};
+
 // Mirrors `Operand` in gemm/staging.rs.
 struct Operand {
     uint64_t address;
+    uint64_t block_steps[2];
     uint16_t element_bytes;
     uint16_t entry;
     uint32_t unit_bytes;
-    uint32_t matrix_step;
-    uint32_t line_step;
-    uint32_t unit_step;
     uint32_t offset;
-    Divisor matrix_units;
-    Divisor line_units;
-    uint32_t matrix_pitch;
-    uint32_t line_pitch;
+    uint32_t unused;
+    uint32_t steps[4];
+    uint32_t pitches[4];
+    Division divisions[2];
+    uint32_t level_pitches[2];
     uint32_t row_pitch;
     uint32_t column_pitch;
 };
 
 // The products of one block.
 struct Share {
-    uint64_t first;
-    uint32_t count;
+    // Its place among the blocks, along each level.
+    uint32_t outer, inner;
+    // 1 if it is the last along the level that blocks divide, and 0 if not.
+    uint32_t is_last;
     // The block's shared memory.
     uint32_t base;
     // If so, that starts with three addresses for each product.
     bool listed;
 
     __device__ __forceinline__ uint64_t far(const Operand &operand) const {
-        return operand.address + first * operand.matrix_step * operand.element_bytes;
+        return operand.address + outer * operand.block_steps[0] + inner * operand.block_steps[1];
     }
 
     // Where the first matrix is in shared memory. A run keeps its distance from a 16-byte boundary.
     __device__ __forceinline__ uint32_t near(const Operand &operand) const {
         return base + operand.offset + (operand.unit_bytes == 0 ? far(operand) % 16 : 0);
     }
-
-    // The block holds one copy of a matrix that all products share.
-    __device__ __forceinline__ uint32_t units(const Operand &operand) const {
-        return (operand.matrix_pitch == 0 ? 1 : count) * operand.matrix_units.value;
-    }
 };
 
 template <Way WAY, typename In>
 __device__ __forceinline__ void move_narrow(uint32_t bytes, uint32_t near, uint64_t far) {
-    if (sizeof(In) == 8 || bytes == 8) {
+    if (sizeof(In) == 16) {
+        move<WAY, uint4>(near, far);
+    } else if (sizeof(In) == 8 || bytes == 8) {
         move<WAY, uint64_t>(near, far);
     } else if (sizeof(In) == 4 || bytes == 4) {
         move<WAY, uint32_t>(near, far);
@@ -71,10 +75,10 @@ __device__ __forceinline__ void await_moves() {
 // Matrices with no gap in or between them are one run, whatever their shape and alignment: 16 bytes
 // at a time in the middle, and single elements at its ends.
 template <Way WAY, typename In>
-__device__ __forceinline__ void move_run(const Operand &operand, Share share) {
+__device__ __forceinline__ void move_run(const Operand &operand, uint32_t elements, Share share) {
     const uint64_t far = share.far(operand);
     const uint32_t near = share.near(operand), size = operand.element_bytes;
-    const uint32_t bytes = share.units(operand) * size;
+    const uint32_t bytes = elements * size;
     const uint32_t head = min(bytes, (0 - near) % 16), tail = bytes - (bytes - head) % 16;
 #pragma unroll 1
     for (uint32_t at = head + 16 * threadIdx.x; at < tail; at += 16 * blockDim.x) {
@@ -86,20 +90,23 @@ __device__ __forceinline__ void move_run(const Operand &operand, Share share) {
 
 // Moves the block's matrices of one operand.
 template <Way WAY, typename In>
-__device__ __forceinline__ void move_all(const Operand operand, Share share) {
-    if (operand.unit_bytes == 0) return move_run<WAY, In>(operand, share);
+__device__ __forceinline__ void move_all(const Operand operand, const Division division, Share share) {
+    const uint32_t units = division.units;
+    if (operand.unit_bytes == 0) return move_run<WAY, In>(operand, units, share);
 
     const uint64_t first = share.far(operand);
-    const uint32_t start = share.base + operand.offset, units = share.units(operand);
-    const auto locate = [&](uint32_t unit, uint32_t &near) {
-        const uint32_t matrix = operand.matrix_units.split(unit);
-        const uint32_t line = operand.line_units.split(unit);
-        near = start + matrix * operand.matrix_pitch + line * operand.line_pitch +
-               unit * operand.unit_bytes;
-        const uint64_t elements = uint64_t{matrix} * operand.matrix_step +
-                                  uint64_t{line} * operand.line_step +
-                                  uint64_t{unit} * operand.unit_step;
-        const uint32_t entry = share.base + 8 * (3 * matrix + operand.entry);
+    const uint32_t start = share.base + operand.offset;
+    const auto locate = [&](uint32_t rest, uint32_t &near) {
+        uint64_t elements = 0;
+        near = start;
+#pragma unroll
+        for (unsigned axis = 0; axis < 4; ++axis) {
+            uint32_t index = rest;
+            if (axis < 3) rest = division.extents[axis].split(index);
+            near += index * operand.pitches[axis];
+            elements += uint64_t{index} * operand.steps[axis];
+        }
+        const uint32_t entry = share.base + 8 * (3 * rest + operand.entry);
         const uint64_t listed = peek_if<uint64_t>(share.listed, entry);
         return first + listed + elements * (sizeof(In) == 2 ? operand.element_bytes : sizeof(In));
     };

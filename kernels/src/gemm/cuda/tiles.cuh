@@ -7,7 +7,7 @@
 
 #include "shared.cuh"
 
-// One matrix in shared memory. One of its pitches is the size of an element.
+// One matrix in shared memory. For a warp's tile, one of its pitches is the size of an element.
 struct Staged {
     uint32_t address;
     uint32_t row_pitch;
@@ -28,6 +28,8 @@ struct Place {
 struct Terms {
     uint32_t depth;
     uint32_t first, stride, steps;
+    // As in `Shape` of gemm/mod.rs.
+    uint32_t conjugates;
 };
 
 // A thread sums HEIGHT × WIDTH elements, in the order of k. The threads of a product take rows and
@@ -63,17 +65,19 @@ template <typename In, unsigned HEIGHT_, unsigned WIDTH_> struct ThreadTile {
         const auto step = [&] {
             Sum<In> right[COLUMNS];
 #pragma unroll
-            for (unsigned j = 0; j < COLUMNS; ++j) right[j] = widen(peek<In>(rights[j] + along_b));
+            for (unsigned j = 0; j < COLUMNS; ++j) {
+                right[j] = as_factor<1>(widen(peek<In>(rights[j] + along_b)), terms.conjugates);
+            }
 #pragma unroll
             for (unsigned i = 0; i < ROWS; ++i) {
-                const Sum<In> value = widen(peek<In>(lefts[i] + along_a));
+                const Sum<In> value = as_factor<0>(widen(peek<In>(lefts[i] + along_a)), terms.conjugates);
 #pragma unroll
                 for (unsigned j = 0; j < COLUMNS; ++j) sums[i][j] = fma(value, right[j], sums[i][j]);
             }
             along_a += terms.stride * a.column_pitch;
             along_b += terms.stride * b.row_pitch;
         };
-#pragma unroll 2
+#pragma unroll(IS_COMPLEX<In> && ROWS * COLUMNS >= 8 ? 1 : 2)
         for (uint32_t left = terms.steps; left != 0; --left) step();
         if (terms.first + terms.steps * terms.stride < terms.depth) step();
     }
@@ -106,7 +110,7 @@ template <typename In> struct Factors {
     uint32_t c_bytes;
 
     __device__ __forceinline__ explicit Factors(const Scaling &scaling)
-        : alpha(scaling.alpha), beta(scaling.beta), reads_c(scaling.reads_c != 0),
+        : alpha(scaling.alpha.as<In>()), beta(scaling.beta.as<In>()), reads_c(scaling.reads_c != 0),
           c_bytes(sizeof(In) == 2 ? scaling.c_bytes : sizeof(In)) {}
 };
 
@@ -116,7 +120,8 @@ __device__ __forceinline__ void finish(Tile &tile, Staged c, const Place &place,
                                        const Factors<In> &factors) {
 #pragma unroll
     for (unsigned at = 0; at < Tile::ROWS * Tile::COLUMNS; ++at) {
-        tile.sums[at / Tile::COLUMNS][at % Tile::COLUMNS] *= factors.alpha;
+        Sum<In> &sum = tile.sums[at / Tile::COLUMNS][at % Tile::COLUMNS];
+        sum = sum * factors.alpha;
     }
     with_output<In>(factors.c_bytes, [&](auto zero) {
         using Out = decltype(zero);

@@ -10,9 +10,12 @@
 // Mirrors `Uniform` in gemm/uniform.rs.
 struct Uniform {
     Scaling scaling;
-    uint64_t count;
+    uint32_t products[2];
+    Divisor inner_products;
+    uint32_t inner_blocks;
+    uint32_t last_block;
     uint32_t listed;
-    uint32_t block_products;
+    uint32_t conjugates;
     uint32_t m, n, k;
     uint32_t tile;
     uint32_t tiles_down;
@@ -27,22 +30,23 @@ template <typename In, typename Tile>
 __device__ __forceinline__ void multiply_tiles(const Uniform &batch, Share share,
                                                const uint32_t (&firsts)[3]) {
     const Factors<In> factors(batch.scaling);
-    const uint32_t tiles = share.count * batch.tiles.value;
+    const uint32_t tiles = batch.products[share.is_last] * batch.tiles.value;
     const uint32_t slot = slot_of<Tile>();
 #pragma unroll 1
     for (uint32_t done = 0; done < tiles; done += blockDim.x / Tile::THREADS) {
         const uint32_t next = done + slot;
         uint32_t across = min(next, tiles - 1);
-        const uint32_t product = batch.tiles.split(across), down = batch.tiles_across.split(across);
+        uint32_t inner = batch.tiles.split(across);
+        const uint32_t outer = batch.inner_products.split(inner), down = batch.tiles_across.split(across);
         const auto staged = [&](unsigned which) {
             const Operand &operand = batch.operands[which];
-            return Staged{firsts[which] + product * operand.matrix_pitch, operand.row_pitch,
-                          operand.column_pitch};
+            return Staged{firsts[which] + outer * operand.level_pitches[0] + inner * operand.level_pitches[1],
+                          operand.row_pitch, operand.column_pitch};
         };
         const Place place = {
             batch.m, batch.n, down, across, batch.tiles_down, batch.tiles_across.value, next < tiles};
         Tile tile;
-        tile.add(staged(0), staged(1), place, {batch.k, 0, Tile::STEP, batch.k / Tile::STEP});
+        tile.add(staged(0), staged(1), place, {batch.k, 0, Tile::STEP, batch.k / Tile::STEP, batch.conjugates});
         finish<In>(tile, staged(2), place, factors);
     }
 }
@@ -50,12 +54,15 @@ __device__ __forceinline__ void multiply_tiles(const Uniform &batch, Share share
 // `table` lists the addresses of A, B and C for each product, if the batch is not evenly spaced.
 template <typename In>
 __device__ __forceinline__ void multiply(const Uniform &batch, const Table &table) {
-    const uint64_t first = uint64_t{blockIdx.x} * batch.block_products;
-    const uint32_t count = min(batch.count - first, uint64_t{batch.block_products});
-    const Share share = {first, count, shared_base(), batch.listed != 0};
+    uint32_t outer = 0, inner = blockIdx.x;
+    // The first test spares a batch of one level the division. The second is for a launch with no sizes.
+    if (inner >= batch.inner_blocks && inner > 0) outer = inner / batch.inner_blocks, inner -= outer * batch.inner_blocks;
+    const bool is_last = (batch.inner_blocks > 1 ? inner : outer) == batch.last_block;
+    const Share share = {outer, inner, is_last, shared_base(), batch.listed != 0};
     if (share.listed) {
+        const uint64_t first = uint64_t{blockIdx.x} * batch.products[0];
 #pragma unroll 1
-        for (uint32_t word = threadIdx.x; word < 3 * count; word += blockDim.x) {
+        for (uint32_t word = threadIdx.x; word < 3 * batch.products[share.is_last]; word += blockDim.x) {
             store(share.base + 8 * word, table[3 * first + word]);
         }
         __syncthreads();
@@ -63,7 +70,7 @@ __device__ __forceinline__ void multiply(const Uniform &batch, const Table &tabl
 
 #pragma unroll 1
     for (unsigned which = 0; which < 2 + batch.scaling.reads_c; ++which) {
-        move_all<IN, In>(batch.operands[which], share);
+        move_all<IN, In>(batch.operands[which], batch.operands[which].divisions[share.is_last], share);
     }
     const uint32_t firsts[3] = {share.near(batch.operands[0]), share.near(batch.operands[1]),
                                 share.near(batch.operands[2])};
@@ -81,10 +88,13 @@ __device__ __forceinline__ void multiply(const Uniform &batch, const Table &tabl
     }
 #endif
     __syncthreads();
-    move_all<OUT, In>(batch.operands[2], share);
+    move_all<OUT, In>(batch.operands[2], batch.operands[2].divisions[share.is_last], share);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, sizeof(ELEMENT) == 8 ? 3 : 4)
+// Mirrors `Uniform::registers` in gemm/uniform.rs.
+constexpr unsigned REGISTERS = sizeof(ELEMENT) == 16 ? 128 : sizeof(ELEMENT) == 8 ? 80 : 64;
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 256 / REGISTERS)
     ENTRY(const Uniform batch, const Table table) {
     multiply<ELEMENT>(batch, table);
 }

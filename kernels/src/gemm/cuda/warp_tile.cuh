@@ -121,11 +121,10 @@ template <typename In, unsigned COUNT, unsigned GROUP> struct Rows {
 };
 
 // Adds 8 rows times 8 columns to two sums in each lane.
-__device__ __forceinline__ void multiply_add_doubles(f64 *sums, Fragment left, Fragment right) {
-    const auto whole = [](Fragment it) { return __hiloint2double(it.words[1], it.words[0]); };
+__device__ __forceinline__ void multiply_add_doubles(f64 &first, f64 &second, f64 left, f64 right) {
     asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                 : "+d"(sums[0]), "+d"(sums[1])
-                 : "d"(whole(left)), "d"(whole(right)));
+                 : "+d"(first), "+d"(second)
+                 : "d"(left), "d"(right));
 }
 
 // Adds 16 rows times 8 columns to two rows of two sums in each lane.
@@ -139,8 +138,9 @@ __device__ __forceinline__ void multiply_add(Sum<In> *upper, Sum<In> *lower, Fra
                  : "r"(top.words[0]), "r"(bottom.words[0]), "r"(top.words[1]),                     \
                    "r"(bottom.words[1]), "r"(right.words[0]), "r"(right.words[1]))
     if constexpr (sizeof(In) == 8) {
-        multiply_add_doubles(upper, top, right);
-        multiply_add_doubles(lower, bottom, right);
+        const auto whole = [](Fragment it) { return __hiloint2double(it.words[1], it.words[0]); };
+        multiply_add_doubles(upper[0], upper[1], whole(top), whole(right));
+        multiply_add_doubles(lower[0], lower[1], whole(bottom), whole(right));
     } else if constexpr (IS_BF16<In>) {
         MULTIPLY_ADD("bf16");
     } else {

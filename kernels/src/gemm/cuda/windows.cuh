@@ -156,7 +156,7 @@ struct Head {
         // Both loads come before either store, so that the warp waits once.
         const bool is_half = sizeof(In) == 2 && size == 2;
         uint16_t half = 0;
-        Sum<In> whole = 0;
+        Sum<In> whole{};
         if (is_half) half = *global<const uint16_t>(far + at);
         if (!is_half) whole = *global<const Sum<In>>(far + at);
         store_if(is_half, near + at, half);

@@ -208,7 +208,7 @@ pub fn explore(b: &Bench) -> Result<()> {
             ));
         }
     } else {
-        rows.extend(trials.iter().map(Trial::own_row));
+        rows.extend(trials.iter().map(|it| it.own_row(None)));
     }
     explorer::report(rows, trials);
     Ok(())

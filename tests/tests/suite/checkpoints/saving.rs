@@ -128,6 +128,7 @@ fn numbers_are_saved_only_as_their_own_type(env: &Env) -> Result<()> {
         i8 => "I8", i16 => "I16", i32 => "I32", i64 => "I64", isize => "I64", i128 => "",
         u16 => "U16", u32 => "U32", u64 => "U64", usize => "U64", u128 => "",
         [bf16; 4] => "BF16", [[f32; 2]; 3] => "F32 C64",
+        cuda_copy::Complex<f32> => "F32 C64", [cuda_copy::Complex<f64>; 3] => "F64",
         u8 => any, [u8; 3] => any, std::num::Wrapping<u16> => any,
     }
     Ok(())

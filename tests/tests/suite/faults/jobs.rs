@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use cuda_copy::cudart::Cudart;
 use cuda_copy::safetensors::{self, Checkpoint, Pick};
 use cuda_copy::{
-    Buffer, Dtype, Error, ErrorKind, F8E4M3, Fusion, LaunchConfig, MatRef, Queue, Space, Stream,
-    bf16,
+    Buffer, Complex, Dtype, Error, ErrorKind, F8E4M3, Fusion, LaunchConfig, MatRef, Matrices,
+    Queue, Space, Stream, bf16,
 };
 use cuda_copy_tests::kernels;
 use cuda_copy_tests::threads::{block_on, on_another_thread};
@@ -102,7 +102,29 @@ pub fn multiply_by_indices(queue: &Queue) -> Result<()> {
     Ok(())
 }
 
-/// A batch of 8-bit floats, with a bias and a scale that must be copied to be aligned.
+/// Two levels of complex numbers: with an adjoint, which cuBLAS takes by tables, and then with a conjugate, which it gets a
+/// copy of.
+pub fn multiply_two_levels(queue: &Queue) -> Result<()> {
+    let (numbers, mut c) = (
+        queue.upload(&[Complex::new(1.0_f32, 2.0); 12])?,
+        queue.zeros::<Complex<f32>>(24)?,
+    );
+    let a = Matrices::with_strides(&numbers, [2, 3, 2, 2], [4, 0, 1, 2])?;
+    let b = Matrices::with_strides(&numbers, [2, 3, 2, 2], [0, 4, 2, 1])?;
+    for b in [b.clone().adjoint(), b.conjugate()] {
+        queue.gemm_batched(
+            Complex::I,
+            a.clone(),
+            b,
+            Complex::ONE,
+            c.matrices_mut(2, 2)?,
+        )?;
+    }
+    ensure!(queue.to_vec(&c)? == [Complex::new(0.0, 20.0); 24]);
+    Ok(())
+}
+
+/// A batch of 8-bit floats, with a bias and a scale that must be copied to be aligned. Then one with a scale for each row.
 pub fn multiply_fused(queue: &Queue) -> Result<()> {
     let (ones, scales) = (
         queue.upload(&[F8E4M3::from_f32(1.0); 64])?,
@@ -115,6 +137,16 @@ pub fn multiply_fused(queue: &Queue) -> Result<()> {
     let (a, b) = (ones.matrices(2, 16)?, ones.matrix(4, 16)?.transpose());
     queue.gemm_fused(1.0, a, b, 0.0, c.matrices_mut(2, 4)?, fusion)?;
     ensure!(queue.to_vec(&c)? == [97.0; 16]);
+    let fusion = Fusion::new().scales(&scales, scales.slice(1..)?);
+    queue.gemm_fused(
+        1.0,
+        ones.matrices(2, 16)?,
+        b,
+        0.0,
+        c.matrices_mut(2, 4)?,
+        fusion,
+    )?;
+    ensure!(queue.to_vec(&c)? == [[96.0; 4], [144.0; 4]].concat().repeat(2));
     Ok(())
 }
 

@@ -130,6 +130,7 @@ job_sweeps! {
 job_sweeps! {
     Env::through_cublas;
     pointer_tables_survive_any_failure: upload_multiply_and_read on Cuda13;
+    two_levels_survive_any_failure: multiply_two_levels on Cuda13;
     graphs_with_a_workspace_survive_any_failure: capture_and_replay on Cuda13, NoMemoryPools;
     blas_handles_survive_any_failure: multiply_on_passing_streams on Cuda13;
 }
@@ -173,7 +174,10 @@ fn every_step_of_the_model_survives_any_failure(_: &Env) -> Result<()> {
                 slots: [0, 1, 2],
                 seed: rng.u32(..),
             };
-            let is_planned = matches!(op.name, "gemm" | "gemm_batched" | "gemm_long_sums");
+            let is_planned = matches!(
+                op.name,
+                "gemm" | "gemm_batched" | "gemm_long_sums" | "gemm_strided"
+            );
             for (at, &way) in WAYS[..1 + usize::from(is_planned)].iter().enumerate() {
                 sweep(profile, |trial| fail_within(trial, way, &setup, &step))
                     .with_context(|| format!("{step:?}, way {at}"))?;

@@ -1,7 +1,7 @@
 //! Random work for the panel kernel: a valid cut, and products for it to cut up.
 
 use cuda_copy_kernels::gemm::{
-    Cut, Input, Listing, MOST_THREADS, PanelBatch, Product, STAGES, Scaling, Shape, Tile,
+    Cut, Input, Levels, Listing, MOST_THREADS, PanelBatch, Product, STAGES, Scaling, Shape, Tile,
 };
 use cuda_copy_tests::data::pick;
 use fastrand::Rng;
@@ -141,10 +141,10 @@ impl Order {
             .map(|size| pick(rng, [1, 1, 2, 16 / size]));
         let layout = [(); 3].map(|()| rng.usize(..2));
         let shape = |rng: &mut Rng, mnk: [u32; 3]| {
-            let mut shape = Shape {
-                mnk,
-                strides: [[1; 2]; 3],
-            };
+            let mut shape = Shape::new(mnk, [[1; 2]; 3]);
+            if self.input.is_complex() {
+                shape.conjugates = rng.u32(..4);
+            }
             for (it, inner) in layout.into_iter().enumerate() {
                 let pitch = shape.extents()[it][inner] + pick(rng, [0, 0, 0, 1, 3, 8, 37]);
                 shape.strides[it][1 - inner] = pitch.next_multiple_of(units[it]);
@@ -200,16 +200,24 @@ impl Order {
             false => pick(rng, [1.0, 1.0, -2.0, 0.5]),
         };
         let beta = pick(rng, [0.0, -0.0, 1.0, -0.5]);
+        let turn = if self.input.is_complex() {
+            pick(rng, [0.0, 2.0])
+        } else {
+            0.0
+        };
         Work {
             cut,
             batch: PanelBatch {
                 input: self.input,
-                scaling: Scaling::new(alpha, beta, self.c_bytes),
+                scaling: Scaling::new(
+                    [alpha, turn * alpha.min(1.0)],
+                    [beta, -turn * beta],
+                    self.c_bytes,
+                ),
                 first: Product::new(largest, [0; 3]),
                 inner,
                 listing: self.listing,
-                steps,
-                count: count as u64,
+                levels: Levels::flat(count as u64, steps),
             },
             products,
             lens,

@@ -68,6 +68,7 @@ fn operands<I: Real, O: Real + Output<I>>(
         shape: Shape {
             mnk: [stores[2].shape[0], stores[2].shape[1], k].map(|it| it as u32),
             strides: stores.map(|it| it.strides().1.map(|it| it as u32)),
+            conjugates: 0,
         },
         addresses,
         steps: stores.map(|it| {
@@ -78,7 +79,7 @@ fn operands<I: Real, O: Real + Output<I>>(
             }
         }),
         counts: stores.map(|it| it.count as u32),
-        scaling: Scaling::new(if k == 0 { 0.0 } else { alpha }, beta, sizes[2] as u32),
+        scaling: Scaling::real(if k == 0 { 0.0 } else { alpha }, beta, sizes[2] as u32),
     })
 }
 

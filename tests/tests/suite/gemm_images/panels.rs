@@ -3,10 +3,10 @@
 //! `CUDA_TEST_PRODUCTS` sets how many launches are tried for each image and type of result.
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::{bytes_of, cast_slice};
-use cuda_copy::{ByValue, Kernel, LaunchConfig, Module, Queue, bf16, f16};
+use bytemuck::cast_slice;
+use cuda_copy::{ByValue, Complex, Kernel, LaunchConfig, Module, Queue, bf16, f16};
 use cuda_copy_kernels::gemm::{IMAGES, Input, Kind, Listing, Product, Table, Tile};
-use cuda_copy_tests::real::Real;
+use cuda_copy_tests::real::Value;
 use cuda_copy_tests::{Env, register, skip};
 use fastrand::Rng;
 
@@ -30,37 +30,55 @@ fn cells(product: &Product, operand: usize) -> impl Iterator<Item = [usize; 3]> 
 
 /// What the buffers hold. Whatever must not count is NaN: all that lies around the elements of A and B, and
 /// with a beta of zero those of C.
-fn draw_values(rng: &mut Rng, work: &Work) -> [Vec<f64>; 3] {
+fn draw_values(rng: &mut Rng, work: &Work) -> [Vec<Complex<f64>>; 3] {
+    let mut part = |is_used: bool| {
+        if is_used {
+            [-2.0, -1.0, 1.0, 2.0][rng.usize(..4)]
+        } else {
+            0.0
+        }
+    };
     [0, 1, 2].map(|operand| {
-        let mut values = vec![if operand == 2 { GUARD } else { f64::NAN }; work.lens[operand]];
+        let mut values =
+            vec![if operand == 2 { GUARD } else { f64::NAN }.into(); work.lens[operand]];
         let counts = operand < 2 || work.batch.scaling.reads_c != 0;
         for [.., at] in work.products.iter().flat_map(|it| cells(it, operand)) {
             values[at] = match counts {
-                true => [-2.0, -1.0, 1.0, 2.0][rng.usize(..4)],
-                false => f64::NAN,
+                true => Complex::new(part(true), part(work.batch.input.is_complex())),
+                false => f64::NAN.into(),
             };
         }
         values
     })
 }
 
-fn reference(work: &Work, [a, b, c]: &[Vec<f64>; 3]) -> Vec<f64> {
+fn reference(work: &Work, [a, b, c]: &[Vec<Complex<f64>>; 3]) -> Vec<Complex<f64>> {
     let (scaling, mut after) = (work.batch.scaling, c.clone());
+    let [alpha, beta] = [scaling.alpha, scaling.beta].map(|[re, im]| Complex::new(re, im));
     let (a, b) = (&a[..], &b[..]);
     for product in &work.products {
         let [[down, along_a], [along_b, across], _] =
             (product.shape.strides).map(|it| it.map(|stride| stride as usize));
         let ([left, right, _], k) = (product.addresses, product.shape.mnk[2] as usize);
+        let [of_a, of_b] = [0, 1].map(|it| {
+            if product.shape.is_conjugated(it) {
+                -1.0
+            } else {
+                1.0
+            }
+        });
         for [row, column, at] in cells(product, 2) {
             let (x, y) = (left as usize + row * down, right as usize + column * across);
-            let (mut sum, mut i) = (0.0, 0);
+            let (mut sum, mut i) = (Complex::ZERO, 0);
             while i < k {
-                sum += a[x + i * along_a] * b[y + i * along_b];
+                let (p, q) = (a[x + i * along_a], b[y + i * along_b]);
+                sum.re += p.re * q.re - of_a * p.im * of_b * q.im;
+                sum.im += p.re * of_b * q.im + of_a * p.im * q.re;
                 i += 1;
             }
-            after[at] = if k == 0 { 0.0 } else { scaling.alpha * sum };
+            after[at] = if k == 0 { Complex::ZERO } else { alpha * sum };
             if scaling.reads_c != 0 {
-                after[at] += scaling.beta * c[at];
+                after[at] += beta * c[at];
             }
         }
     }
@@ -78,16 +96,17 @@ fn table_words(listing: Listing, products: &[Product]) -> Vec<u64> {
     }
 }
 
-fn check<I: Real, O: Real>(
+fn check<I: Value, O: Value>(
     queue: &Queue,
     kernel: &Kernel,
     rng: &mut Rng,
     work: &Work,
 ) -> Result<()> {
     let values = draw_values(rng, work);
-    let upload = |it: usize| queue.upload(&Vec::from_iter(values[it].iter().map(|&x| I::of(x))));
+    let upload =
+        |it: usize| queue.upload(&Vec::from_iter(values[it].iter().map(|&x| I::nearest(x))));
     let inputs = [upload(0)?, upload(1)?];
-    let mut out = queue.upload(&Vec::from_iter(values[2].iter().map(|&x| O::of(x))))?;
+    let mut out = queue.upload(&Vec::from_iter(values[2].iter().map(|&x| O::nearest(x))))?;
 
     let mut operation = queue.stream().operation();
     let starts = [
@@ -107,7 +126,7 @@ fn check<I: Real, O: Real>(
     let mut geometry = batch.geometry(work.cut).context("no grid is that large")?;
     // The planner asks for this only in grids that would be too large here.
     if batch.listing == Listing::Even {
-        let [a, b, _] = batch.steps.map(|step| u16::from(step == 0));
+        let [a, b, _] = batch.levels.steps[1].map(|step| u16::from(step == 0));
         geometry.parameter.hot = a | b << 1;
     }
 
@@ -138,17 +157,14 @@ fn check<I: Real, O: Real>(
     let found = queue.to_vec(&out)?;
     for (at, (found, expected)) in found.into_iter().zip(reference(work, &values)).enumerate() {
         // A zero's sign depends on the order of its sum.
-        let is_right = match expected {
-            0.0 => found.wide() == 0.0,
-            _ => bytes_of(&found) == bytes_of(&O::of(expected)),
-        };
+        let is_right = found == O::nearest(expected);
         ensure!(is_right, "element {at} of C is {found:?}, not {expected}");
     }
     Ok(())
 }
 
 /// Takes each listing with each way of sharing in turn.
-fn sweep<I: Real, O: Real>(env: &Env, input: Input) -> Result<()> {
+fn sweep<I: Value, O: Value>(env: &Env, input: Input) -> Result<()> {
     let (queue, major) = (
         Queue::new(&env.device())?,
         env.device().abilities().compute_capability.0,
@@ -199,4 +215,6 @@ type_pairs! {
     bf16_to_f32_is_exact_under_any_cut: Bf16, bf16 => f32,
     f32_is_exact_under_any_cut: F32, f32 => f32,
     f64_is_exact_under_any_cut: F64, f64 => f64,
+    c64_is_exact_under_any_cut: C64, Complex<f32> => Complex<f32>,
+    c128_is_exact_under_any_cut: C128, Complex<f64> => Complex<f64>,
 }

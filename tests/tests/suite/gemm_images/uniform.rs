@@ -1,15 +1,16 @@
 //! The uniform kernel's images for older GPUs, which a newer one loads too but would never choose.
 
-use anyhow::{Context, Result};
-use cuda_copy::{ByValue, LaunchConfig, Module, Queue, bf16, f16};
-use cuda_copy_kernels::gemm::{Batch, Gpu, IMAGES, Input, Kind, Scaling, Shape, Spacing, Table};
-use cuda_copy_tests::expect::same;
-use cuda_copy_tests::real::Real;
+use anyhow::{Context, Result, ensure};
+use cuda_copy::{ByValue, Complex, LaunchConfig, Module, Queue, bf16, f16};
+use cuda_copy_kernels::gemm::{
+    Batch, Gpu, IMAGES, Input, Kind, Levels, Scaling, Shape, Spacing, Table,
+};
+use cuda_copy_tests::real::Value;
 use cuda_copy_tests::{Env, register};
 
 use super::Named;
 
-fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
+fn multiply<T: Value>(queue: &Queue, input: Input) -> Result<()> {
     let gpu = Gpu {
         major: 5,
         multiprocessors: 2,
@@ -30,9 +31,9 @@ fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
     ] {
         let (count, strides) = (45, [k, n, n].map(|columns| columns + padding));
         let steps = [m * strides[0], k * strides[1], m * strides[2]];
-        let value = |at: usize| f64::from((at * at % 31) as i32 - 15);
-        let [a, b, mut c] =
-            steps.map(|step| Vec::from_iter((0..count * step).map(|at| T::of(value(at)))));
+        let value =
+            |at: usize| T::nearest(Complex::new((at * at % 31) as f64 - 15.0, (at % 7) as f64));
+        let [a, b, mut c] = steps.map(|step| Vec::from_iter((0..count * step).map(value)));
         let (inputs, mut out) = ([queue.upload(&a)?, queue.upload(&b)?], queue.upload(&c)?);
         for (product, row, column) in
             (0..count * m * n).map(|at| (at / (m * n), at / n % m, at % n))
@@ -40,10 +41,10 @@ fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
             let at = |operand: usize, row, column| {
                 product * steps[operand] + row * strides[operand] + column
             };
-            let sum: f64 = (0..k)
-                .map(|i| a[at(0, row, i)].wide() * b[at(1, i, column)].wide())
+            let sum: Complex<f64> = (0..k)
+                .map(|i| a[at(0, row, i)].exact() * b[at(1, i, column)].exact().conj())
                 .sum();
-            c[at(2, row, column)] = T::of(sum + 0.5 * value(at(2, row, column)) + 0.0);
+            c[at(2, row, column)] = T::nearest(sum + 0.5 * value(at(2, row, column)).exact());
         }
 
         let mut operation = queue.stream().operation();
@@ -57,13 +58,11 @@ fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
             shape: Shape {
                 mnk: [m, n, k].map(|it| it as u32),
                 strides: strides.map(|it| [it as u32, 1]),
+                conjugates: if T::IS_COMPLEX { 2 } else { 0 },
             },
-            spacing: Spacing::Even {
-                first,
-                steps: steps.map(|it| it as u32),
-            },
-            count: count as u64,
-            scaling: Scaling::new(1.0, 0.5, input.bytes()),
+            spacing: Spacing::Even { first },
+            levels: Levels::flat(count as u64, steps.map(|it| it as u32)),
+            scaling: Scaling::real(1.0, 0.5, input.bytes()),
         };
         let (geometry, table) = (batch.geometry(gpu).context("too large")?, Table::at(0));
         let config = LaunchConfig::new(geometry.blocks, geometry.threads)
@@ -75,7 +74,7 @@ fn multiply<T: Real>(queue: &Queue, input: Input) -> Result<()> {
         );
         // SAFETY: these are the kernel's parameters, for matrices that the arguments name.
         unsafe { queue.launch(&kernel, config, arguments) }?;
-        same(&queue.to_vec(&out)?, &c);
+        ensure!(queue.to_vec(&out)? == c, "{input:?}, {m} × {n} × {k}");
     }
     Ok(())
 }
@@ -85,7 +84,9 @@ fn the_oldest_images_multiply_every_type(env: &Env) -> Result<()> {
     multiply::<f16>(&queue, Input::F16)?;
     multiply::<bf16>(&queue, Input::Bf16)?;
     multiply::<f32>(&queue, Input::F32)?;
-    multiply::<f64>(&queue, Input::F64)
+    multiply::<f64>(&queue, Input::F64)?;
+    multiply::<Complex<f32>>(&queue, Input::C64)?;
+    multiply::<Complex<f64>>(&queue, Input::C128)
 }
 
 register! {

@@ -39,6 +39,7 @@ const CAPTURABLE: &[Run] = &[
     compute::gemm,
     compute::gemm_batched,
     compute::gemm_long_sums,
+    super::strides::gemm_strided,
     compute::gemm_fused,
     indices::gemm_routed,
     indices::gemm_indexed,

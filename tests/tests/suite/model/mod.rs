@@ -15,6 +15,7 @@ mod lifetime;
 mod pressure;
 pub mod program;
 mod sharing;
+mod strides;
 mod tensors;
 mod turn;
 pub mod world;

@@ -8,7 +8,7 @@ use proptest::sample::select;
 
 use super::turn::Turn;
 use super::world::{QUEUES, SLOTS};
-use super::{batches, compute, copies, graphs, host, indices, lifetime, sharing, tensors};
+use super::{batches, compute, copies, graphs, host, indices, lifetime, sharing, strides, tensors};
 
 /// One kind of call, made on the libraries and on the model.
 #[derive(Clone, Copy)]
@@ -98,6 +98,7 @@ ops! {
     compute::gemm_batched, 3, 12;
     compute::gemm_long_sums, 2, 2;
     compute::gemm_fused, 3, 2;
+    strides::gemm_strided, 3, 5;
     indices::gemm_routed, 3, 3;
     indices::gemm_indexed, 3, 3;
     sharing::lend, 1, 2;

@@ -219,7 +219,7 @@ fn what_does_not_fit_is_refused_before_any_call(env: &Env) -> Result<()> {
     );
     invalid(
         eight(a, b, dense, plain.scales(&floats, &floats)),
-        &["64 and 64"],
+        &["A has 64 scales", "each of 16 rows"],
     );
 
     let (square, scale) = (floats.matrix(8, 8)?, floats.slice(..1)?);

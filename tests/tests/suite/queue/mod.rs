@@ -17,6 +17,7 @@ mod gemm_panels;
 mod gemm_random;
 mod gemm_repeats;
 mod gemm_routes;
+mod gemm_views;
 mod graph_memory;
 mod graph_outputs;
 mod graph_refusals;

@@ -28,7 +28,10 @@ impl<T: Real> Case<T> {
         let mut gemm = Gemm::new(element, [(); 3].map(|()| random.u32(1..10)));
         gemm.transposed = [random.bool(), random.bool()];
         gemm.leading = gemm.stored().map(|[rows, _]| rows + random.u32(..3));
-        (gemm.alpha, gemm.beta) = (random.i8(1..3).into(), random.i8(-1..3).into());
+        (gemm.alpha, gemm.beta) = (
+            [random.i8(1..3).into(), 0.0],
+            [random.i8(-1..3).into(), 0.0],
+        );
         let (count, leading) = (random.usize(1..4), gemm.leading.map(|it| it as usize));
         let strides =
             [0, 1, 2].map(|it| (leading[it] * gemm.stored()[it][1] as usize).next_multiple_of(8));
@@ -48,7 +51,8 @@ impl<T: Real> Case<T> {
                 index * strides[operand] + column * leading[operand] + row
             };
             let sum: f64 = (0..k).map(|l| a[at(0, row, l)] * b[at(1, l, column)]).sum();
-            expected[at(2, row, column)] = gemm.alpha * sum + gemm.beta * c[at(2, row, column)];
+            expected[at(2, row, column)] =
+                gemm.alpha[0] * sum + gemm.beta[0] * c[at(2, row, column)];
         }
         let narrow = |values: &[f64]| Vec::from_iter(values.iter().map(|&it| T::of(it)));
         let [a, b, c] = [a, b, c].map(|values| upload(stream, &narrow(&values)));
@@ -185,7 +189,7 @@ fn a_beta_of_either_zero_does_not_read_c(env: &Env) -> Result<()> {
         let (c, gemm) = (
             upload(&stream, &[f32::NAN; 64])?,
             Gemm {
-                beta,
+                beta: [beta, 0.0],
                 ..Gemm::new(Type::CUDA_R_32F, [8; 3])
             },
         );
@@ -226,7 +230,28 @@ fn a_bad_description_is_refused_before_cublas_sees_it(env: &Env) -> Result<()> {
             },
             "sums in 16 bits",
         ),
-        (Gemm::new(Type::CUDA_C_64F, [2, 3, 4]), "real types"),
+        (Gemm::new(Type::CUDA_C_16F, [2, 3, 4]), "real types"),
+        (
+            Gemm {
+                alpha: [0.0, 1.0],
+                ..good
+            },
+            "real scalars",
+        ),
+        (
+            Gemm {
+                types: [Type::CUDA_R_32F, Type::CUDA_R_32F, Type::CUDA_C_32F],
+                ..good
+            },
+            "one complex type",
+        ),
+        (
+            Gemm {
+                conjugated: [false, true],
+                ..Gemm::new(Type::CUDA_C_32F, [2, 3, 4])
+            },
+            "only what it transposes",
+        ),
     ] {
         // SAFETY: the call is refused before it looks at the addresses.
         invalid(unsafe { handle.gemm(&gemm, [0; 3]) }, &[phrase]);
@@ -255,6 +280,7 @@ fn cublas_lt_adds_a_bias_by_the_algorithm_that_it_has_chosen(env: &Env) -> Resul
         stream.malloc_async(512)?,
     );
     let epilogue = Epilogue {
+        scales_are_vectors: false,
         kind: cublasLtEpilogue_t::CUBLASLT_EPILOGUE_RELU_BIAS,
         bias: Some((bias.address(), Type::CUDA_R_32F)),
         scales: None,

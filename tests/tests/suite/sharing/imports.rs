@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 use bytemuck::cast_slice;
 use cuda_copy::dlpack::{Abi, Managed, Scalar, Tensor};
-use cuda_copy::{Buffer, Dtype, Error, Pod, Queue, Space, Stream, bf16, f16};
+use cuda_copy::{Buffer, Complex, Dtype, Error, Pod, Queue, Space, Stream, bf16, f16};
 use cuda_copy_tests::{Env, register};
 use dlpark::DlpackFlags;
 use dlpark::ffi::{
@@ -21,7 +21,7 @@ use crate::stream::support::*;
 
 pub const ABIS: [Abi; 2] = [Abi::Versioned, Abi::Legacy];
 
-pub const CODES: [(Dtype, Code); 19] = [
+pub const CODES: [(Dtype, Code); 20] = [
     (Dtype::Bool, Code::BOOL),
     (Dtype::U8, Code::UINT),
     (Dtype::U16, Code::UINT),
@@ -41,6 +41,7 @@ pub const CODES: [(Dtype, Code); 19] = [
     (Dtype::F32, Code::FLOAT),
     (Dtype::F64, Code::FLOAT),
     (Dtype::C64, Code::COMPLEX),
+    (Dtype::C128, Code::COMPLEX),
 ];
 
 pub fn type_of(dtype: Dtype) -> DLDataType {
@@ -196,7 +197,7 @@ fn a_borrowed_tensor_is_deleted_once_their_stream_waits(env: &Env) -> Result<()>
 
 fn every_type_and_space_comes_in_at_its_byte_offset(env: &Env) -> Result<()> {
     fn check<T: Scalar>(stream: &Stream, dtype: Dtype) -> Result<()> {
-        let bytes = Vec::from_iter(0..48_u8);
+        let bytes = Vec::from_iter(0..96_u8);
         for (space, abi) in SPACES.into_iter().zip(ABIS.repeat(2)) {
             let memory = upload(stream, space, &bytes)?;
             let offer = Offer::new(address(stream, &memory)?, dtype, &[2, 1, 2], &[2, -7, 1])
@@ -234,7 +235,8 @@ fn every_type_and_space_comes_in_at_its_byte_offset(env: &Env) -> Result<()> {
         Dtype::Bf16 => check::<bf16>(&stream, dtype),
         Dtype::F32 => check::<f32>(&stream, dtype),
         Dtype::F64 => check::<f64>(&stream, dtype),
-        Dtype::C64 => check::<[f32; 2]>(&stream, dtype),
+        Dtype::C64 => check::<[f32; 2]>(&stream, dtype).and(check::<Complex<f32>>(&stream, dtype)),
+        Dtype::C128 => check::<[f64; 2]>(&stream, dtype).and(check::<Complex<f64>>(&stream, dtype)),
         _ => check::<u8>(&stream, dtype),
     })
 }
@@ -266,6 +268,7 @@ fn strided_tensors_are_matrices(env: &Env) -> Result<()> {
         (&[][..], (&[3, 2][..], &[][..]), &[][..]),
         (&[9, 1, 2], (&[3, 2], &[1, 3]), &[2, 4, 1]),
         (&[0, 3, 1], (&[2, 3, 2], &[1, 4, 2]), &[7, 1, 3]),
+        (&[1, 6, 2], (&[3, 2], &[4, 2]), &[1, 4, 2]),
     ] {
         let output = upload(stream, Space::Device, &[-1.0_f32; 12])?;
         let [from, to] = [address(stream, &input)?, address(stream, &output)?];
@@ -298,16 +301,57 @@ fn strided_tensors_are_matrices(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn tensors_of_four_dimensions_and_strided_vectors_are_matrices(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let (stream, values) = (
+        queue.stream(),
+        Vec::from_iter((0..24_u8).map(|it| Complex::new(f64::from(it), 1.0))),
+    );
+    let (input, output) = (
+        upload(stream, Space::Device, &values)?,
+        upload(stream, Space::Device, &[Complex::<f64>::I; 12])?,
+    );
+    let [from, to] = [address(stream, &input)?, address(stream, &output)?];
+    // Both are views of [batch, rows, heads, columns], and the vector is elements 0 and 5.
+    let offers = [
+        Offer::new(from, Dtype::C128, &[2, 3, 2, 2], &[12, 2, 6, 1]),
+        Offer::new(from, Dtype::C128, &[2], &[5]),
+        Offer::new(to, Dtype::C128, &[2, 3, 2, 1], &[6, 1, 3, 1]),
+    ];
+    let [a, b, c] = offers
+        .each_ref()
+        .map(|it| it.adopt::<Complex<f64>>(stream, Abi::Versioned));
+    let (a, b, mut c) = (a?, b?, c?);
+    queue
+        .gemm_batched(
+            Complex::ONE,
+            a.matrices()?,
+            b.matrices()?,
+            Complex::ZERO,
+            c.matrices_mut()?,
+        )?
+        .wait()?;
+    holds(
+        stream,
+        &output,
+        &Vec::from_iter(
+            values
+                .chunks(2)
+                .map(|row| row[0] * values[0] + row[1] * values[5]),
+        ),
+    )
+}
+
 fn views_that_a_tensor_cannot_give_are_refused(env: &Env) -> Result<()> {
     let [stream] = streams(env);
     let memory = Buffer::<f32>::zeros(&stream, Space::Device, 64)?;
     let start = address(&stream, &memory)?;
-    let offers = [[0, 2, 1], [3, 2, 1], [4, 1, 1], [1, 4, 2]]
+    let offers = [[0, 2, 1], [3, 2, 1], [4, 1, 1], [1, 3, 2]]
         .map(|it| Offer::new(start, Dtype::F32, &[2, 2, 2], &it));
     for offer in &offers {
         let mut tensor = offer.adopt::<f32>(&stream, Abi::Legacy)?;
         assert_eq!(tensor.matrices()?.len(), 2);
-        invalid(tensor.matrices_mut(), &["cannot be written"]);
+        invalid(tensor.matrices_mut(), &["could overlap"]);
         invalid(tensor.as_slice(), &["contiguous"]);
         invalid(tensor.into_buffer(), &["contiguous"]);
     }
@@ -317,7 +361,7 @@ fn views_that_a_tensor_cannot_give_are_refused(env: &Env) -> Result<()> {
     assert!(scalar.is_read_only() && scalar.as_slice()?.len() == 1);
     invalid(scalar.as_slice_mut(), &["read-only"]);
     invalid(scalar.matrices_mut(), &["read-only"]);
-    invalid(scalar.matrices(), &["two or three dimensions"]);
+    invalid(scalar.matrices(), &["give it an axis"]);
     invalid(scalar.into_buffer(), &["read-only"]);
     Ok(stream.synchronize()?)
 }
@@ -389,6 +433,7 @@ register! {
         every_type_and_space_comes_in_at_its_byte_offset,
         an_8_bit_tensor_casts_to_the_float8_crates_types,
         strided_tensors_are_matrices,
+        tensors_of_four_dimensions_and_strided_vectors_are_matrices,
         views_that_a_tensor_cannot_give_are_refused,
         empty_tensors_need_no_address,
         a_bad_tensor_is_refused_and_deleted_once,

@@ -126,10 +126,10 @@ fn matrices_prove_extent_and_non_overlap(env: &Env) -> Result<()> {
     invalid(buffer.matrices_mut((1 << 63) + 2, 2), &["24 elements"]);
     invalid(MatRef::with_strides(&buffer, 3, 2, 1 << 63, 1), &["has 24"]);
 
-    for (row_stride, col_stride) in [(3, 1), (1, 2), (0, 1), (1, 1), (8, 2)] {
+    for (row_stride, col_stride) in [(3, 1), (1, 2), (0, 1), (1, 1), (6, 2)] {
         invalid(
             MatMut::with_strides(&mut buffer, 3, 4, row_stride, col_stride),
-            &["3×4", "cannot have strides"],
+            &["[3, 4]", "cannot have strides"],
         );
     }
     assert_eq!(

@@ -20,12 +20,14 @@ mod table;
 
 use std::sync::OnceLock;
 
+use cuda_copy_kernels::gemm::Scaling;
+
 use self::table::{Card, PUBLISHED, Published, Version};
 use super::product::Product;
 use crate::sys::cublas::cublasComputeType_t as Compute;
 use crate::sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
 use crate::sys::driver::CUdevice_attribute;
-use crate::{Device, Result};
+use crate::{Device, Error, ErrorKind, Result};
 
 /// What an index of 32 bits reaches.
 const REACH: u64 = i32::MAX as u64;
@@ -120,6 +122,20 @@ impl Faults {
         self.version >= [12, 9, 0]
     }
 
+    /// Whether it knows of a scale for each row and column.
+    pub(super) fn lt_takes_scale_vectors(self) -> bool {
+        self.version >= [12, 9, 0]
+    }
+
+    pub(super) fn lack_of_scale_vectors(self) -> Error {
+        let ([major, minor, _], card) = (self.version, self.card);
+        let message = format!(
+            "a scale for each row or column needs cuBLAS 12.9 or later and compute capability 9.0, but this is cuBLAS {major}.{minor} on {}.{}: give each input one scale",
+            card.major, card.minor
+        );
+        Error::new(ErrorKind::Unsupported, message)
+    }
+
     /// Whether any of `faults` is present, and could strike `product`.
     #[inline]
     pub(super) fn threaten(self, faults: &[Fault], product: &Product) -> bool {
@@ -160,12 +176,12 @@ impl Fault {
                 epilogue > Epilogue::CUBLASLT_EPILOGUE_DEFAULT.0
                     && (0..3).any(|it| product.extent(it) >= 1 << 30)
             }
-            Self::LongVector => is_vector && m.max(n) > 3_145_680 && product.beta != 0.0,
+            Self::LongVector => is_vector && m.max(n) > 3_145_680 && product.reads_c(),
             Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
             Self::EmptySum => k == 0,
             Self::GeluInPlace => {
                 let has_gelu = epilogue & Epilogue::CUBLASLT_EPILOGUE_GELU.0 != 0;
-                size == 1 && has_gelu && product.beta == 1.0
+                size == 1 && has_gelu && product.beta == Scaling::ONE
             }
             Self::SharedInput => {
                 let is_shared = |it: usize| {

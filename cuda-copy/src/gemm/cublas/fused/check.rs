@@ -15,6 +15,8 @@ const NAMES: [&str; 3] = ["A", "B", "C"];
 pub(super) struct Request {
     pub(super) sizes: Sizes,
     pub(super) epilogue: Epilogue,
+    /// If there is a scale for each row or column: the bytes from one product's to the next's, for A and for B.
+    pub(super) scale_steps: Option<[u64; 2]>,
 }
 
 impl Request {
@@ -32,6 +34,7 @@ impl Request {
         check_shapes(0, a.layout, b.layout, c.layout)?;
         let (is_narrow, is_integer) = (sizes[0] == 1, O::TYPES[0] == Type::CUDA_R_8I);
         let epilogue = fusion.check(c.cols(), is_narrow && !is_integer)?;
+        let scale_steps = fusion.scale_steps([c.rows(), c.cols()], batch.inputs)?;
         if is_integer {
             let is_plain = |it| [bytes_of(&0_i32), bytes_of(&1_i32)].contains(&bytes_of(it));
             if epilogue != Epilogue::CUBLASLT_EPILOGUE_DEFAULT || !scalars.iter().all(is_plain) {
@@ -88,22 +91,45 @@ impl Request {
         Ok(Self {
             sizes: Sizes::new([m, n, k].map(|size| size as i32), lines),
             epilogue,
+            scale_steps,
         })
     }
 }
 
 impl<T: Pod> Fusion<'_, T> {
+    /// As in [`Request`], for inputs of so many `matrices`, each with so many rows of A or columns of B.
+    fn scale_steps(&self, lines: [usize; 2], matrices: [usize; 2]) -> Result<Option<[u64; 2]>> {
+        let Some(lens) = self
+            .scales
+            .map(|scales| scales.map(|it| it.len()))
+            .filter(|&it| it != [1, 1])
+        else {
+            return Ok(None);
+        };
+        let step = |input: usize| match (lens[input], lines[input]) {
+            (len, lines) if len == 1 || len == lines => Ok(0),
+            (len, lines) if lines.checked_mul(matrices[input]) == Some(len) => {
+                Ok((lines * size_of::<f32>()) as u64)
+            }
+            (len, lines) => {
+                let (name, line, matrices) =
+                    (NAMES[input], ["row", "column"][input], matrices[input]);
+                let of_each = if matrices > 1 {
+                    format!(", which its {matrices} matrices share or each have")
+                } else {
+                    String::new()
+                };
+                Err(invalid!(
+                    "{name} has {len} scales, but needs one, or one for each of {lines} {line}s{of_each}"
+                ))
+            }
+        };
+        Ok(Some([step(0)?, step(1)?]))
+    }
+
     fn check(&self, cols: usize, takes_scales: bool) -> Result<Epilogue> {
-        match self.scales.map(|scales| scales.map(|it| it.len())) {
-            Some(_) if !takes_scales => {
-                return Err(invalid!("only 8-bit floats take scales: use alpha"));
-            }
-            None | Some([1, 1]) => {}
-            Some([a, b]) => {
-                return Err(invalid!(
-                    "the scales have {a} and {b} elements, but each needs one"
-                ));
-            }
+        if self.scales.is_some() && !takes_scales {
+            return Err(invalid!("only 8-bit floats take scales: use alpha"));
         }
         if let Some(len) = self.bias.map(|it| it.len()).filter(|&len| len != cols) {
             return Err(invalid!(

@@ -68,8 +68,9 @@ impl<'a, T: Pod> Fusion<'a, T> {
         }
     }
 
-    /// Multiplies 8-bit floats of A by the one element of `a`, and those of B by that of `b`. Both are
-    /// read when the product runs.
+    /// Multiplies 8-bit floats of A by `a`, and those of B by `b`, which are read when the product runs. Each has one
+    /// element for all, or one for each row of A or column of B. The matrices of a batch share those, or each have their
+    /// own, end to end.
     pub fn scales(self, a: impl Into<Slice<'a, f32>>, b: impl Into<Slice<'a, f32>>) -> Self {
         Self {
             scales: Some([a.into(), b.into()]),
@@ -87,13 +88,14 @@ impl Queue {
     /// | a bias | a row-major C |
     /// | 8-bit inputs | a row-major A and a column-major B, as in `x` times `weights.transpose()` |
     /// | 8-bit floats | compute capability 8.9. Each row of A, column of B and line of C has an address and a length that are multiples of 16 bytes |
+    /// | a scale for each row or column | cuBLAS 12.9 and compute capability 9.0. A batch then takes a call of cuBLASLt for each product |
     /// | `i8` | the same in multiples of 4 elements, and an empty `fusion` |
     ///
-    /// A bias or a scale that does not start at a multiple of 16 bytes costs a copy.
+    /// A bias or a scale that does not start at a multiple of 16 bytes costs a copy, as does one scale for all beside one for each line.
     ///
     /// Blocks only for cuBLAS's [first-use costs](crate::Blas). Fails, with nothing enqueued, if the counts or shapes
-    /// do not fit together, if a size or stride is past `i32::MAX`, if a matrix is on another device, if an input
-    /// has strides that a [`MatMut`] could not have, if one of those needs is not met, and
+    /// do not fit together, if a size or stride is past `i32::MAX`, if a matrix is on another device, if an operand
+    /// has two levels, no stride of 1 or lines that overlap, if one of those needs is not met, and
     /// with [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLASLt has no kernel for the product.
     ///
     /// ```
@@ -121,8 +123,11 @@ impl Queue {
             return Ok(Fence::default());
         };
         let capability = self.stream().device().abilities().compute_capability;
-        let Request { sizes, epilogue } =
-            Request::check(&batch, &fusion, [alpha, beta], capability)?;
+        let Request {
+            sizes,
+            epilogue,
+            scale_steps,
+        } = Request::check(&batch, &fusion, [alpha, beta], capability)?;
         let (a, b, MatMut(c)) = batch.first;
         if c.layout.is_empty() {
             return Ok(Fence::default());
@@ -164,25 +169,35 @@ impl Queue {
             is_listed: false,
             may_group: false,
             compute: compute_type(O::TYPES[0], self.options().tf32),
-            alpha: widen(alpha, O::TYPES[3]),
-            beta: widen(beta, O::TYPES[3]),
+            alpha: [widen(alpha, O::TYPES[3]), 0.0],
+            beta: [widen(beta, O::TYPES[3]), 0.0],
             fusion: Some(Fused {
                 epilogue,
                 bias: O::TYPES[4],
                 vectors: [bias, scales[order[0]], scales[order[1]]],
+                scale_steps: scale_steps.map(|steps| [steps[order[0]], steps[order[1]]]),
                 to_addend: 0,
             }),
         };
 
         self.device().platform().libraries().cublas_lt()?;
         let faults = Faults::of(self.stream().device())?;
+        if product.has_scale_vectors() && !faults.lt_takes_scale_vectors() {
+            return Err(faults.lack_of_scale_vectors());
+        }
         scratch = Scratch::new(self.stream(), faults);
         scratch.protect(&mut product)?;
         let moves = scratch.join(&mut operation)?;
         // SAFETY: the operation names the scratch, the vectors and every matrix, and those of C are
         // disjoint and borrowed exclusively.
-        Loan::multiply(self.stream(), operation, faults, |caller| unsafe {
+        let outcome = Loan::multiply(self.stream(), operation, faults, |caller| unsafe {
             caller.fuse(&product, moves)
+        });
+        // The card is not checked beforehand, since a later cuBLASLt may have them on others.
+        let may_lack = product.has_scale_vectors() && capability.0 != 9;
+        outcome.map_err(|error| match error.kind() {
+            ErrorKind::Unsupported if may_lack => faults.lack_of_scale_vectors(),
+            _ => error,
         })
     }
 }

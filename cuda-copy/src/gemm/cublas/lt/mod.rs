@@ -27,6 +27,7 @@ struct Problem {
     sizes: Sizes,
     epilogue: Epilogue,
     is_scaled: bool,
+    has_scale_vectors: bool,
     is_listed: bool,
     count: usize,
     strides: [u64; 3],
@@ -54,6 +55,7 @@ impl Problem {
             sizes: piece.sizes,
             epilogue,
             is_scaled: vectors[1].0 != 0,
+            has_scale_vectors: piece.has_scale_vectors(),
             is_listed: piece.is_listed,
             count: piece.count,
             strides: piece.operands.map(|it| it.stride),
@@ -114,6 +116,7 @@ impl Caller<'_> {
                 kind: it.epilogue,
                 bias: (bias != 0).then_some((bias, it.bias)),
                 scales: (scale_a != 0).then_some([scale_a, scale_b]),
+                scales_are_vectors: it.scale_steps.is_some(),
             }
         });
         Matmul::new(self.handle, &piece.gemm(), batch, &epilogue)

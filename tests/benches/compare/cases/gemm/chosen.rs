@@ -4,9 +4,9 @@ use anyhow::{Result, anyhow};
 use cuda_copy::{Buffer, Fence, MatMut, Queue};
 use cuda_copy_tests::draws::Draw;
 use cuda_copy_tests::product::Product;
-use cuda_copy_tests::real::Real;
+use cuda_copy_tests::real::Value;
 
-use super::operands::{Inputs, Number, even};
+use super::operands::{Inputs, Number, conjugate_if, even};
 use super::samples::{self, Sample};
 use crate::bench::Bench;
 
@@ -38,16 +38,28 @@ impl Chosen {
         out: &mut Buffer<T>,
     ) -> cuda_copy::Result<Fence> {
         let (draw, first) = (&self.draw, &self.draw.product);
-        let [alpha, beta] = [1.0, draw.adds.into()].map(<T::Scalar as Real>::of);
+        let [alpha, beta] = [1.0, draw.adds.into()].map(Value::nearest);
         let b = even!(draw, 1, inputs.buffers[1], slice, matrices);
         match &self.on_device[..] {
             [ids] => {
                 let y = out.slice_mut(first.starts[2]..)?;
                 let y = MatMut::with_strides(y, ids.len(), first.mnk[1], first.pitch(2), 1)?;
-                queue.gemm_routed(alpha, inputs.matrix(0, first), b, ids, beta, y)
+                let routed = T::ROUTED.expect("a line with routed rows has a real type");
+                routed(
+                    queue,
+                    [1.0, draw.adds.into()],
+                    inputs.matrix(0, first),
+                    b,
+                    ids,
+                    y,
+                )
             }
             lists => {
                 let a = even!(draw, 0, inputs.buffers[0], slice, matrices);
+                let (a, b) = (
+                    conjugate_if(first.conjugated[0], a),
+                    conjugate_if(first.conjugated[1], b),
+                );
                 let (c, ends) = (even!(draw, 2, out, slice_mut, matrices_mut), lists.get(2));
                 queue.gemm_indexed(
                     alpha,

@@ -4,7 +4,7 @@ use std::ptr::{from_ref, without_provenance_mut};
 
 use anyhow::Result;
 use cuda_copy_tests::product::Product;
-use cuda_copy_tests::real::Real;
+use cuda_copy_tests::real::Value;
 use cuda_sys::cublas::{Cublas, cublasGemmAlgo_t, cublasHandle_t, cublasOperation_t};
 
 use super::operands::Number;
@@ -12,10 +12,14 @@ use crate::peers::{Raw, check_blas};
 
 const ANY_ALGORITHM: cublasGemmAlgo_t = cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
 
-/// The flags of B and A, and n, m, k and the leading sizes of B, A and C.
+/// The flags of B and A, where a conjugate counts only with a transpose, and n, m, k and the leading sizes of B, A and C.
 fn arguments(product: &Product) -> ([cublasOperation_t; 2], [i32; 6]) {
     let ([m, n, k], [lda, ldb, ldc]) = (product.mnk, [0, 1, 2].map(|it| product.pitch(it)));
-    let ops = [1, 0].map(|input| cublasOperation_t(product.transposed[input].into()));
+    let ops = [1, 0].map(|input| {
+        cublasOperation_t(
+            u32::from(product.transposed[input]) << u32::from(product.conjugated[input]),
+        )
+    });
     (ops, [n, m, k, ldb, lda, ldc].map(|size| size as i32))
 }
 
@@ -46,7 +50,7 @@ pub struct Groups<T: Number> {
 impl<'a, T: Number> Calls<'a, T> {
     pub fn new(raw: &Raw<'a>, beta: f64) -> Result<Self> {
         let (cublas, handle) = raw.blas(false)?;
-        let scalars = [1.0, beta].map(Real::of);
+        let scalars = [1.0, beta].map(Value::nearest);
         Ok(Self {
             cublas,
             handle,

@@ -1,10 +1,12 @@
 //! Inputs whose products are exact in any order, and the results that they must give.
 
 use anyhow::Result;
-use cuda_copy::{Buffer, MatMut, MatRef, Output, Space, bf16, f16};
+use cuda_copy::{
+    Buffer, Complex, Fence, MatMut, MatRef, Matrices, Output, Queue, Space, bf16, f16,
+};
 use cuda_copy_tests::pieces::carve;
 use cuda_copy_tests::product::Product;
-use cuda_copy_tests::real::Real;
+use cuda_copy_tests::real::Value;
 use cuda_sys::cublas::{cublasComputeType_t, cudaDataType};
 
 use super::cublas::Calls;
@@ -16,24 +18,50 @@ const SAMPLES: usize = 24;
 /// The inputs repeat after so many elements. It is prime, so that no two matrices nearby are equal.
 const PERIOD: usize = 1_000_003;
 
-pub trait Number: Real<Scalar: Real> + Output<Self> {
+type Routed<T> = for<'a> fn(
+    &Queue,
+    [f64; 2],
+    MatRef<'a, T>,
+    Matrices<'a, T>,
+    &'a Buffer<u32>,
+    MatMut<'a, T>,
+) -> cuda_copy::Result<Fence>;
+
+pub trait Number: Value<Scalar: Value> + Output<Self> {
     const DATA: cudaDataType;
     const COMPUTE: cublasComputeType_t;
+    /// `gemm_routed`, for the types that it takes.
+    const ROUTED: Option<Routed<Self>>;
 }
 
 macro_rules! numbers {
-    ($($number:ident: $type:ident, $compute:ident;)*) => {$(
+    ($($number:ty: $type:ident, $compute:ident, $routed:expr;)*) => {$(
         impl Number for $number {
             const DATA: cudaDataType = cudaDataType::$type;
             const COMPUTE: cublasComputeType_t = cublasComputeType_t::$compute;
+            const ROUTED: Option<Routed<Self>> = $routed;
         }
     )*};
 }
 numbers! {
-    f16: CUDA_R_16F, CUBLAS_COMPUTE_32F;
-    bf16: CUDA_R_16BF, CUBLAS_COMPUTE_32F;
-    f32: CUDA_R_32F, CUBLAS_COMPUTE_32F;
-    f64: CUDA_R_64F, CUBLAS_COMPUTE_64F;
+    f16: CUDA_R_16F, CUBLAS_COMPUTE_32F, Some(routed);
+    bf16: CUDA_R_16BF, CUBLAS_COMPUTE_32F, Some(routed);
+    f32: CUDA_R_32F, CUBLAS_COMPUTE_32F, Some(routed);
+    f64: CUDA_R_64F, CUBLAS_COMPUTE_64F, Some(routed);
+    Complex<f32>: CUDA_C_32F, CUBLAS_COMPUTE_32F, None;
+    Complex<f64>: CUDA_C_64F, CUBLAS_COMPUTE_64F, None;
+}
+
+fn routed<'a, T: Number + cuda_copy::Element>(
+    queue: &Queue,
+    scalars: [f64; 2],
+    x: MatRef<'a, T>,
+    weights: Matrices<'a, T>,
+    ids: &'a Buffer<u32>,
+    y: MatMut<'a, T>,
+) -> cuda_copy::Result<Fence> {
+    let [alpha, beta] = scalars.map(Value::nearest);
+    queue.gemm_routed(alpha, x, weights, ids, beta, y)
 }
 
 /// A draw's evenly spaced operand. It calls the same methods for `Matrices` and for `MatricesMut`.
@@ -55,6 +83,14 @@ macro_rules! even {
 }
 pub(super) use even;
 
+pub fn conjugate_if<T: Number>(is_wanted: bool, matrices: Matrices<'_, T>) -> Matrices<'_, T> {
+    if is_wanted {
+        matrices.conjugate()
+    } else {
+        matrices
+    }
+}
+
 /// A and B, and what they hold.
 pub struct Inputs<T> {
     pub buffers: [Buffer<T>; 2],
@@ -63,13 +99,12 @@ pub struct Inputs<T> {
 }
 
 impl<T: Number> Inputs<T> {
-    /// Eighths between -2 and 2, but never zero.
+    /// Each part is an eighth between -2 and 2, but never zero.
     pub fn new(b: &Bench, lens: [usize; 2]) -> Result<Self> {
         let mut random = fastrand::Rng::with_seed(1);
-        let eighths =
-            Vec::from_iter((-16..16).map(|it| T::of(f64::from(it + (it >= 0) as i32) / 8.0)));
+        let mut part = || f64::from(random.i32(1..=16) * (2 * random.i32(0..2) - 1)) / 8.0;
         let len = PERIOD.min(lens[0].max(lens[1]) + 1000);
-        let pattern = Vec::from_iter((0..len).map(|_| eighths[random.usize(..32)]));
+        let pattern = Vec::from_iter((0..len).map(|_| T::nearest(Complex::new(part(), part()))));
         let [left, right] = [0, 1].map(|input| {
             b.setup.upload_with(lens[input], |offset, chunk: &mut [T]| {
                 let mut from = (offset + 777 * input) % len;
@@ -92,14 +127,36 @@ impl<T: Number> Inputs<T> {
     pub fn matrix(&self, input: usize, product: &Product) -> MatRef<'_, T> {
         let ([rows, cols], [down, across]) = (product.shape(input), product.strides(input));
         let slice = self.buffers[input].slice(product.starts[input]..);
-        (slice.and_then(|slice| MatRef::with_strides(slice, rows, cols, down, across)))
-            .expect("within the buffer")
+        let matrix = slice.and_then(|slice| MatRef::with_strides(slice, rows, cols, down, across));
+        let matrix = matrix.expect("within the buffer");
+        if product.conjugated[input] {
+            matrix.conjugate()
+        } else {
+            matrix
+        }
     }
 
     /// The exact sum for one element of a product.
-    pub fn sum(&self, product: &Product, [row, col]: [usize; 2]) -> f64 {
+    pub fn sum(&self, product: &Product, element: [usize; 2]) -> Complex<f64> {
+        self.sum_from([0, 1], product, element)
+    }
+
+    /// The same, with A and B in these of the two buffers.
+    pub fn sum_from(
+        &self,
+        buffers: [usize; 2],
+        product: &Product,
+        [row, col]: [usize; 2],
+    ) -> Complex<f64> {
         let value = |input: usize, element| {
-            self.pattern[(product.place(input, element) + 777 * input) % self.pattern.len()].wide()
+            let value = self.pattern
+                [(product.place(input, element) + 777 * buffers[input]) % self.pattern.len()]
+            .exact();
+            if product.conjugated[input] {
+                value.conj()
+            } else {
+                value
+            }
         };
         (0..product.mnk[2])
             .map(|i| value(0, [row, i]) * value(1, [i, col]))
@@ -209,7 +266,7 @@ impl<'a, T: Number> Results<'a, T> {
 
 /// Alpha and beta.
 pub fn scalars<T: Number>() -> [T::Scalar; 2] {
-    [1.0, 0.0].map(Real::of)
+    [1.0, 0.0].map(Value::nearest)
 }
 
 impl<T: Number> Rig for Results<'_, T> {
@@ -229,12 +286,12 @@ impl<T: Number> Rig for Results<'_, T> {
         };
         for product in sample(self.count).map(&self.product) {
             let [m, n, _] = product.mnk;
-            let mut found = vec![T::of(0.0); m * n];
+            let mut found = vec![T::nearest(0.0); m * n];
             let slice = self.buffer.slice(product.starts[2]..)?.slice(..m * n)?;
             b.setup.stream().read_blocking(&mut found, slice)?;
             let is_exact =
-                |at: usize| found[at] == T::of(self.inputs.sum(&product, [at / n, at % n]));
-            if found.iter().any(|it| it.wide().is_nan()) || !sample(m * n).all(is_exact) {
+                |at: usize| found[at] == T::nearest(self.inputs.sum(&product, [at / n, at % n]));
+            if found.iter().any(|it| it.exact().is_nan()) || !sample(m * n).all(is_exact) {
                 return Ok(false);
             }
         }

@@ -1,7 +1,7 @@
 //! Checking a large result at some of its elements.
 
 use anyhow::Result;
-use cuda_copy::Buffer;
+use cuda_copy::{Buffer, Complex};
 use fastrand::Rng;
 
 use super::operands::Number;
@@ -17,12 +17,12 @@ pub struct Sample {
     pub product: usize,
     pub element: [usize; 2],
     pub place: usize,
-    pub sum: f64,
+    pub sum: Complex<f64>,
 }
 
 /// What C must be filled with before a call that is checked: what it adds to, or else NaN.
 pub fn before<T: Number>(adds: bool) -> T {
-    T::of(if adds { OLD } else { f64::NAN })
+    T::nearest(if adds { OLD } else { f64::NAN })
 }
 
 /// Of `count` results with sums of about `terms`: the corners of the first and the last, and random elements, many of
@@ -63,7 +63,8 @@ pub fn fault<T: Number>(
         .zip(found.iter())
         .find_map(|(sample, found)| {
             // cuBLAS may round the sum to C's type before it adds.
-            let right = [sample.sum, T::of(sample.sum).wide()].map(|sum| T::of(sum + old));
+            let right =
+                [sample.sum, T::nearest(sample.sum).exact()].map(|sum| T::nearest(sum + old));
             let Sample {
                 product, element, ..
             } = sample;

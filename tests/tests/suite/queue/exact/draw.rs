@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::job::{Call, Job};
 use super::store::{Spacing, Store};
-use super::types::ALL;
+use super::types::{ALL, C64, C128};
 
 const FAR: usize = 1 << 31;
 
@@ -21,6 +21,7 @@ pub struct Limits {
     /// The bytes that the one operand with a far stride may span. With 0 there is none.
     pub span: usize,
     pub has_8_bit_floats: bool,
+    pub has_scale_vectors: bool,
 }
 
 /// What is far in one operand.
@@ -49,6 +50,7 @@ pub fn draw(seed: u64, limits: Limits) -> (Job, bool) {
     let types = match call {
         Call::Fused if limits.has_8_bit_floats && rng.bool() => ALL[rng.usize(6..ALL.len())],
         Call::Fused => ALL[rng.usize(..7)],
+        _ if rng.u8(..4) == 0 => pick(rng, [C64, C128]),
         _ => ALL[rng.usize(..6)],
     };
     let is_fused = call == Call::Fused && !types.is_integer();
@@ -66,6 +68,7 @@ pub fn draw(seed: u64, limits: Limits) -> (Job, bool) {
         bias: (is_fused && rng.bool()).then(|| pick(rng, [0, 0, 1, 8])),
         activation: (is_fused && rng.u8(..4) == 0).then_some(Activation::Relu),
         is_scaled: is_fused && types.is_narrow() && rng.bool(),
+        conjugated: [(); 2].map(|()| types.is_complex() && rng.bool()),
         is_replayed: rng.u8(..8) == 0,
         tf32: types.formats[0].size == 4 && rng.bool(),
         ..Job::new(types, call, 1, [1; 3])
@@ -84,6 +87,12 @@ pub fn draw(seed: u64, limits: Limits) -> (Job, bool) {
     job.runs = (0..shapes)
         .map(|index| run(rng, &job, limits, far.filter(|_| index == 0)))
         .collect();
+    if job.is_scaled && limits.has_scale_vectors {
+        let lines = |it: usize| (job.runs[0][it].shape[it], job.runs[0][it].count);
+        job.scales = [0, 1]
+            .map(lines)
+            .map(|(lines, count)| pick(rng, [1, lines, lines * count]));
+    }
     (job, far.is_some())
 }
 
@@ -153,7 +162,15 @@ fn run(rng: &mut Rng, job: &Job, limits: Limits, far: Option<(usize, Far)>) -> [
         if !types.is_narrow() || axes.iter().all(|other| other[1] != axis) {
             counts[axis] = counts[axis].min(most);
         }
-        (it, kind, if counts[axis] <= most { distance } else { 0 })
+        (
+            it,
+            kind,
+            if counts[axis].max(1) <= most {
+                distance
+            } else {
+                0
+            },
+        )
     });
 
     let ([m, n, k, count], shared) = (counts, rng.usize(..5));

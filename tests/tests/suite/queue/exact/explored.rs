@@ -10,6 +10,7 @@ use fastrand::Rng;
 
 use super::job::{Call, Job};
 use super::store::{Spacing, Store};
+use super::tensors::{self, Tensor, TensorJob};
 use super::{for_each_seed, types};
 use crate::gemm_indices::case::Case;
 use crate::model::setting;
@@ -42,6 +43,8 @@ fn job(draw: &Draw, seed: u32) -> Job {
         Type::Bf16 => types::BF16,
         Type::F32 => types::F32,
         Type::F64 => types::F64,
+        Type::C64 => types::C64,
+        Type::C128 => types::C128,
     };
     let call = match draw.spacing {
         draws::Spacing::Single => Call::Single,
@@ -59,6 +62,7 @@ fn job(draw: &Draw, seed: u32) -> Job {
             .map(|product| [0, 1, 2].map(|it| store(draw, &product, it)))
             .collect(),
         beta: draw.adds.into(),
+        conjugated: draw.product.conjugated,
         ..Job::new(types, call, 1, [1; 3])
     }
 }
@@ -80,6 +84,37 @@ fn check_with_indices(draw: &Draw, queue: &Queue) -> Result<()> {
         Type::Bf16 => case.check::<bf16, bf16>(queue),
         Type::F32 => case.check::<f32, f32>(queue),
         Type::F64 => case.check::<f64, f64>(queue),
+        Type::C64 | Type::C128 => unreachable!("those are jobs of tensors"),
+    }
+}
+
+/// For a draw that is no list. Indexed sums get as many matrices in each operand.
+pub fn tensor_job(draw: &Draw, seed: u32) -> TensorJob {
+    let (mut even, mut call) = (*draw, tensors::Call::Batched([0; 2]));
+    if draw.spacing.has_indices() {
+        (even.spacing, even.count, call) = (
+            draws::Spacing::Even,
+            draw.matrices(2),
+            tensors::Call::Indexed(draw.lists()),
+        );
+    }
+    let tensor = |it: usize| {
+        let [shape, strides] = even.tensor(it);
+        Tensor {
+            offset: draw.product.starts[it],
+            shape,
+            strides,
+            is_conjugated: it < 2 && draw.product.conjugated[it],
+        }
+    };
+    TensorJob {
+        seed: seed.into(),
+        element: draw.element,
+        widens: false,
+        tensors: [0, 1, 2].map(tensor),
+        scalars: [1.0, draw.adds.into()].map(Into::into),
+        call,
+        is_replayed: false,
     }
 }
 
@@ -89,14 +124,20 @@ fn sweep(env: &Env, threads: usize, most_bytes: usize, seeds: std::ops::Range<u3
         let bytes = most_bytes as f64 / 64_f64.powf(Rng::with_seed(seed.into()).f64());
         let families = Family::ALL.len() as u32;
         let family = Family::ALL[(seed % families) as usize];
-        // The reference for indices is a slow one.
-        let share = if matches!(family, Family::Routed | Family::Skewed | Family::Indexed) {
+        // The references for indices and for tensors are slow ones.
+        let share = if matches!(
+            family,
+            Family::Routed | Family::Skewed | Family::Indexed | Family::ComplexOthers
+        ) {
             16
         } else {
             1
         };
         let draw = family.draw(0, seed / families, bytes as usize / share);
+        let is_plain = !draw.element.is_complex()
+            && (draw.spacing.suits_cublas() || draw.spacing.has_indices());
         let outcome = match draw.spacing.has_indices() {
+            _ if !is_plain && !draw.spacing.is_listed() => tensor_job(&draw, seed).check(queue),
             true => check_with_indices(&draw, queue),
             false => job(&draw, seed).check(queue),
         };

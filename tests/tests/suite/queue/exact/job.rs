@@ -11,8 +11,11 @@ use super::types::{Format, Memory, Types};
 const SEQUENCES: usize = 3;
 /// No term so near an end of a sum is zero, since those are the ones that get lost.
 const ENDS: usize = 48;
-/// Their product is -1.
-const SCALES: [f32; 2] = [4.0, -0.25];
+/// Those of A and of B, in turn. The product of any two is ±1.
+const SCALES: [[f32; 5]; 2] = [
+    [4.0, 4.0, -4.0, 4.0, -4.0],
+    [-0.25, 0.25, 0.25, -0.25, -0.25],
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
@@ -40,6 +43,10 @@ pub struct Job {
     pub bias: Option<usize>,
     pub activation: Option<Activation>,
     pub is_scaled: bool,
+    /// How many scales A and B have.
+    pub scales: [usize; 2],
+    /// Whether A and B are stored as their conjugates.
+    pub conjugated: [bool; 2],
     pub is_replayed: bool,
     pub tf32: bool,
 }
@@ -67,11 +74,12 @@ impl Input {
     }
 
     /// `axis` is the one that sums run along.
-    fn image(&self, store: &Store, axis: usize, format: Format) -> Vec<u8> {
+    fn image(&self, store: &Store, axis: usize, format: Format, is_conjugated: bool) -> Vec<u8> {
         let (mut image, size) = (store.blank(format.size), format.size);
-        let mut codes = [[0; 8]; 3];
+        let mut codes = [[0; 16]; 3];
         for (code, value) in codes.iter_mut().zip([-1.0, 0.0, 1.0]) {
             (format.encode)(value, &mut code[..size]);
+            code[size - 1] ^= u8::from(is_conjugated) << 7;
         }
         for (matrix, choices) in self.choices.iter().enumerate() {
             let (start, strides) = store.place(matrix);
@@ -101,6 +109,8 @@ impl Job {
             bias: None,
             activation: None,
             is_scaled: false,
+            scales: [1; 2],
+            conjugated: [false; 2],
             is_replayed: false,
             tf32: false,
         }
@@ -123,7 +133,9 @@ impl Job {
         let mut memory = Memory {
             operands: Vec::new(),
             bias: queue.upload(&bytes)?,
-            scales: queue.upload(&SCALES)?,
+            scales: queue.upload(&Vec::from_iter(
+                (0..2).flat_map(|it| (0..self.scales[it]).map(move |at| SCALES[it][at % 5])),
+            ))?,
         };
         let mut expected = Vec::new();
         for stores in &self.runs {
@@ -188,10 +200,9 @@ impl Job {
             };
             right.sequences.each_ref().map(sum)
         });
-        let factor = if self.is_scaled {
-            -self.alpha
-        } else {
-            self.alpha
+        let scale = |input: usize, at: usize| match self.is_scaled {
+            true => f64::from(SCALES[input][at % self.scales[input] % 5]),
+            false => 1.0,
         };
         let mut before = c.blank(of_c.size);
         let mut after = vec![None; before.len() / of_c.size];
@@ -200,6 +211,8 @@ impl Job {
             for (row, &x) in left.choices[matrix % a.count].iter().enumerate() {
                 for (col, &y) in right.choices[matrix % b.count].iter().enumerate() {
                     let at = start + row * down + col * across;
+                    let factor =
+                        self.alpha * scale(0, matrix * m + row) * scale(1, matrix * n + col);
                     let mut value = factor * f64::from(sums[x][y]) + bias.get(col).unwrap_or(&0.0);
                     if self.beta != 0.0 {
                         let old = f64::from(rng.i8(-3..=3));
@@ -213,7 +226,10 @@ impl Job {
         // An alpha of zero must read no input.
         let [a, b] = match self.alpha {
             0.0 => [a.blank(of_a.size), b.blank(of_b.size)],
-            _ => [left.image(a, 1, of_a), right.image(b, 0, of_b)],
+            _ => [
+                left.image(a, 1, of_a, self.conjugated[0]),
+                right.image(b, 0, of_b, self.conjugated[1]),
+            ],
         };
         ([a, b, before], after)
     }

@@ -9,17 +9,21 @@ pub mod job;
 mod posing;
 pub mod published;
 pub mod store;
+mod tensors;
 pub mod types;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use cuda_copy::{Device, Queue, QueueOptions};
+use cuda_copy_kernels::gemm::{IMAGES, Input};
 use cuda_copy_tests::{Env, register};
 
 use self::draw::{Limits, draw};
 use self::published::Release;
+use self::tensors::TensorJob;
 use super::support::{in_parallel, on};
 use crate::model::setting;
 
@@ -36,14 +40,21 @@ impl Limits {
             longest_sum: 100_000,
             span: (device.total_memory()? / 3 * 2).min(25 << 30),
             has_8_bit_floats: device.abilities().compute_capability >= (8, 9),
+            has_scale_vectors: device.abilities().compute_capability.0 == 9
+                && cuda_rt::cublas::version(device.platform().libraries())? >= [12, 9, 0],
         })
     }
 }
 
-/// Runs the job of each seed.
+/// Runs the job of each seed. One in three is of tensors with any strides.
 fn sweep(device: &Device, limits: Limits, seeds: Range<u32>) -> Result<()> {
     let far_turn = Mutex::new(());
     for_each_seed(device, limits.threads, seeds, |seed, queues| {
+        if seed % 3 == 2 {
+            // Its reference makes every multiplication.
+            let (elements, work) = (limits.elements.min(1 << 20), limits.work.min(1 << 23));
+            return TensorJob::draw(seed.into(), elements, work).check(&queues[0]);
+        }
         let (job, is_far) = draw(seed.into(), limits);
         let _turn = is_far.then(|| far_turn.lock());
         job.check(&queues[usize::from(job.tf32)])
@@ -92,11 +103,11 @@ fn sweep_as_set(env: &Env, [simulated, real]: [u32; 2]) -> Result<()> {
 }
 
 fn random_products_of_small_integers_are_exact(env: &Env) -> Result<()> {
-    sweep_as_set(env, [400, 50_000])
+    sweep_as_set(env, [900, 60_000])
 }
 
 fn they_are_exact_through_cublas(env: &Env) -> Result<()> {
-    sweep_as_set(env.through_cublas(), [200, 30_000])
+    sweep_as_set(env.through_cublas(), [450, 36_000])
 }
 
 fn they_are_exact_on_each_faulty_cublas(_: &Env) -> Result<()> {
@@ -146,7 +157,35 @@ fn the_detours_for_other_releases_are_exact_on_this_cublas(_: &Env) -> Result<()
     Ok(())
 }
 
+/// Short enough for compute-sanitizer, whose race check runs the tests with `gemm_` in their names.
+fn small_gemm_draws_with_any_strides_are_exact(env: &Env) -> Result<()> {
+    let launched = Arc::new(Mutex::new(BTreeSet::new()));
+    let complex = IMAGES
+        .iter()
+        .filter(|it| it.kind.input().is_some_and(Input::is_complex));
+    let complex = BTreeSet::from_iter(complex.map(|it| it.entry));
+    for (sim, &entry) in env.sim().into_iter().cycle().zip(&complex) {
+        let launched = launched.clone();
+        sim.watch_kernel(entry, move |_| _ = launched.lock().unwrap().insert(entry));
+    }
+    for_each_seed(
+        &env.device(),
+        1,
+        2_000_000..2_000_400,
+        |seed, [queue, _]| TensorJob::draw(seed.into(), 12_000, 40_000).check(queue),
+    )?;
+    // The largest tile is for many sums.
+    let many = "indexed c64 13x16x3 cj beta=1 indexed=3000 pool=3000 seed=1".parse()?;
+    explored::tensor_job(&many, 0).check(&Queue::new(&env.device())?)?;
+    assert!(
+        env.sim().is_none() || *launched.lock().unwrap() == complex,
+        "only {launched:?} ran"
+    );
+    Ok(())
+}
+
 register! {
+    both: [small_gemm_draws_with_any_strides_are_exact],
     long: [random_products_of_small_integers_are_exact, they_are_exact_through_cublas],
     sim: [they_are_exact_on_each_faulty_cublas],
     huge: [the_detours_for_other_releases_are_exact_on_this_cublas],

@@ -1,8 +1,8 @@
 //! Each combination of element types, and the calls that take it.
 
 use anyhow::Result;
-use cuda_copy::{Buffer, Element, F8E4M3, F8E5M2, FusedOutput, Fusion, Output, Queue, bf16, f16};
-use cuda_copy_tests::real::Number;
+use cuda_copy::{Buffer, Complex, F8E4M3, F8E5M2, FusedOutput, Fusion, Output, Queue, bf16, f16};
+use cuda_copy_tests::real::{Number, Value};
 use fastrand::Rng;
 
 use super::job::{Call, Job};
@@ -23,6 +23,27 @@ const fn format<T: Number>() -> Format {
         epsilon: T::EPSILON,
         encode: |value, bytes| bytes.copy_from_slice(bytemuck::bytes_of(&T::of(value))),
         decode: |bytes| bytemuck::pod_read_unaligned::<T>(bytes).wide(),
+    }
+}
+
+/// Complex elements are real numbers times these, so that the real ones' sums give those of C.
+const PHASES: [Complex<f64>; 3] = [
+    Complex::new(1.0, 1.0),
+    Complex::new(2.0, -1.0),
+    Complex::new(3.0, 1.0),
+];
+
+const fn phased<T: Value, const OPERAND: usize>() -> Format {
+    Format {
+        size: size_of::<T>(),
+        epsilon: f32::EPSILON as f64,
+        encode: |value, bytes| {
+            bytes.copy_from_slice(bytemuck::bytes_of(&T::nearest(value * PHASES[OPERAND])))
+        },
+        decode: |bytes| match bytemuck::pod_read_unaligned::<T>(bytes).exact() / PHASES[OPERAND] {
+            Complex { re, im: 0.0 } => re,
+            _ => f64::NAN,
+        },
     }
 }
 
@@ -56,20 +77,31 @@ impl Types {
         self.formats[0].size == 1
     }
 
+    pub fn is_complex(&self) -> bool {
+        self.name.starts_with("Complex")
+    }
+
     pub fn is_integer(&self) -> bool {
         self.formats[0].epsilon == 0.0
     }
 }
 
-fn plain<I: Element<Scalar: Number>, O: Output<I>>(
+fn plain<I: Value<Scalar: Value>, O: Output<I>>(
     queue: &Queue,
     job: &Job,
     memory: &mut Memory,
 ) -> Result<()> {
-    let [alpha, beta] = [job.alpha, job.beta].map(Number::of);
+    let [alpha, beta] = [job.alpha, job.beta].map(Value::nearest);
     let mut products = Vec::new();
     for ([a, b, c], [x, y, z]) in job.runs.iter().zip(&mut memory.operands) {
         let (a, b, c) = (a.view::<I>(x)?, b.view::<I>(y)?, c.view_mut::<O>(z)?);
+        let [a, b] = [(0, a), (1, b)].map(|(it, all)| {
+            if job.conjugated[it] {
+                all.conjugate()
+            } else {
+                all
+            }
+        });
         match job.call {
             Call::Strided | Call::Even => drop(queue.gemm_batched(alpha, a, b, beta, c)?),
             _ => products.extend(a.cycle().zip(b.cycle()).zip(c)),
@@ -99,7 +131,8 @@ where
         fusion = fusion.bias(memory.bias.as_slice().cast()?.slice(offset..)?);
     }
     if job.is_scaled {
-        fusion = fusion.scales(memory.scales.slice(..1)?, memory.scales.slice(1..)?);
+        let (of_a, of_b) = memory.scales.as_slice().split_at(job.scales[0])?;
+        fusion = fusion.scales(of_a, of_b);
     }
     let (a, b, c) = (a.view::<A>(x)?, b.view::<B>(y)?, c.view_mut::<O>(z)?);
     Ok(queue.gemm_fused(alpha, a, b, beta, c, fusion).map(drop)?)
@@ -141,3 +174,20 @@ types! {
     E4_E5_BF16: F8E4M3, F8E5M2 => bf16, None;
     E4_E5_F32: F8E4M3, F8E5M2 => f32, None;
 }
+
+const fn complex<T: Value<Scalar: Value> + Output<T>>(name: &'static str) -> Types {
+    Types {
+        name,
+        formats: [
+            phased::<T, 0>(),
+            phased::<T, 1>(),
+            phased::<T, 2>(),
+            phased::<T, 2>(),
+        ],
+        plain: Some(plain::<T, T>),
+        fused: |_, _, _| anyhow::bail!("no fused product takes these"),
+    }
+}
+
+pub const C64: Types = complex::<Complex<f32>>("Complex<f32>");
+pub const C128: Types = complex::<Complex<f64>>("Complex<f64>");

@@ -3,19 +3,21 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use cuda_copy::{Buffer, Fence, MatMut, Queue};
+use cuda_copy::{Buffer, Fence, MatMut, Matrices, MatricesMut, Queue};
 use cuda_copy_tests::draws::{Draw, Spacing};
 use cuda_copy_tests::product::Product;
-use cuda_copy_tests::real::Real;
+use cuda_copy_tests::real::Value;
 use cuda_rt::cublas::table_alignment;
 
 use super::placement::Placement;
 use crate::bench::Bench;
 use crate::cases::gemm::chosen::Chosen;
 use crate::cases::gemm::cublas::Calls;
-use crate::cases::gemm::operands::{Inputs, Number, even, listed_results};
+use crate::cases::gemm::operands::{Inputs, Number, conjugate_if, listed_results};
 use crate::cases::gemm::samples::{self, Sample};
 use crate::explorer::{Side, alternate};
+
+const NO_CALL: &str = "it has no such call";
 
 /// The memory that all draws of one type use.
 pub struct Arena<T> {
@@ -30,7 +32,11 @@ pub struct Arena<T> {
 impl<T: Number> Arena<T> {
     pub fn new(b: &Bench, draws: &[Draw]) -> Result<Self> {
         let (mut lens, mut listed) = ([1; 3], 1);
-        for placement in draws.iter().copied().map(Placement::new) {
+        for placement in draws
+            .iter()
+            .flat_map(|it| [*it, flat(it)])
+            .map(Placement::new)
+        {
             lens = [0, 1, 2].map(|it| placement.ends[it].max(lens[it]));
             listed = placement.list.len().max(listed);
         }
@@ -56,7 +62,7 @@ impl<T: Number> Arena<T> {
         if draw.spacing.has_indices() {
             return Ok((
                 self.contest_with_indices(b, queue, placement)?,
-                Err("it has no such call".into()),
+                Err(NO_CALL.into()),
             ));
         }
         let samples = self.samples(placement);
@@ -77,7 +83,18 @@ impl<T: Number> Arena<T> {
         Ok((ours, theirs.ok_or_else(|| no_peer.unwrap_or_default())))
     }
 
-    /// The same for a call with indices, which cuBLAS does not have.
+    /// For a draw of two levels, our time and that of as many products end to end.
+    pub fn beside_flat(&mut self, queue: &Queue, draw: &Draw) -> Result<(f64, f64)> {
+        let [nested, flat] = [*draw, flat(draw)].map(Placement::new);
+        self.ours(queue, &flat)?;
+        let (ours, flat) = alternate(true, |side| match side {
+            Side::Ours => self.ours(queue, &nested),
+            Side::Peer => self.ours(queue, &flat),
+        })?;
+        Ok((ours, flat.expect("it was timed")))
+    }
+
+    /// Our time for a call with indices, which cuBLAS does not have.
     fn contest_with_indices(
         &mut self,
         b: &Bench,
@@ -103,7 +120,9 @@ impl<T: Number> Arena<T> {
                 product: index,
                 element,
                 place: product.place(2, element),
-                sum: self.inputs.sum(&product, element),
+                sum: self
+                    .inputs
+                    .sum_from([0, buffers(&draw)[1]], &product, element),
             }
         };
         samples::choose(draw.count, extents, draw.product.mnk[2])
@@ -121,7 +140,7 @@ impl<T: Number> Arena<T> {
 
     /// The seconds of one call of ours. Its views are made off the clock.
     fn ours(&mut self, queue: &Queue, Placement { draw, list, .. }: &Placement) -> Result<f64> {
-        let [alpha, beta] = [1.0, draw.adds.into()].map(<T::Scalar as Real>::of);
+        let [alpha, beta] = [1.0, draw.adds.into()].map(Value::nearest);
         if draw.spacing.is_listed() {
             let [a, b] = [0, 1]
                 .map(|input| Vec::from_iter(list.iter().map(|it| self.inputs.matrix(input, it))));
@@ -133,9 +152,17 @@ impl<T: Number> Arena<T> {
             );
             return time(|| queue.gemm_batched(alpha, a, b, beta, c));
         }
-        let mut a = even!(draw, 0, self.inputs.buffers[0], slice, matrices);
-        let mut b = even!(draw, 1, self.inputs.buffers[1], slice, matrices);
-        let mut c = even!(draw, 2, self.out, slice_mut, matrices_mut);
+        let Product {
+            starts, conjugated, ..
+        } = draw.product;
+        let input = |it: usize| {
+            let ([shape, strides], buffer) =
+                (draw.tensor(it), &self.inputs.buffers[buffers(draw)[it]]);
+            Matrices::with_strides(buffer.slice(starts[it]..)?, shape, strides)
+                .map(|all| conjugate_if(conjugated[it], all))
+        };
+        let (mut a, mut b, [shape, strides]) = (input(0)?, input(1)?, draw.tensor(2));
+        let mut c = MatricesMut::with_strides(self.out.slice_mut(starts[2]..)?, shape, strides)?;
         if draw.spacing == Spacing::Single
             && let (Some(a), Some(b), Some(c)) = (a.next(), b.next(), c.next())
         {
@@ -160,6 +187,10 @@ impl<T: Number> Arena<T> {
     /// error is for a call that cannot be made, and the outer for a fault of the device.
     fn theirs(&mut self, b: &Bench, placement: &Placement) -> Result<Result<f64>> {
         let (Placement { draw, list, .. }, raw) = (placement, b.raw_calls());
+        let is_lone = |it: usize| draw.product.conjugated[it] && !draw.product.transposed[it];
+        if !draw.spacing.suits_cublas() || is_lone(0) || is_lone(1) {
+            return Ok(Err(anyhow::anyhow!(NO_CALL)));
+        }
         if !list.iter().all(|product| self.suits_a_table(product)) {
             return Ok(Err(anyhow::anyhow!(
                 "too little alignment for a pointer table"
@@ -171,7 +202,7 @@ impl<T: Number> Arena<T> {
                 &draw.product,
                 self.tables.1,
             );
-            let matrices = [0, 1, 2].map(|operand| self.address(first, operand));
+            let matrices = [0, 1, 2].map(|operand| self.address(first, buffers(draw)[operand]));
             let start = Instant::now();
             let mut table = Vec::with_capacity(3 * list.len());
             for operand in 0..3 {
@@ -192,20 +223,35 @@ impl<T: Number> Arena<T> {
             let called = unsafe {
                 match draw.spacing {
                     Spacing::Single => calls.single(first, matrices),
-                    Spacing::Even | Spacing::Shared(_) => {
-                        calls.strided(first, matrices, placement.steps(), draw.count)
+                    Spacing::Even | Spacing::Shared(_) | Spacing::Gram => {
+                        calls.strided(first, matrices, draw.placed().1.map(|it| it[1]), draw.count)
                     }
                     Spacing::Listed => calls.listed(first, tables, draw.count),
                     Spacing::Mixed | Spacing::MixedRows => {
                         calls.grouped(&calls.groups(list), tables)
                     }
-                    Spacing::Routed | Spacing::Indexed => unreachable!("cuBLAS has no such call"),
+                    _ => unreachable!("cuBLAS has no such call"),
                 }
             };
             raw.synchronize()?;
             Ok(called.map(|()| start.elapsed().as_secs_f64()))
         })
     }
+}
+
+/// `draw`, with one level if it has two.
+fn flat(draw: &Draw) -> Draw {
+    let spacing = if draw.spacing.has_levels() {
+        Spacing::Even
+    } else {
+        draw.spacing
+    };
+    Draw { spacing, ..*draw }
+}
+
+/// Which of the three buffers each operand is in.
+fn buffers(draw: &Draw) -> [usize; 3] {
+    [0, usize::from(draw.spacing != Spacing::Gram), 2]
 }
 
 /// The seconds from a call to its completion.

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use cuda_copy::{bf16, f16};
+use cuda_copy::{Complex, bf16, f16};
 use cuda_copy_tests::draws::{Draw, Type};
 
 use crate::MIB;
@@ -17,7 +17,7 @@ pub struct Rates {
     /// The bytes that a device copy reads and writes in a second.
     bytes: f64,
     /// The multiplications in a second, for each of [`Type::ALL`].
-    multiplications: [f64; 4],
+    multiplications: [f64; 6],
 }
 
 impl Rates {
@@ -34,6 +34,8 @@ impl Rates {
                 product::<bf16>(b)?,
                 product::<f32>(b)?,
                 product::<f64>(b)?,
+                product::<Complex<f32>>(b)?,
+                product::<Complex<f64>>(b)?,
             ],
         };
         report(
@@ -45,7 +47,10 @@ impl Rates {
             report(
                 &element.to_string(),
                 rate,
-                format!("{:.1} TFLOP/s", 2.0 * rate / 1e12),
+                format!(
+                    "{:.1} TFLOP/s",
+                    if element.is_complex() { 8.0 } else { 2.0 } * rate / 1e12
+                ),
             );
         }
         Ok(RATES.get_or_init(|| rates))

@@ -5,7 +5,7 @@ mod limit;
 mod placement;
 
 use anyhow::Result;
-use cuda_copy::{Queue, QueueOptions, bf16, f16};
+use cuda_copy::{Complex, Queue, QueueOptions, bf16, f16};
 use cuda_copy_tests::draws::{Draw, FULL_BYTES, Family, NAMED, Type};
 
 use self::contest::Arena;
@@ -15,18 +15,39 @@ use super::operands::Number;
 use crate::KIB;
 use crate::bench::Bench;
 use crate::explorer::{self, Failures, Trial};
+use crate::row::Row;
 
 /// The least shares of the limit for a family's median, 5th percentile and worst draw.
-fn targets(family: Family) -> Option<[f64; 3]> {
+fn targets(family: Family) -> Option<[Option<f64>; 3]> {
     let [median, low] = match family {
         Family::Small => [0.85, 0.6],
-        Family::Medium | Family::Long => [0.7, 0.4],
+        Family::Medium | Family::Long | Family::Complex => [0.7, 0.4],
         Family::Tall => [0.75, 0.5],
         Family::Experts => [0.55, 0.25],
         Family::Listed => [0.38, 0.22],
+        Family::Levels => return Some([Some(0.85), None, None]),
         _ => return None,
     };
-    Some([median, low, 0.15])
+    Some([median, low, 0.15].map(Some))
+}
+
+/// The same for each of [`NAMED`].
+const NAMED_TARGETS: [Option<f64>; NAMED.len()] = [
+    None,
+    None,
+    None,
+    None,
+    None,
+    None,
+    Some(0.8),
+    Some(0.8),
+    Some(0.4),
+    Some(0.6),
+];
+
+fn own_row(trial: &Trial) -> Row {
+    let named = NAMED.iter().position(|&line| line == trial.line);
+    trial.own_row(named.and_then(|it| NAMED_TARGETS[it]))
 }
 
 /// The calls that the command line gives, or else those that its seed draws.
@@ -39,7 +60,7 @@ fn draws(b: &Bench, family: Family) -> Vec<Draw> {
         (Family::Named, _) => NAMED.len() as u32,
         (_, Some(count)) => count,
         _ if b.smoke => 8,
-        (Family::Routed | Family::Skewed | Family::Indexed, _) => 200,
+        (Family::Routed | Family::Skewed | Family::Indexed | Family::ComplexOthers, _) => 200,
         _ if targets(family).is_some() => 400,
         _ => 100,
     };
@@ -67,19 +88,17 @@ pub fn explore(b: &Bench, family: Family) -> Result<()> {
             Type::Bf16 => run.try_all::<bf16>(&draws),
             Type::F32 => run.try_all::<f32>(&draws),
             Type::F64 => run.try_all::<f64>(&draws),
+            Type::C64 => run.try_all::<Complex<f32>>(&draws),
+            Type::C128 => run.try_all::<Complex<f64>>(&draws),
         }
     });
 
     let trials = run.trials;
     let mut rows = match family == Family::Named || !b.exploration.calls.is_empty() {
-        true => Vec::from_iter(trials.iter().map(Trial::own_row)),
+        true => Vec::from_iter(trials.iter().map(own_row)),
         // A family that was cut short has no figures.
         false if outcome.is_err() => Vec::new(),
-        false => explorer::quantiles(
-            &b.case,
-            &trials,
-            targets(family).map_or([None; 3], |it| it.map(Some)),
-        ),
+        false => explorer::quantiles(&b.case, &trials, targets(family).unwrap_or_default()),
     };
     rows.extend(explorer::slower_than("cuBLAS", &trials));
     explorer::report(rows, trials);
@@ -101,12 +120,19 @@ impl Run<'_> {
         for draw in draws {
             // The supervisor sees that the worker lives, and quotes this if it dies.
             println!("{draw}");
-            match arena.contest(b, &self.queue, draw) {
-                Ok((ours, peer)) => self.trials.push(Trial {
+            let timed = arena
+                .contest(b, &self.queue, draw)
+                .and_then(|(ours, peer)| match draw.spacing.has_levels() {
+                    // Their limit is the flat batch.
+                    true => Ok((arena.beside_flat(&self.queue, draw)?, peer)),
+                    false => Ok(((ours, self.limit(draw)), peer)),
+                });
+            match timed {
+                Ok(((ours, limit), peer)) => self.trials.push(Trial {
                     case: b.case.clone(),
                     line: draw.to_string(),
                     ours,
-                    limit: self.limit(draw),
+                    limit,
                     peer: peer.as_ref().ok().copied(),
                     no_peer: peer.err(),
                 }),

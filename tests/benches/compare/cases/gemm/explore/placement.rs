@@ -1,6 +1,6 @@
 //! Where a draw's matrices lie in the three buffers.
 
-use cuda_copy_tests::draws::Draw;
+use cuda_copy_tests::draws::{Draw, Spacing};
 use cuda_copy_tests::product::Product;
 use fastrand::Rng;
 
@@ -16,7 +16,9 @@ impl Placement {
     pub fn new(draw: Draw) -> Self {
         let Product { starts, .. } = draw.product;
         if !draw.spacing.is_listed() {
-            let ends = [0, 1, 2].map(|it| starts[it] + draw.matrices(it) * draw.product.lens()[it]);
+            let spread = 1 + usize::from(draw.spacing == Spacing::Alternate);
+            let ends = [0, 1, 2]
+                .map(|it| starts[it] + spread * draw.matrices(it) * draw.product.lens()[it]);
             return Self {
                 draw,
                 list: Vec::new(),
@@ -42,22 +44,12 @@ impl Placement {
         Self { draw, list, ends }
     }
 
-    /// The elements from one matrix of each operand to the next, unless the call is a list.
-    pub fn steps(&self) -> [usize; 3] {
-        let lens = self.draw.product.lens();
-        [0, 1, 2].map(|it| {
-            if self.draw.matrices(it) < self.draw.count {
-                0
-            } else {
-                lens[it]
-            }
-        })
-    }
-
     pub fn product(&self, index: usize) -> Product {
         self.list.get(index).copied().unwrap_or_else(|| {
-            let (first, steps) = (self.draw.product, self.steps());
-            let starts = [0, 1, 2].map(|it| first.starts[it] + index * steps[it]);
+            let ((first, steps), inner) = (self.draw.placed(), self.draw.levels()[1]);
+            let starts = [0, 1, 2].map(|it| {
+                first.starts[it] + index / inner * steps[it][0] + index % inner * steps[it][1]
+            });
             Product { starts, ..first }
         })
     }
