@@ -200,6 +200,9 @@ fn gemm(
             let message = format_args!("raises a floating-point exception, since k is 0");
             call.report(ReportKind::Crash, None, message);
         }
+        if gemm.k == 0 && gemm.c.element.part().is_some() && matches!(gemm.c.matrices, Table(_)) {
+            return Err(Status::CUBLAS_STATUS_NOT_SUPPORTED);
+        }
         let algorithm = match compute {
             Compute::CUBLAS_COMPUTE_32F_PEDANTIC => Algorithm::PLAIN,
             _ => library.algorithms(gemm, has_workspace)[0],

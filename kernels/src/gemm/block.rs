@@ -64,28 +64,6 @@ impl Block {
         }
     }
 
-    /// About so many products as a box of a batch with these `counts`: a part of one inner batch, or several whole
-    /// ones. It has at most `most`, and along each level a multiple of that level's grain where it can.
-    pub(super) fn box_in(self, counts: [u64; 2], grains: [u32; 2], most: u32) -> [u32; 2] {
-        let (wanted, inner) = (u64::from(self.products), counts[1]);
-        let nearest = |all: u64, each: u64| ((all + each / 2) / each).max(1);
-        let in_grains = |count: u64, level: usize, most: u32| {
-            let grain = grains[level].min(1 << most.ilog2());
-            let count = count.min(most.into()) as u32;
-            u64::from((count / grain).max(1) * grain).min(counts[level]) as u32
-        };
-        let part = match counts[0] > 1 && inner < 8 * wanted {
-            true => inner
-                .div_ceil(nearest(inner, wanted))
-                .next_multiple_of(grains[1].into()),
-            false => wanted,
-        };
-        match in_grains(part, 1, most) {
-            part if u64::from(part) < inner => [1, part],
-            whole => [in_grains(nearest(wanted, inner), 0, most / whole), whole],
-        }
-    }
-
     /// The threads for another number of products, so that their rounds of tiles are nearly full.
     pub(super) fn threads_for(self, products: u32, threads_each: u32) -> u32 {
         if products == self.products {
@@ -107,5 +85,27 @@ impl Block {
     fn percent_busy(self, threads_each: u32) -> u32 {
         let wanted = self.products * threads_each;
         100 * wanted / wanted.next_multiple_of(self.threads)
+    }
+}
+
+/// About `wanted` products as a box of a batch with these `counts`: a part of one inner batch, or several whole
+/// ones. It has at most `most`, and along each level a multiple of that level's grain where it can.
+pub(super) fn box_in(wanted: u32, counts: [u64; 2], grains: [u32; 2], most: u32) -> [u32; 2] {
+    let (wanted, inner) = (u64::from(wanted), counts[1]);
+    let nearest = |all: u64, each: u64| ((all + each / 2) / each).max(1);
+    let in_grains = |count: u64, level: usize, most: u32| {
+        let grain = grains[level].min(1 << most.ilog2());
+        let count = count.min(most.into()) as u32;
+        u64::from((count / grain).max(1) * grain).min(counts[level]) as u32
+    };
+    let part = match counts[0] > 1 && inner < 8 * wanted {
+        true => inner
+            .div_ceil(nearest(inner, wanted))
+            .next_multiple_of(grains[1].into()),
+        false => wanted,
+    };
+    match in_grains(part, 1, most) {
+        part if u64::from(part) < inner => [1, part],
+        whole => [in_grains(nearest(wanted, inner), 0, most / whole), whole],
     }
 }

@@ -42,6 +42,13 @@ impl Input {
         }
     }
 
+    /// Whether so many blocks should read an operand of so many elements through the L1 cache.
+    pub(super) fn is_hot(self, elements: u64, blocks: u32) -> bool {
+        /// What is left of that cache beside the most shared memory, with room to spare.
+        const HOT_BYTES: u64 = 16 << 10;
+        elements <= HOT_BYTES / u64::from(self.bytes()) && blocks > 1000
+    }
+
     /// The size of a sum.
     #[inline]
     pub fn sum_bytes(self) -> u32 {

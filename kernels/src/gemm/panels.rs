@@ -7,8 +7,6 @@ use super::{Divisor, Input, Levels, MOST_THREADS, Product, Scaling, Tile};
 
 /// The chunks of terms that a block holds at once.
 pub const STAGES: u32 = 3;
-/// The L1 cache that is left beside the most shared memory, with room to spare.
-const HOT_BYTES: u64 = 16 << 10;
 
 /// Where the panel kernel finds each product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,10 +185,9 @@ impl PanelBatch {
         };
 
         let is_hot = |operand: usize| {
-            let is_small =
-                self.first.shape.elements()[operand] <= HOT_BYTES / u64::from(self.input.bytes());
-            let is_shared = self.listing == Listing::Even && self.levels.matrices(operand) == 1;
-            u16::from(is_shared && is_small && blocks > 1000)
+            let elements =
+                self.first.shape.elements()[operand].saturating_mul(self.levels.matrices(operand));
+            u16::from(self.listing == Listing::Even && self.input.is_hot(elements, blocks))
         };
         Some(PanelGeometry {
             parameter: Panels {

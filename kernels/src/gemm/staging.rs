@@ -62,7 +62,10 @@ pub struct Operand {
     pub unit_bytes: u32,
     /// Where the block's first matrix goes: a multiple of 16.
     pub offset: u32,
-    unused: u32,
+    /// The axes that are used: the last, and the first few. The others have one unit.
+    pub axes: u16,
+    /// 1 if many blocks read all of it, and it fits in the L1 cache. 0 if not.
+    pub is_hot: u16,
     /// From one unit to the next along each axis. In a listed batch, the last axis is that of the products.
     pub steps: [u32; 4],
     /// The same in shared memory.
@@ -244,7 +247,7 @@ impl Operand {
         let is_shared =
             |level: usize| source.steps[level] == 0 && (level == 0 || source.listed_bits.is_none());
         let is_run = of_run.is_some() && !is_padded;
-        let copy = merge(axes, if is_run { size } else { unit }, source);
+        let (copy, axes_used) = merge(axes, if is_run { size } else { unit }, source);
         let division = |which: usize| Division {
             extents: [0, 1, 2].map(|it| Divisor::new(copy[it].extents[which])),
             units: copy.iter().map(|it| it.extents[which]).product(),
@@ -257,7 +260,8 @@ impl Operand {
             entry: source.entry,
             unit_bytes: if is_run { 0 } else { unit },
             offset: 0,
-            unused: 0,
+            axes: axes_used as u16,
+            is_hot: 0,
             steps: copy.map(|it| it.step),
             pitches: copy.map(|it| it.pitch),
             divisions: [0, 1].map(division),
@@ -269,9 +273,9 @@ impl Operand {
     }
 }
 
-/// The axes of the copy, in units, with neighbours that go on from each other as one. The slowest is the last, which
+/// The axes of the copy, in units, with neighbours that go on from each other as one, and their number. The slowest is the last, which
 /// the kernel does not divide by.
-fn merge(axes: [Axis; 4], unit: u32, source: &Source) -> [Axis; 4] {
+fn merge(axes: [Axis; 4], unit: u32, source: &Source) -> ([Axis; 4], usize) {
     let none = Axis {
         role: 2,
         extents: [1; 2],
@@ -304,5 +308,5 @@ fn merge(axes: [Axis; 4], unit: u32, source: &Source) -> [Axis; 4] {
         };
     }
     merged.swap(len.max(1) - 1, 3);
-    merged
+    (merged, len)
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::block::Block;
+use super::block::{Block, box_in};
 use super::staging::{Access, Divisor, Operand, Source};
 use super::{Geometry, Input, Levels, Scaling, Shape, Tile};
 
@@ -17,6 +17,8 @@ const LIST_BYTES: u32 = 24;
 const SLACK: u32 = 32;
 /// What a block should copy in one piece, where matrices interleave.
 const PIECE_BYTES: u32 = 64;
+/// The most bytes of an inner batch that a block takes whole for that reason.
+const WHOLE_BYTES: u64 = 52 << 10;
 /// A matrix that an inner batch shares counts as shared by at most so many products of a block.
 const MOST_SHARERS: u64 = 8;
 
@@ -167,9 +169,19 @@ impl Batch {
         let most = u64::from(shared_bytes.checked_sub(common)? / bytes_each.max(1));
         let mut most = Some(most.min(self.levels.count()) as u32).filter(|&most| most > 0)?;
         let block = Block::choose(bytes, threads_each, most, for_each_multiprocessor);
+        // A whole inner batch of matrices that interleave is often one run.
+        let [outer, inner] = self.levels.counts;
+        let is_whole = outer > 1
+            && sources.iter().any(Source::is_interleaved)
+            && inner * u64::from(bytes_each) <= WHOLE_BYTES;
+        let wanted = if is_whole {
+            block.products.max(inner as u32)
+        } else {
+            block.products
+        };
         // The needs are exact only for one level whose matrices do not interleave.
-        let (products, operands, end) = loop {
-            let products = room.products(block, most);
+        let (products, mut operands, end) = loop {
+            let products = room.products(wanted, most);
             let (operands, end) = room.lay_out(products);
             if end <= shared_bytes {
                 break (products, operands, end);
@@ -179,6 +191,11 @@ impl Batch {
 
         let blocks = [0, 1].map(|it| self.levels.counts[it].div_ceil(products[0][it].into()));
         let all = i32::try_from(blocks[0] * blocks[1]).ok()?;
+        for operand in operands.iter_mut().filter(|_| !self.is_listed()) {
+            let entry = usize::from(operand.entry);
+            let elements = self.shape.elements()[entry].saturating_mul(self.levels.matrices(entry));
+            operand.is_hot = self.input.is_hot(elements, all.unsigned_abs()).into();
+        }
         let in_all = products.map(|[outer, inner]| outer * inner);
         Some(Geometry {
             parameter: Uniform {
@@ -262,7 +279,7 @@ impl Room<'_> {
     }
 
     /// The products of a whole block and of the last, along each level.
-    fn products(&self, block: Block, most: u32) -> [[u32; 2]; 2] {
+    fn products(&self, wanted: u32, most: u32) -> [[u32; 2]; 2] {
         let Levels { counts, steps } = self.batch.levels;
         // Matrices that interleave are copied together, so those of a block should make up whole sectors.
         let grain = |level: usize| {
@@ -279,8 +296,8 @@ impl Room<'_> {
         let is_far = |level: usize| steps[level].iter().any(|&step| step > u32::MAX.into());
         let whole = match [is_far(0), is_far(1)] {
             [_, true] => [1, 1],
-            [true, _] => block.box_in([1, counts[1]], [1, grain(1)], most),
-            _ => block.box_in(counts, [grain(0), grain(1)], most),
+            [true, _] => box_in(wanted, [1, counts[1]], [1, grain(1)], most),
+            _ => box_in(wanted, counts, [grain(0), grain(1)], most),
         };
         [
             whole,

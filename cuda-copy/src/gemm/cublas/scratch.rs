@@ -75,8 +75,15 @@ pub(super) fn needs_addresses(faults: Faults, product: &Product) -> bool {
     if is_ordinary(mnk, &leading) {
         return false;
     }
-    faults.threaten(&[Fault::EmptySum, Fault::FarLines, Fault::FarStep], product)
-        || faults.threaten(&Fault::OF_VECTORS, product)
+    faults.threaten(
+        &[
+            Fault::EmptySum,
+            Fault::EmptyComplexSum,
+            Fault::FarLines,
+            Fault::FarStep,
+        ],
+        product,
+    ) || faults.threaten(&Fault::OF_VECTORS, product)
 }
 
 impl<'a> Scratch<'a> {

@@ -42,3 +42,14 @@ __device__ __forceinline__ void move(uint32_t near, uint64_t far) {
         store(near, *global<const Unit>(far));
     }
 }
+
+// Moves 16 bytes. Blocks that all read one address queue up at the L2 cache, so one that `is_hot` goes through L1.
+template <Way WAY> __device__ __forceinline__ void move_widest(uint32_t near, uint64_t far, bool is_hot) {
+#if __CUDA_ARCH__ >= 800
+    if (WAY == IN && is_hot) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(near), "l"(far));
+        return;
+    }
+#endif
+    move<WAY, uint4>(near, far);
+}

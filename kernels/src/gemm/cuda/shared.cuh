@@ -13,7 +13,7 @@
 #endif
 
 // `value`, in a register that the compiler keeps. It would work a cheap value out again in each round of a loop.
-__device__ __forceinline__ uint32_t kept(uint32_t value) {
+template <typename T> __device__ __forceinline__ T kept(T value) {
     return __shfl_sync(0xffffffffu, value, threadIdx.x % LANES);
 }
 

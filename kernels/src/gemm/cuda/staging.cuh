@@ -21,7 +21,8 @@ struct Operand {
     uint16_t entry;
     uint32_t unit_bytes;
     uint32_t offset;
-    uint32_t unused;
+    uint16_t axes;
+    uint16_t is_hot;
     uint32_t steps[4];
     uint32_t pitches[4];
     Division divisions[2];
@@ -82,7 +83,7 @@ __device__ __forceinline__ void move_run(const Operand &operand, uint32_t elemen
     const uint32_t head = min(bytes, (0 - near) % 16), tail = bytes - (bytes - head) % 16;
 #pragma unroll 1
     for (uint32_t at = head + 16 * threadIdx.x; at < tail; at += 16 * blockDim.x) {
-        move<WAY, uint4>(near + at, far + at);
+        move_widest<WAY>(near + at, far + at, operand.is_hot);
     }
     const uint32_t edge = threadIdx.x * size, at = edge < head ? edge : edge - head + tail;
     if (at < bytes) move_narrow<WAY, In>(size, near + at, far + at);
@@ -94,18 +95,21 @@ __device__ __forceinline__ void move_all(const Operand operand, const Division d
     const uint32_t units = division.units;
     if (operand.unit_bytes == 0) return move_run<WAY, In>(operand, units, share);
 
-    const uint64_t first = share.far(operand);
+    const uint64_t first = kept(share.far(operand));
     const uint32_t start = share.base + operand.offset;
     const auto locate = [&](uint32_t rest, uint32_t &near) {
         uint64_t elements = 0;
         near = start;
-#pragma unroll
-        for (unsigned axis = 0; axis < 4; ++axis) {
+        const auto along = [&](unsigned axis) {
             uint32_t index = rest;
             if (axis < 3) rest = division.extents[axis].split(index);
             near += index * operand.pitches[axis];
             elements += uint64_t{index} * operand.steps[axis];
-        }
+        };
+        along(0);
+        // Most copies have two axes.
+        if (operand.axes > 2) along(1), along(2);
+        along(3);
         const uint32_t entry = share.base + 8 * (3 * rest + operand.entry);
         const uint64_t listed = peek_if<uint64_t>(share.listed, entry);
         return first + listed + elements * (sizeof(In) == 2 ? operand.element_bytes : sizeof(In));
@@ -135,7 +139,7 @@ __device__ __forceinline__ void move_all(const Operand operand, const Division d
         uint32_t near;
         const uint64_t far = locate(unit, near);
         if (operand.unit_bytes == 16) {
-            move<WAY, uint4>(near, far);
+            move_widest<WAY>(near, far, operand.is_hot);
         } else {
             move_narrow<WAY, In>(operand.unit_bytes, near, far);
         }

@@ -36,12 +36,22 @@ __device__ __forceinline__ void multiply_tiles(const Uniform &batch, Share share
     for (uint32_t done = 0; done < tiles; done += blockDim.x / Tile::THREADS) {
         const uint32_t next = done + slot;
         uint32_t across = min(next, tiles - 1);
-        uint32_t inner = batch.tiles.split(across);
-        const uint32_t outer = batch.inner_products.split(inner), down = batch.tiles_across.split(across);
+        const uint32_t product = batch.tiles.split(across), down = batch.tiles_across.split(across);
+        uint32_t starts[3];
+#pragma unroll
+        for (unsigned i = 0; i < 3; ++i) starts[i] = firsts[i] + product * batch.operands[i].level_pitches[1];
+        // As a branch, this costs a batch of one level next to nothing.
+        if (__builtin_expect(batch.products[0] > batch.inner_products.value, 0)) {
+            uint32_t inner = kept(product);
+            const uint32_t outer = batch.inner_products.split(inner);
+#pragma unroll
+            for (unsigned i = 0; i < 3; ++i) {
+                const auto &pitches = batch.operands[i].level_pitches;
+                starts[i] = firsts[i] + outer * pitches[0] + inner * pitches[1];
+            }
+        }
         const auto staged = [&](unsigned which) {
-            const Operand &operand = batch.operands[which];
-            return Staged{firsts[which] + outer * operand.level_pitches[0] + inner * operand.level_pitches[1],
-                          operand.row_pitch, operand.column_pitch};
+            return Staged{starts[which], batch.operands[which].row_pitch, batch.operands[which].column_pitch};
         };
         const Place place = {
             batch.m, batch.n, down, across, batch.tiles_down, batch.tiles_across.value, next < tiles};
@@ -57,7 +67,7 @@ __device__ __forceinline__ void multiply(const Uniform &batch, const Table &tabl
     uint32_t outer = 0, inner = blockIdx.x;
     // The first test spares a batch of one level the division. The second is for a launch with no sizes.
     if (inner >= batch.inner_blocks && inner > 0) outer = inner / batch.inner_blocks, inner -= outer * batch.inner_blocks;
-    const bool is_last = (batch.inner_blocks > 1 ? inner : outer) == batch.last_block;
+    const uint32_t is_last = kept<uint32_t>((batch.inner_blocks > 1 ? inner : outer) == batch.last_block);
     const Share share = {outer, inner, is_last, shared_base(), batch.listed != 0};
     if (share.listed) {
         const uint64_t first = uint64_t{blockIdx.x} * batch.products[0];

@@ -103,8 +103,7 @@ __device__ __forceinline__ void move_line(const Window &window, uint32_t bytes, 
     }
 }
 
-// Starts copying up to 16 bytes in, and fills the rest of the unit with zeros. Blocks that all read one
-// address queue up at the L2 cache, so one that `is_hot` goes through L1.
+// Starts copying up to 16 bytes in, and fills the rest of the unit with zeros. `is_hot` is as for `move_widest`.
 __device__ __forceinline__ void move_part_in(uint32_t near, uint64_t far, uint32_t bytes,
                                              bool is_hot) {
 #define COPY(CACHE)                                                                                \

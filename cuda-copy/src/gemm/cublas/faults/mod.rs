@@ -11,7 +11,7 @@
 //! | Algorithm 11 skips the bias and the activation if a matrix spans 2³⁰ elements or more | another algorithm |
 //! | A stride overflows where a batch's matrices are 2 GiB or more apart | a call for each product |
 //! | Kernels for vectors go wrong past 2³¹ elements, or with a bias | the vector becomes a matrix of two lines |
-//! | k = 0, GELU in place, a shared input, a refusal | terms that are zero, a separate result, pointer tables, or smaller calls |
+//! | k = 0, GELU in place, a shared input, a refusal | terms that are zero, a separate result, the other kind of batch, or smaller calls |
 //!
 //! Copies to and from scratch memory are part of the product's own operation. They need the matrices'
 //! addresses, which a table hides, so the plan gives each such product a call of its own.
@@ -24,7 +24,7 @@ use cuda_copy_kernels::gemm::Scaling;
 
 use self::table::{Card, PUBLISHED, Published, Version};
 use super::product::Product;
-use crate::sys::cublas::cublasComputeType_t as Compute;
+use crate::sys::cublas::{cublasComputeType_t as Compute, cudaDataType as Type};
 use crate::sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
 use crate::sys::driver::CUdevice_attribute;
 use crate::{Device, Error, ErrorKind, Result};
@@ -59,6 +59,8 @@ pub(super) enum Fault {
     VectorBias,
     /// The sums get terms that are zero.
     EmptySum,
+    /// The batch goes by strides, or product by product.
+    EmptyComplexSum,
     /// The old C and the new are kept apart in scratch memory.
     GeluInPlace,
     /// The batch goes by pointer tables, or product by product.
@@ -179,6 +181,11 @@ impl Fault {
             Self::LongVector => is_vector && m.max(n) > 3_145_680 && product.reads_c(),
             Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
             Self::EmptySum => k == 0,
+            Self::EmptyComplexSum => {
+                k == 0
+                    && product.is_listed
+                    && [Type::CUDA_C_32F, Type::CUDA_C_64F].contains(&product.operands[0].element)
+            }
             Self::GeluInPlace => {
                 let has_gelu = epilogue & Epilogue::CUBLASLT_EPILOGUE_GELU.0 != 0;
                 size == 1 && has_gelu && product.beta == Scaling::ONE

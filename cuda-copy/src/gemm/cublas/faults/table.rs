@@ -124,6 +124,14 @@ pub(super) const PUBLISHED: &[Published] = &[
         cards: |_| true,
     },
     Published {
+        id: "seen with cuBLAS 13.1.0",
+        what: "a batch of complex numbers by pointer tables is refused if k is 0",
+        fault: Some(EmptyComplexSum),
+        since: ALWAYS,
+        fixes: &[],
+        cards: |_| true,
+    },
+    Published {
         id: "CUB-10445",
         what: "adding to a vector of over 3,145,680 elements can give wrong values",
         fault: Some(LongVector),
