@@ -23,8 +23,7 @@ impl<'a, T: GemmElement> Like<'a, T> {
     #[inline(always)]
     fn offset_of(&mut self, matrix: MatRef<'a, T>, changed: &mut bool) -> u64 {
         let ((x, offset), (y, _)) = (matrix.identify(), self.0.identify());
-        let is_flipped =
-            input_of::<T>().is_complex() && matrix.is_conjugated != self.0.is_conjugated;
+        let is_flipped = input_of::<T>().is_complex() && matrix.conjugated != self.0.conjugated;
         // `==` would store both sides and call `memcmp`.
         if x[0] != y[0]
             || x[1] != y[1]

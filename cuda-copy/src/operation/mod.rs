@@ -79,7 +79,7 @@ impl<'a> Operation<'a> {
     /// [conjugate](MatRef::conjugate), which an address cannot stand for.
     #[inline]
     pub fn read_matrix<T: Pod>(&mut self, matrix: MatRef<'a, T>) -> Result<u64> {
-        if matrix.is_conjugated {
+        if matrix.conjugated != 0 {
             return Err(invalid!(
                 "only a product takes a conjugated matrix: pass the matrix itself, and conjugate in the kernel"
             ));

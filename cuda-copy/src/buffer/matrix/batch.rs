@@ -19,7 +19,8 @@ pub struct Matrices<'a, T> {
     /// element with another.
     start: Start<'a, T>,
     pub(crate) layout: Layout,
-    pub(crate) is_conjugated: bool,
+    /// As in [`MatRef`].
+    pub(crate) conjugated: usize,
     offset: usize,
     spacing: Spacing,
     indices: Range<usize>,
@@ -62,7 +63,7 @@ impl<'a, T: Pod> Matrices<'a, T> {
         Self {
             start,
             layout,
-            is_conjugated: false,
+            conjugated: 0,
             offset: 0,
             spacing,
             indices: 0..spacing.count,
@@ -84,7 +85,7 @@ impl<'a, T: Pod> Matrices<'a, T> {
         MatRef {
             start: self.start.skip(self.offset + place),
             layout: self.layout,
-            is_conjugated: self.is_conjugated,
+            conjugated: self.conjugated,
         }
     }
 
@@ -173,7 +174,7 @@ impl<T: GemmElement> Matrices<'_, T> {
     #[must_use]
     pub fn conjugate(self) -> Self {
         Self {
-            is_conjugated: self.is_conjugated != input_of::<T>().is_complex(),
+            conjugated: self.conjugated ^ usize::from(input_of::<T>().is_complex()),
             ..self
         }
     }

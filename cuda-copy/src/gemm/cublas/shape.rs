@@ -71,7 +71,7 @@ impl<I: GemmElement, O: Output<I>> GemmShape<I, O> {
         b: MatRef<'_, I>,
         c: &MatMut<'_, O>,
     ) -> Result<Self> {
-        let conjugates = u32::from(a.is_conjugated) | u32::from(b.is_conjugated) << 1;
+        let conjugates = (a.conjugated | b.conjugated << 1) as u32;
         let (a, b, c) = (a.layout, b.layout, c.0.layout);
         check_shapes(index, a, b, c)?;
         Self::narrow(index, a, b, c, conjugates)

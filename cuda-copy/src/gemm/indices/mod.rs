@@ -81,7 +81,7 @@ impl<'a, I: GemmElement, O: Output<I>> Factors<'a, I, O> {
             c: MatricesMut(c),
         } = self;
         let steps = [a.step()?, b.step()?, c.step()?].map(|step| step as u64);
-        let conjugates = u32::from(a.is_conjugated) | u32::from(b.is_conjugated) << 1;
+        let conjugates = (a.conjugated | b.conjugated << 1) as u32;
         let (mut strides, mut counts) = ([[0; 2]; 3], [0; 3]);
         for (operand, count) in [a.len(), b.len(), c.len()].into_iter().enumerate() {
             let (name, Layout { rows, cols, .. }) = (names[operand], layouts[operand]);

@@ -464,6 +464,24 @@ fn an_empty_sum_raises_no_exception(_: &Env) -> Result<()> {
     )
 }
 
+fn empty_complex_sums() -> Vec<Job> {
+    let of = |types| Job {
+        beta: -2.0,
+        ..Job::new(types, Call::Single, 3, [200, 200, 0])
+    };
+    [C64, C128]
+        .map(|types| through(&PLAIN_CALLS, of(types)))
+        .concat()
+}
+
+fn an_empty_complex_sum_is_not_refused(_: &Env) -> Result<()> {
+    straddle(
+        empty_complex_sums(),
+        &[release([12, 5, 9], 8), OF_CUDA_13_0],
+        &[],
+    )
+}
+
 fn an_empty_sum_is_not_taken_for_one_of_algorithm_66(_: &Env) -> Result<()> {
     let rounded = |job| Job { tf32: true, ..job };
     let spared = [release([13, 1, 0], 10), Release([13, 1, 0], (9, 0), true)];
@@ -622,6 +640,7 @@ pub fn other_triggers() -> Vec<Job> {
         long_vector(3_145_681),
         vectors_with_a_bias(),
         empty_sums(),
+        empty_complex_sums(),
         alphas_of_zero(),
         shared_inputs(),
         wide_or_batched_integers(),
@@ -692,6 +711,7 @@ register! {
         a_vector_of_millions_is_added_to,
         a_vector_gets_its_bias,
         an_empty_sum_raises_no_exception,
+        an_empty_complex_sum_is_not_refused,
         no_input_counts_with_an_alpha_of_zero,
         an_empty_sum_may_have_far_operands,
         an_empty_sum_is_not_taken_for_one_of_algorithm_66,
