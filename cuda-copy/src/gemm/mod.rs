@@ -141,13 +141,14 @@ impl Queue {
     /// The matrices may come from any buffers, with any strides and alignments, and shapes may differ
     /// from one product to the next. A batch runs on this crate's own kernels or on cuBLAS, whichever is
     /// estimated to be faster, and as one product where it shares an operand and its layout allows. Sides of
-    /// up to 32 need no cuBLAS. A large input with no stride of 1, or whose lines overlap, is copied to scratch
+    /// up to 32 need no cuBLAS, or 31 for `Complex<f64>` before compute capability 7.0. A large input with no stride of 1, or whose lines overlap, is copied to scratch
     /// memory, with every repeated row and column written out. So is such a large C, and a large conjugate
     /// whose lines run as those of C do, since cuBLAS conjugates only what it transposes.
     ///
     /// If each operand is a [`Matrices`](crate::Matrices) or one matrix, the host's time does not
     /// grow with the batch. Those of [two levels](crate::Matrices::with_strides) must then have equally long inner
-    /// batches. Anything else is walked.
+    /// batches, and if they are large and cuBLAS cannot take them by pointer tables, they take a call for each index of the
+    /// shorter level. Anything else is walked.
     ///
     /// 16-bit floats are summed in `f32`, and complex numbers never as TF32. With a beta of zero C is not read, with an alpha of zero A and B do not
     /// count, and what lies between the lines of C is never written. The same

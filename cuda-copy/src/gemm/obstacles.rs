@@ -36,9 +36,11 @@ impl Obstacles {
         }
         let [a, b, c] = shape.suits_cublas();
         // The lines of a copy of C may run the other way.
-        let turns = |input: usize| (!c || alignment[2]) && group.shape.is_conjugated(input);
+        for input in (0..2).filter(|&it| group.shape.is_conjugated(it)) {
+            alignment[input] |= alignment[2];
+        }
         Ok(Self {
-            strides: [!a || turns(0), !b || turns(1), !c],
+            strides: [!a, !b, !c],
             alignment,
         })
     }

@@ -1,9 +1,10 @@
 //! Copies, in scratch memory, of operands that cuBLAS cannot take as they are.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use cuda_copy_kernels::gemm::{Place, Repack, Shape};
+use rustc_hash::FxHashMap;
 
 use super::group::{ElementBytes, Group, LONGEST_STEP, Places};
 
@@ -21,6 +22,9 @@ const SHORT_LINE: u32 = 16;
 pub(super) struct Repacking {
     pub(super) before: Vec<Repack>,
     pub(super) after: Vec<Repack>,
+    /// Where each copy is, by its operand, its address, and its extents, strides and conjugation. Any number of products
+    /// and groups may share an input.
+    copies: FxHashMap<(usize, u64, [[u32; 3]; 2], u16), u64>,
     /// Where the scratch is free. It stops at `u64::MAX`, which no allocation reaches.
     pub(super) end: u64,
 }
@@ -110,10 +114,17 @@ impl Repacking {
             };
             // Returns where `count` matrices, `step` apart, now start.
             let mut copy = |address, step, count: u32| {
-                let start = self.end;
+                let (extents, steps) = (by_lines(count, extents), by_lines(step, strides));
+                let start =
+                    match self
+                        .copies
+                        .entry((operand, address, [extents, steps], conjugates))
+                    {
+                        Entry::Occupied(known) => return *known.get(),
+                        Entry::Vacant(new) => *new.insert(self.end),
+                    };
                 let bytes = packed.len.saturating_mul(size * u64::from(count));
                 self.end = start.saturating_add(bytes);
-                let (extents, steps) = (by_lines(count, extents), by_lines(step, strides));
                 let order = order_of_axes(extents, steps);
                 let ordered = |all: [u32; 3]| order.map(|axis| all[axis]);
                 let job = Repack {
@@ -145,15 +156,12 @@ impl Repacking {
                     steps[operand] = packed.len as u32;
                 }
                 others => {
-                    let mut copies = HashMap::new();
                     for address in others
                         .make_list(sizes)
                         .iter_mut()
                         .map(|product| &mut product[operand])
                     {
-                        *address = *copies
-                            .entry(*address)
-                            .or_insert_with(|| copy(*address, 0, 1));
+                        *address = copy(*address, 0, 1);
                     }
                 }
             }

@@ -35,7 +35,12 @@ impl Plan {
                 continue;
             }
             if let Places::Nested { .. } = places {
-                singles.extend(group.batches(sizes));
+                for mut batch in group.batches(sizes) {
+                    match batch.places {
+                        Places::Listed(_) => singles.extend(batch.take_singles(sizes)),
+                        _ => singles.push(batch),
+                    }
+                }
                 (group.places, self.listing) = (Places::Listed(List::new()), None);
                 continue;
             }

@@ -1,6 +1,6 @@
 //! Plans for batches too large for the simulator to run.
 
-use cuda_copy_kernels::gemm::{Division, Gpu, Kind, Product, Scaling, Shape, Uniform};
+use cuda_copy_kernels::gemm::{Division, Gpu, Kind, Levels, Product, Scaling, Shape, Uniform};
 
 use super::estimate::Card;
 use super::group::{Description, Group, Places};
@@ -422,6 +422,23 @@ fn a_long_batch_of_huge_matrices_is_not_listed_only_to_be_refused() {
             2
         );
     }
+}
+
+#[test]
+fn an_input_that_both_levels_share_is_copied_once() {
+    let shape = Shape::new([2, 4096, 4096], [[4096, 1], [8192, 2], [4096, 1]]);
+    let levels = Levels {
+        counts: [40, 50],
+        steps: [[1 << 20, 0, 1 << 20], [8200, 0, 8200]],
+    };
+    let plan = plan::<f32>(Description::Uniform(Group {
+        shape,
+        places: Places::Nested {
+            first: FIRST,
+            levels,
+        },
+    }));
+    assert_eq!((plan.alone.len(), plan.repacking.before.len()), (40, 1));
 }
 
 /// Every multiplication, as the addresses of its three elements.

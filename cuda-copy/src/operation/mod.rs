@@ -87,7 +87,8 @@ impl<'a> Operation<'a> {
         self.read(matrix.span())
     }
 
-    /// As [`write`](Self::write), for a matrix. Returns the address of its first element.
+    /// As [`write`](Self::write), for a matrix. Returns the address of its first element. Neither of its
+    /// [`strides`](MatMut::strides) need be 1.
     #[inline]
     pub fn write_matrix<T: Pod>(&mut self, matrix: MatMut<'a, T>) -> Result<u64> {
         self.address(matrix.0.span().region(), Mode::Write)

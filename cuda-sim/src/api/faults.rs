@@ -106,6 +106,19 @@ impl Library {
         }
     }
 
+    /// Whether cuBLAS's own batched calls refuse it.
+    pub fn refuses_complex(self, gemm: &Gemm) -> bool {
+        let slides = |operand: Operand, [rows, cols]: [usize; 2]| match operand.matrices {
+            Matrices::Strided(_, stride) => {
+                gemm.batch > 1
+                    && (1..if operand.transposed { cols } else { rows } as i64).contains(&stride)
+            }
+            Matrices::Table(_) => gemm.k == 0,
+        };
+        gemm.c.element == Element::C64
+            && (slides(gemm.a, [gemm.m, gemm.k]) || slides(gemm.b, [gemm.k, gemm.n]))
+    }
+
     /// The algorithms for a product whose operands are aligned for any, best first. The best splits the
     /// sum so that it loses terms, if any split does.
     pub fn algorithms(self, gemm: &Gemm, has_workspace: bool) -> Vec<Algorithm> {

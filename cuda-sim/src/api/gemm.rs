@@ -200,7 +200,7 @@ fn gemm(
             let message = format_args!("raises a floating-point exception, since k is 0");
             call.report(ReportKind::Crash, None, message);
         }
-        if gemm.k == 0 && gemm.c.element.part().is_some() && matches!(gemm.c.matrices, Table(_)) {
+        if library.refuses_complex(gemm) {
             return Err(Status::CUBLAS_STATUS_NOT_SUPPORTED);
         }
         let algorithm = match compute {

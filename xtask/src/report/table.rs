@@ -3,7 +3,7 @@
 use super::{Row, Run};
 
 /// The case or its point, its peer if it has several, and its name in the manual.
-const SHOWN: [(&str, &str, &str); 31] = [
+const SHOWN: [(&str, &str, &str); 35] = [
     ("upload-256M", "cudarc", "upload 256 MiB of ordinary memory"),
     ("upload-256M", "pinned rate", "the same"),
     ("read-256M", "cudarc", "read 256 MiB into a slice"),
@@ -72,6 +72,26 @@ const SHOWN: [(&str, &str, &str); 31] = [
         "",
         "262,144 indexed `f64` terms, at the worst of three sides",
     ),
+    (
+        "explore-named c64 3x3x3 nn beta=0 even=4000000",
+        "",
+        "four million complex `f32` products of side 3",
+    ),
+    (
+        "explore-named c64 3x3x3 nc beta=0 even=4000000",
+        "",
+        "the same, with an adjoint",
+    ),
+    (
+        "explore-named c64 8x8x64 nc beta=0 gram=65536",
+        "",
+        "65,536 complex Gram matrices of 8 × 64",
+    ),
+    (
+        "explore-named f32 3x3x3 nn beta=0 innermost=1000000",
+        "",
+        "a million `f32` products of side 3, batch innermost",
+    ),
     ("fused-layer", "", "a `bf16` layer with bias and GELU"),
     ("fused-fp8", "", "an 8-bit product of side 4,096"),
     ("chain-500", "cudarc", "500 times allocate, launch and drop"),
@@ -82,7 +102,7 @@ const SHOWN: [(&str, &str, &str); 31] = [
 ];
 
 /// The explorer's families, and their names in the manual.
-const FAMILIES: [(&str, &str); 14] = [
+const FAMILIES: [(&str, &str); 18] = [
     ("small", "even batches, sides 1 to 32"),
     ("medium", "even batches, sides 8 to 128"),
     ("long", "long sums: m and n to 16, k from 64 to 8,192"),
@@ -97,6 +117,13 @@ const FAMILIES: [(&str, &str); 14] = [
     ("routed", "routed rows"),
     ("skewed", "routed rows, spread unevenly"),
     ("indexed", "indexed sums, sides 1 to 32"),
+    ("complex", "complex even batches, sides 1 to 32"),
+    ("others-complex", "the other families in complex types"),
+    (
+        "levels",
+        "two levels, sides 1 to 32, against the flat batch",
+    ),
+    ("strided", "the batch innermost, or a stride of 2"),
 ];
 
 /// The same for its transfers.

@@ -20,9 +20,10 @@ impl Caller<'_> {
     /// How much of `product` one call may take.
     pub(super) fn cut(&self, product: &Product) -> Cut {
         let one_by_one = product.has_scale_vectors()
-            || self
-                .faults
-                .threaten(&[Fault::FarMatrices, Fault::SharedInput], product);
+            || self.faults.threaten(
+                &[Fault::FarMatrices, Fault::SharedInput, Fault::SlidingInput],
+                product,
+            );
         Cut {
             products: if one_by_one { 1 } else { LONGEST_BATCH },
             columns: usize::MAX,

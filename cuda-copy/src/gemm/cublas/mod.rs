@@ -96,10 +96,16 @@ impl Queue {
             return Ok(false);
         };
         let faults = Faults::of(self.device())?;
-        let needs_addresses = scratch::needs_addresses(faults, &product);
+        let needs_addresses = scratch::needs_addresses(
+            faults,
+            &Product {
+                is_listed: true,
+                ..product
+            },
+        );
         Ok(match product.is_listed {
             true => needs_addresses,
-            false => !needs_addresses && faults.threaten(&[Fault::SharedInput], &product),
+            false => !needs_addresses && faults.threaten(&Fault::OF_STRIDES, &product),
         })
     }
 }

@@ -185,7 +185,7 @@ impl<T: Scalar> Tensor<'_, T> {
     }
 
     /// The matrices in its last two dimensions, with any strides. A vector is one column. Fails as
-    /// [`Matrices::with_strides`] does, which never happens with one to four dimensions.
+    /// [`Matrices::with_strides`] does, as for a batch of more than two levels.
     pub fn matrices(&self) -> Result<Matrices<'_, T>> {
         Matrices::with_strides(self.span(), self.shape(), self.strides())
     }

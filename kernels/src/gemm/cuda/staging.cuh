@@ -89,14 +89,11 @@ __device__ __forceinline__ void move_run(const Operand &operand, uint32_t elemen
     if (at < bytes) move_narrow<WAY, In>(size, near + at, far + at);
 }
 
-// Moves the block's matrices of one operand.
-template <Way WAY, typename In>
-__device__ __forceinline__ void move_all(const Operand operand, const Division division, Share share) {
-    const uint32_t units = division.units;
-    if (operand.unit_bytes == 0) return move_run<WAY, In>(operand, units, share);
-
-    const uint64_t first = kept(share.far(operand));
-    const uint32_t start = share.base + operand.offset;
+// Moves a box of units that starts at `first`. Unless it MAY_HAVE_MORE axes, it has the first and the last.
+template <Way WAY, typename In, bool MAY_HAVE_MORE>
+__device__ __forceinline__ void move_box(const Operand &operand, const Division &division, uint64_t first,
+                                         Share share) {
+    const uint32_t start = share.base + operand.offset, units = division.units;
     const auto locate = [&](uint32_t rest, uint32_t &near) {
         uint64_t elements = 0;
         near = start;
@@ -107,8 +104,7 @@ __device__ __forceinline__ void move_all(const Operand operand, const Division d
             elements += uint64_t{index} * operand.steps[axis];
         };
         along(0);
-        // Most copies have two axes.
-        if (operand.axes > 2) along(1), along(2);
+        if (MAY_HAVE_MORE && operand.axes > 2) along(1), along(2);
         along(3);
         const uint32_t entry = share.base + 8 * (3 * rest + operand.entry);
         const uint64_t listed = peek_if<uint64_t>(share.listed, entry);
@@ -144,4 +140,14 @@ __device__ __forceinline__ void move_all(const Operand operand, const Division d
             move_narrow<WAY, In>(operand.unit_bytes, near, far);
         }
     }
+}
+
+// Moves the block's matrices of one operand.
+template <Way WAY, typename In>
+__device__ __forceinline__ void move_all(const Operand operand, const Division division, Share share) {
+    if (operand.unit_bytes == 0) return move_run<WAY, In>(operand, division.units, share);
+    const uint64_t first = kept(share.far(operand));
+    // Narrow units are limited by the instructions that find them, and most boxes have two axes.
+    if (sizeof(In) >= 8 || operand.axes > 2) return move_box<WAY, In, true>(operand, division, first, share);
+    move_box<WAY, In, false>(operand, division, first, share);
 }

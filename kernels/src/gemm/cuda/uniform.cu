@@ -67,7 +67,7 @@ __device__ __forceinline__ void multiply(const Uniform &batch, const Table &tabl
     uint32_t outer = 0, inner = blockIdx.x;
     // The first test spares a batch of one level the division. The second is for a launch with no sizes.
     if (inner >= batch.inner_blocks && inner > 0) outer = inner / batch.inner_blocks, inner -= outer * batch.inner_blocks;
-    const uint32_t is_last = kept<uint32_t>((batch.inner_blocks > 1 ? inner : outer) == batch.last_block);
+    const uint32_t is_last = (batch.inner_blocks > 1 ? inner : outer) == batch.last_block;
     const Share share = {outer, inner, is_last, shared_base(), batch.listed != 0};
     if (share.listed) {
         const uint64_t first = uint64_t{blockIdx.x} * batch.products[0];

@@ -187,6 +187,43 @@ fn levels_may_be_past_32_bits_apart(env: &Env) -> Result<()> {
     })
 }
 
+/// Each of these needs one way round a fault of cuBLAS inside another.
+fn detours_combine(_: &Env) -> Result<()> {
+    // A shared input asks for tables, which an empty sum of complex numbers cannot have.
+    on(Release([13, 1, 0], (12, 0), false).profile(), |env, _| {
+        let queue = Queue::new(&env.through_cublas().device())?;
+        let (zeros, mut c) = (
+            queue.zeros::<Complex<f32>>(16)?,
+            queue.upload(&[Complex::<f32>::I; 32])?,
+        );
+        let a = zeros.matrix(4, 4)?;
+        queue.gemm_batched(Complex::ZERO, [a], [a], Complex::I, c.matrices_mut(4, 4)?)?;
+        assert_eq!(queue.to_vec(&c)?, [-Complex::ONE; 32]);
+        Ok(())
+    })?;
+    // Far lines need addresses, and the longer level is too far apart for a strided call.
+    on(Release([13, 1, 0], (9, 0), false).profile(), |env, _| {
+        let (queue, far) = (Queue::new(&env.through_cublas().device())?, 1 << 31);
+        let (mut ones, mut c) = (
+            queue.alloc::<cuda_copy::f16>(3 * far + 64)?,
+            queue.alloc::<f32>(24)?,
+        );
+        for start in (0..4).map(|it| it * far) {
+            queue.fill(ones.slice_mut(start..start + 64)?, cuda_copy::f16::ONE)?;
+        }
+        let a = Matrices::with_strides(ones.slice(16..)?, [3, 2, 2, 8], [far, 8, far - 8, 1])?;
+        queue.gemm_batched(
+            1.0,
+            a,
+            [ones.slice(..16)?.matrix(8, 2)?],
+            0.0,
+            c.matrices_mut(2, 2)?,
+        )?;
+        assert_eq!(queue.to_vec(&c)?, [8.0; 24]);
+        Ok(())
+    })
+}
+
 fn a_captured_output_keeps_every_matrix_of_both_levels(env: &Env) -> Result<()> {
     let queue = Queue::new(&env.device())?;
     let numbers = queue.upload(&[1.0_f32, 2.0, 3.0])?;
@@ -399,5 +436,6 @@ register! {
         an_output_is_accepted_only_if_no_two_elements_meet,
         two_levels_are_neither_listed_by_the_host_nor_copied,
         scales_for_each_line_say_what_they_need,
+        detours_combine,
     ],
 }

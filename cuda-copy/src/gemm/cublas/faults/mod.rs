@@ -11,7 +11,7 @@
 //! | Algorithm 11 skips the bias and the activation if a matrix spans 2³⁰ elements or more | another algorithm |
 //! | A stride overflows where a batch's matrices are 2 GiB or more apart | a call for each product |
 //! | Kernels for vectors go wrong past 2³¹ elements, or with a bias | the vector becomes a matrix of two lines |
-//! | k = 0, GELU in place, a shared input, a refusal | terms that are zero, a separate result, the other kind of batch, or smaller calls |
+//! | k = 0, GELU in place, a shared or overlapping input, a refusal | terms that are zero, a separate result, the other kind of batch, or smaller calls |
 //!
 //! Copies to and from scratch memory are part of the product's own operation. They need the matrices'
 //! addresses, which a table hides, so the plan gives each such product a call of its own.
@@ -63,8 +63,9 @@ pub(super) enum Fault {
     EmptyComplexSum,
     /// The old C and the new are kept apart in scratch memory.
     GeluInPlace,
-    /// The batch goes by pointer tables, or product by product.
+    /// In this and the next, the batch goes by pointer tables, or product by product.
     SharedInput,
+    SlidingInput,
     /// The batch goes product by product.
     FarMatrices,
     /// What cuBLASLt refuses whole, it gets in pieces.
@@ -153,11 +154,13 @@ impl Fault {
         Self::LargeCluster,
     ];
     pub(super) const OF_ALGORITHM_11: [Self; 2] = [Self::FarStep, Self::LostEpilogue];
+    pub(super) const OF_STRIDES: [Self; 2] = [Self::SharedInput, Self::SlidingInput];
     pub(super) const OF_VECTORS: [Self; 3] = [Self::FarVector, Self::LongVector, Self::VectorBias];
 
     #[inline]
     fn triggers(self, product: &Product) -> bool {
         let ([m, n, k], size) = (product.mnk(), product.operands[0].size);
+        let is_complex_single = product.operands[0].element == Type::CUDA_C_32F;
         let is_vector = m == 1 || n == 1;
         // Algorithm 66 has no kernel for full `f32` or for `f64`.
         let may_be_66 =
@@ -181,11 +184,7 @@ impl Fault {
             Self::LongVector => is_vector && m.max(n) > 3_145_680 && product.reads_c(),
             Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
             Self::EmptySum => k == 0,
-            Self::EmptyComplexSum => {
-                k == 0
-                    && product.is_listed
-                    && [Type::CUDA_C_32F, Type::CUDA_C_64F].contains(&product.operands[0].element)
-            }
+            Self::EmptyComplexSum => is_complex_single && k == 0 && product.is_listed,
             Self::GeluInPlace => {
                 let has_gelu = epilogue & Epilogue::CUBLASLT_EPILOGUE_GELU.0 != 0;
                 size == 1 && has_gelu && product.beta == Scaling::ONE
@@ -196,6 +195,11 @@ impl Fault {
                     product.operands[it].stride < span && span * size < SMALL_INPUT_BYTES
                 };
                 product.count > 1 && !product.is_listed && (0..2).any(is_shared)
+            }
+            Self::SlidingInput => {
+                let slides =
+                    |it: usize| (1..product.stored(it)[0]).contains(&product.operands[it].stride);
+                is_complex_single && product.count > 1 && (0..2).any(slides)
             }
             Self::FarMatrices => product.count > 1 && (0..3).any(|it| product.step(it) > REACH),
             Self::Refusal => product.count > 1 || n > 65_536,

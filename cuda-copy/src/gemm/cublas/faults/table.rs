@@ -125,7 +125,15 @@ pub(super) const PUBLISHED: &[Published] = &[
     },
     Published {
         id: "seen with cuBLAS 13.1.0",
-        what: "a batch of complex numbers by pointer tables is refused if k is 0",
+        what: "a strided batch of complex f32 is refused if an input's matrices are less than a line apart",
+        fault: Some(SlidingInput),
+        since: ALWAYS,
+        fixes: &[],
+        cards: |_| true,
+    },
+    Published {
+        id: "seen with cuBLAS 13.1.0",
+        what: "a batch of complex f32 by pointer tables is refused if k is 0",
         fault: Some(EmptyComplexSum),
         since: ALWAYS,
         fixes: &[],

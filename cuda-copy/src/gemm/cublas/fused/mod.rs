@@ -93,7 +93,8 @@ impl Queue {
     ///
     /// A bias or a scale that does not start at a multiple of 16 bytes costs a copy, as does one scale for all beside one for each line.
     ///
-    /// Blocks only for cuBLAS's [first-use costs](crate::Blas). Fails, with nothing enqueued, if the counts or shapes
+    /// Blocks only for cuBLAS's [first-use costs](crate::Blas), and to load the kernel that copies scales for each line, unless
+    /// [`warm_up`](Self::warm_up) has. It fails if that does not load. It also fails, with nothing enqueued, if the counts or shapes
     /// do not fit together, if a size or stride is past `i32::MAX`, if a matrix is on another device, if an operand
     /// has two levels, no stride of 1 or lines that overlap, if one of those needs is not met, and
     /// with [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLASLt has no kernel for the product.

@@ -482,6 +482,23 @@ fn an_empty_complex_sum_is_not_refused(_: &Env) -> Result<()> {
     )
 }
 
+/// Each A starts so many elements after the one before. Its lines have 40.
+fn windows_of_a_complex_signal_are_not_refused(env: &Env) -> Result<()> {
+    let check = |env: &Env| {
+        let queue = Queue::new(&env.through_cublas().device())?;
+        [1, 2, 39, 40, 41].into_iter().try_for_each(|step| {
+            let mut job =
+                super::explored::tensor_job(&"complex c64 40x40x40 nn beta=1 even=5".parse()?, 0);
+            job.tensors[0].strides = [0, step, 300, 1];
+            job.check(&queue)
+        })
+    };
+    match env.sim() {
+        Some(_) => on(OF_CUDA_13_0.profile(), |env, _| check(env)),
+        None => check(env),
+    }
+}
+
 fn an_empty_sum_is_not_taken_for_one_of_algorithm_66(_: &Env) -> Result<()> {
     let rounded = |job| Job { tf32: true, ..job };
     let spared = [release([13, 1, 0], 10), Release([13, 1, 0], (9, 0), true)];
@@ -690,7 +707,11 @@ fn relu_keeps_a_nan(env: &Env) -> Result<()> {
 }
 
 register! {
-    both: [a_sum_of_11_528_ones_is_11_528, relu_keeps_a_nan],
+    both: [
+        a_sum_of_11_528_ones_is_11_528,
+        relu_keeps_a_nan,
+        windows_of_a_complex_signal_are_not_refused,
+    ],
     huge: [
         each_trigger_is_exact_on_this_cublas,
         each_trigger_is_exact_as_planned,
