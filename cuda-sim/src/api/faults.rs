@@ -106,7 +106,7 @@ impl Library {
         }
     }
 
-    /// Whether cuBLAS's own batched calls refuse it.
+    /// Whether cuBLAS's own batched calls refuse it. The real one takes an empty sum of doubles outside a capture.
     pub fn refuses_complex(self, gemm: &Gemm) -> bool {
         let slides = |operand: Operand, [rows, cols]: [usize; 2]| match operand.matrices {
             Matrices::Strided(_, stride) => {
@@ -115,7 +115,7 @@ impl Library {
             }
             Matrices::Table(_) => gemm.k == 0,
         };
-        gemm.c.element == Element::C64
+        (gemm.c.element == Element::C64 || gemm.c.element == Element::C128 && gemm.k == 0)
             && (slides(gemm.a, [gemm.m, gemm.k]) || slides(gemm.b, [gemm.k, gemm.n]))
     }
 

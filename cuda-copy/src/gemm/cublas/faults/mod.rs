@@ -184,7 +184,9 @@ impl Fault {
             Self::LongVector => is_vector && m.max(n) > 3_145_680 && product.reads_c(),
             Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
             Self::EmptySum => k == 0,
-            Self::EmptyComplexSum => is_complex_single && k == 0 && product.is_listed,
+            Self::EmptyComplexSum => {
+                (is_complex_single || size == 16) && k == 0 && product.is_listed
+            }
             Self::GeluInPlace => {
                 let has_gelu = epilogue & Epilogue::CUBLASLT_EPILOGUE_GELU.0 != 0;
                 size == 1 && has_gelu && product.beta == Scaling::ONE

@@ -133,7 +133,7 @@ pub(super) const PUBLISHED: &[Published] = &[
     },
     Published {
         id: "seen with cuBLAS 13.1.0",
-        what: "a batch of complex f32 by pointer tables is refused if k is 0",
+        what: "a complex batch by pointer tables with k = 0 is refused, or fails in a capture",
         fault: Some(EmptyComplexSum),
         since: ALWAYS,
         fixes: &[],
