@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use bytemuck::cast_slice;
-use cuda_copy::{Complex, Matrices, MatricesMut, Output};
+use cuda_copy::{Complex, Matrices, MatricesMut, Output, Slice, SliceMut, Space};
 use cuda_copy_tests::real::Value;
 use fastrand::Rng;
 
@@ -73,20 +73,24 @@ fn multiply<T: Value<Scalar = T> + Output<T>>(turn: &mut Turn<'_>) -> Result<()>
         out.make_exact(rng, &turn.other, &outs)?;
     }
 
-    let a = Matrices::with_strides(left.words::<T>(&lefts)?, shapes[0], tensors[0].0)?;
-    let b = Matrices::with_strides(right.words::<T>(&rights)?, shapes[1], tensors[1].0)?;
-    let c = MatricesMut::with_strides(
-        out.buffer.slice_mut(outs.clone())?.cast::<T>()?,
-        shapes[2],
-        tensors[2].0,
-    )?;
-    match (turn.lane.queue).gemm_batched(T::nearest(1.0), a, b.conjugate(), T::nearest(beta), c) {
-        // The buffers are cut at any word.
-        Err(error) if T::IS_COMPLEX && error.to_string().contains("half an element off") => {
-            return Ok(());
-        }
-        outcome => outcome?,
+    let queue = &turn.lane.queue;
+    let call = |[a, b]: [Slice<'_, T>; 2], c: SliceMut<'_, T>| {
+        let [a, b] = [(0, a), (1, b)]
+            .map(|(it, slice)| Matrices::with_strides(slice, shapes[it], tensors[it].0));
+        let c = MatricesMut::with_strides(c, shapes[2], tensors[2].0)?;
+        queue.gemm_batched(T::nearest(1.0), a?, b?.conjugate(), T::nearest(beta), c)
     };
+    let (a, b) = (left.words::<T>(&lefts)?, right.words::<T>(&rights)?);
+    let c = out.buffer.slice_mut(outs.clone())?.cast::<T>()?;
+    // The buffers are cut at any word, and a complex number must be aligned.
+    if T::IS_COMPLEX {
+        let [a, b, aligned] = [a, b, c.as_slice()].map(|it| queue.copy_to(Space::Device, it));
+        let mut aligned = aligned?;
+        call([a?.as_slice(), b?.as_slice()], aligned.as_slice_mut())?;
+        queue.copy(c, &aligned)?;
+    } else {
+        call([a, b], c)?;
+    }
 
     let (lhs, rhs, mut values) = (
         left.model::<T>(&lefts),
