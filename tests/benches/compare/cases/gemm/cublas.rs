@@ -33,10 +33,12 @@ fn three_tables(first: u64, count: usize) -> [*mut u8; 3] {
 }
 
 /// The peers' handle, for products of `T` with one beta. Its calls enqueue on the peers' stream.
+#[repr(C, align(16))]
 pub struct Calls<'a, T: Number> {
+    /// First, since cuBLAS loads a complex double as aligned to its size.
+    scalars: [T::Scalar; 2],
     cublas: &'a Cublas,
     handle: cublasHandle_t,
-    scalars: [T::Scalar; 2],
 }
 
 /// The host's arrays for a grouped call, with a group for each product.
