@@ -11,7 +11,7 @@ use super::replay::Finish;
 use crate::MIB;
 use crate::bench::{Bench, Peer};
 use crate::rig::{Rig, Target};
-use crate::row::Goal::Speed;
+use crate::row::Goal::{self, Speed};
 
 /// `x` is m × k, and the weights n × k. Every type holds their values exactly.
 struct Layer {
@@ -205,7 +205,8 @@ pub fn host_time(b: &Bench) -> Result<()> {
     Ok(())
 }
 
-pub fn eight_bits(b: &Bench) -> Result<()> {
+/// `scales_of` gives the number of scales of each input, from the side.
+pub fn eight_bits(b: &Bench, scales_of: fn(usize) -> [usize; 2], goal: Goal) -> Result<()> {
     let side = b.scale(4096, 32);
     let (layer, queue) = (Layer::new([side; 3]), Queue::new(b.setup.device())?);
     let ([(x, _), (weights, _), _], halves) = (
@@ -214,26 +215,32 @@ pub fn eight_bits(b: &Bench) -> Result<()> {
     );
     let (mut target, scales) = (
         layer.target(b, false)?,
-        [queue.upload(&[2.0])?, queue.upload(&[0.5])?],
+        [
+            queue.upload(&vec![2.0; side])?,
+            queue.upload(&vec![0.5; side])?,
+        ],
+    );
+    let [of_x, of_weights] = scales_of(side);
+    let fusion = Fusion::new().scales(scales[0].slice(..of_x)?, scales[1].slice(..of_weights)?);
+    let (x, weights) = (
+        x.matrix(side, side)?,
+        weights.matrix(side, side)?.transpose(),
     );
     let ours = b.time(&mut target, |it, _| {
-        let (x, weights) = (
-            x.matrix(side, side)?,
-            weights.matrix(side, side)?.transpose(),
-        );
-        let (y, fusion) = (
-            it.buffer.matrix_mut(side, side)?,
-            Fusion::new().scales(&scales[0], &scales[1]),
-        );
-        Ok(queue.gemm_fused(1.0, x, weights, 0.0, y, fusion)?.wait()?)
+        Ok(queue
+            .gemm_fused(
+                1.0,
+                x,
+                weights,
+                0.0,
+                it.buffer.matrix_mut(side, side)?,
+                fusion,
+            )?
+            .wait()?)
     })?;
     let wide = b.time(&mut target, |it, _| {
         Ok(layer.run(&queue, &halves, &mut it.buffer, false)?.wait()?)
     });
-    b.compare(
-        &vec![("", ours)],
-        Peer::new("our bf16 gemm", wide),
-        Speed(1.6),
-    );
+    b.compare(&vec![("", ours)], Peer::new("our bf16 gemm", wide), goal);
     Ok(())
 }

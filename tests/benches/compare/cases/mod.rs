@@ -213,7 +213,15 @@ fn products(list: &mut List) {
     list.add("gemm-first", gemm::start);
     list.add("fused-layer", fused::layer);
     list.add("fused-host", fused::host_time);
-    list.add("fused-fp8", fused::eight_bits);
+    list.add("fused-fp8", |b| {
+        fused::eight_bits(b, |_| [1, 1], Goal::Speed(1.6))
+    });
+    list.add("fused-fp8-lines", |b| {
+        fused::eight_bits(b, |side| [side; 2], Goal::Record)
+    });
+    list.add("fused-fp8-columns", |b| {
+        fused::eight_bits(b, |side| [1, side], Goal::Record)
+    });
 }
 
 fn extras(list: &mut List) {

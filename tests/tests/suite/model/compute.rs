@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
-use cuda_copy::{Activation, Fusion, LaunchConfig, MatRef, Slice};
+use cuda_copy::{Activation, ErrorKind, F8E4M3, Fusion, LaunchConfig, MatRef, Slice};
 use cuda_copy_tests::pieces::carve;
 use fastrand::Rng;
 
@@ -205,6 +205,55 @@ pub fn gemm_fused(turn: &mut Turn<'_>) -> Result<()> {
     };
     let values = Vec::from_iter((0..count * m * n).map(|at| (bias[at % n] - sum(at)).max(0.0)));
     out.bytes[outs[0].clone()].copy_from_slice(cast_slice(&values));
+    Ok(())
+}
+
+/// The first buffer's matrices become products of 8-bit ones, with scales for their rows in the second buffer and for their
+/// columns in the third. Only some machines have that.
+pub fn gemm_scaled(turn: &mut Turn<'_>) -> Result<()> {
+    const K: usize = 16;
+    let Turn { rng, a, b, c, .. } = turn;
+    let (count, m, n) = (rng.usize(1..3), rng.usize(1..4), 4);
+    let lens = [pick(rng, [1, m, count * m]), pick(rng, [1, n])];
+    let (Some(outs), Some(rows), Some(columns)) = (
+        lay_out(rng, [count * m * n].into_iter(), true, a),
+        lay_out(rng, [lens[0]].into_iter(), true, b),
+        lay_out(rng, [lens[1]].into_iter(), true, c),
+    ) else {
+        return Ok(());
+    };
+    b.make_exact(rng, &turn.other, &rows[0])?;
+    c.make_exact(rng, &turn.lane, &columns[0])?;
+    let queue = &turn.lane.queue;
+    let (ones, mut aligned) = (
+        queue.upload(&[F8E4M3::from_f32(1.0); 6 * K])?,
+        queue.alloc::<f32>(count * m * n)?,
+    );
+    let (x, weights) = (
+        ones.slice(..count * m * K)?.matrices(m, K)?,
+        ones.slice(..n * K)?.matrix(n, K)?,
+    );
+    let fusion = Fusion::new().scales(b.words(&rows[0])?, c.words(&columns[0])?);
+    match queue.gemm_fused(
+        1.0,
+        x,
+        weights.transpose(),
+        0.0,
+        aligned.matrices_mut(m, n)?,
+        fusion,
+    ) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
+        outcome => outcome?,
+    };
+    queue.copy(
+        a.buffer.slice_mut(outs[0].clone())?.cast::<f32>()?,
+        &aligned,
+    )?;
+    let (rows, columns) = (b.model::<f32>(&rows[0]), c.model::<f32>(&columns[0]));
+    let values = Vec::from_iter(
+        (0..count * m * n).map(|at| K as f32 * rows[at / n % lens[0]] * columns[at % lens[1]]),
+    );
+    a.bytes[outs[0].clone()].copy_from_slice(cast_slice(&values));
     Ok(())
 }
 

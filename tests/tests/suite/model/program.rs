@@ -98,6 +98,7 @@ ops! {
     compute::gemm_batched, 3, 12;
     compute::gemm_long_sums, 2, 2;
     compute::gemm_fused, 3, 2;
+    compute::gemm_scaled, 3, 2;
     strides::gemm_strided, 3, 5;
     indices::gemm_routed, 3, 3;
     indices::gemm_indexed, 3, 3;
