@@ -17,14 +17,16 @@ const MOST_HUGE: usize = 4096;
 /// A line that is shorter would leave most of a warp idle.
 const SHORT_LINE: u32 = 16;
 
+/// What is copied: which operand, its address, its extents and strides, and whether it is conjugated.
+type Original = (usize, u64, [[u32; 3]; 2], u16);
+
 /// The copies that the repacking kernel makes around the products.
 #[derive(Debug, Default)]
 pub(super) struct Repacking {
     pub(super) before: Vec<Repack>,
     pub(super) after: Vec<Repack>,
-    /// Where each copy is, by its operand, its address, and its extents, strides and conjugation. Any number of products
-    /// and groups may share an input.
-    copies: FxHashMap<(usize, u64, [[u32; 3]; 2], u16), u64>,
+    /// Where each copy is. Any number of products and groups may share an input.
+    copies: FxHashMap<Original, u64>,
     /// Where the scratch is free. It stops at `u64::MAX`, which no allocation reaches.
     pub(super) end: u64,
 }
