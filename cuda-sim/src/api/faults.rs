@@ -108,15 +108,16 @@ impl Library {
 
     /// Whether cuBLAS's own batched calls refuse it. The real one takes an empty sum of doubles outside a capture.
     pub fn refuses_complex(self, gemm: &Gemm) -> bool {
-        let slides = |operand: Operand, [rows, cols]: [usize; 2]| match operand.matrices {
+        let refuses = |operand: Operand, [rows, cols]: [usize; 2]| match operand.matrices {
             Matrices::Strided(_, stride) => {
-                gemm.batch > 1
-                    && (1..if operand.transposed { cols } else { rows } as i64).contains(&stride)
+                let line = if operand.transposed { cols } else { rows };
+                operand.element == Element::C64
+                    && gemm.batch > 1
+                    && (1..line as i64).contains(&stride)
             }
-            Matrices::Table(_) => gemm.k == 0,
+            Matrices::Table(_) => operand.element.part().is_some() && gemm.k == 0,
         };
-        (gemm.c.element == Element::C64 || gemm.c.element == Element::C128 && gemm.k == 0)
-            && (slides(gemm.a, [gemm.m, gemm.k]) || slides(gemm.b, [gemm.k, gemm.n]))
+        refuses(gemm.a, [gemm.m, gemm.k]) || refuses(gemm.b, [gemm.k, gemm.n])
     }
 
     /// The algorithms for a product whose operands are aligned for any, best first. The best splits the
