@@ -3,7 +3,7 @@
 use cuda_copy_kernels::gemm::{Levels, Product, Shape};
 
 use super::group::{
-    Addresses, ElementBytes, Group, LONGEST_STEP, Places, distances, even_len, past, steps,
+    Addresses, ElementBytes, Group, LONGEST_STEP, Places, distances, even_len, short, steps,
 };
 
 /// The shape of `rows` rows of products that share B, if they start with `top`, and if what follows
@@ -55,16 +55,15 @@ pub(super) fn even(group: &Group) -> Option<Group> {
 }
 
 /// A nested group with one of its levels as one product, or with both.
-pub(super) fn nested(group: &Group, sizes: ElementBytes) -> Option<Group> {
+pub(super) fn nested(group: &Group) -> Option<Group> {
     let (first, levels) = group.places.levels();
     [levels, levels.turned()].into_iter().find_map(
         |Levels {
              counts,
              steps: [outer, inner],
          }| {
-            let inner = steps(&[first, past(first, inner, sizes)], sizes)?;
-            let shape = joined(&group.shape, inner, counts[1] as usize)?;
-            let steps = steps(&[first, past(first, outer, sizes)], sizes)?;
+            let shape = joined(&group.shape, short(inner)?, counts[1] as usize)?;
+            let steps = short(outer)?;
             let places = Places::Even {
                 first,
                 steps,

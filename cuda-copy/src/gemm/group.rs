@@ -73,12 +73,14 @@ pub(super) fn distances([x, y]: &[Addresses; 2]) -> [u64; 3] {
 /// The same in elements, if they are whole ones, and if a kernel can step that far.
 pub(super) fn steps(pair: &[Addresses; 2], sizes: ElementBytes) -> Option<[u32; 3]> {
     let bytes = distances(pair);
-    let step = |operand: usize| {
-        let elements = bytes[operand] >> sizes[operand].trailing_zeros();
-        (elements <= LONGEST_STEP && bytes[operand] & (sizes[operand] - 1) == 0)
-            .then_some(elements as u32)
-    };
-    Some([step(0)?, step(1)?, step(2)?])
+    let is_whole = (0..3).all(|it| bytes[it] & (sizes[it] - 1) == 0);
+    short([0, 1, 2].map(|it| bytes[it] >> sizes[it].trailing_zeros())).filter(|_| is_whole)
+}
+
+/// `steps`, if a kernel can step that far.
+#[inline]
+pub(super) fn short(steps: [u64; 3]) -> Option<[u32; 3]> {
+    (steps.iter().all(|&it| it <= LONGEST_STEP)).then(|| steps.map(|it| it as u32))
 }
 
 /// How many products at the start of `list` are evenly spaced.
@@ -112,15 +114,21 @@ impl Places {
         }
     }
 
-    /// `count` products that start with `pair`, and go on in the same way.
-    pub(super) fn going_on(pair: &[Addresses; 2], count: usize, sizes: ElementBytes) -> Self {
-        match steps(pair, sizes) {
+    /// `count` products, each `steps` elements after the one before.
+    #[inline]
+    pub(super) fn spaced(
+        first: Addresses,
+        steps: [u64; 3],
+        count: usize,
+        sizes: ElementBytes,
+    ) -> Self {
+        match short(steps) {
             Some(steps) => Self::Even {
-                first: pair[0],
+                first,
                 steps,
                 count,
             },
-            None => Self::Listed(list(pair[0], distances(pair), count)),
+            None => Self::Listed(along(first, steps, count, sizes).collect()),
         }
     }
 
@@ -128,7 +136,7 @@ impl Places {
     /// of C are closer.
     #[inline]
     pub(super) fn of_levels(first: Addresses, mut levels: Levels, sizes: ElementBytes) -> Self {
-        let rank = |steps: &[u64; 3]| (steps.iter().any(|&it| it > LONGEST_STEP), steps[2]);
+        let rank = |steps: &[u64; 3]| (short(*steps).is_none(), steps[2]);
         if levels.counts[0] > 1 && rank(&levels.steps[0]) < rank(&levels.steps[1]) {
             levels = levels.turned();
         }
@@ -139,8 +147,7 @@ impl Places {
         if outer > 1 && steps[0] != steps[1].map(|it| it * inner) {
             return Self::Nested { first, levels };
         }
-        let second = past(first, steps[1], sizes);
-        Self::going_on(&[first, second], levels.count() as usize, sizes)
+        Self::spaced(first, steps[1], levels.count() as usize, sizes)
     }
 
     /// The first product, and where the others are. A list gives no addresses, and steps of 0.
@@ -159,9 +166,14 @@ impl Places {
 
     /// One or more products, as evenly spaced if they are.
     pub(super) fn of(list: List, sizes: ElementBytes) -> Self {
-        match list.first_chunk() {
-            None => Self::one(list[0]),
-            Some(pair) if even_len(&list) == list.len() => Self::going_on(pair, list.len(), sizes),
+        let (first, count) = (list[0], list.len());
+        match list.first_chunk().map(|pair| steps(pair, sizes)) {
+            None => Self::one(first),
+            Some(Some(steps)) if even_len(&list) == count => Self::Even {
+                first,
+                steps,
+                count,
+            },
             Some(_) => Self::Listed(list),
         }
     }
@@ -190,12 +202,12 @@ impl Places {
     /// Lists the products, if they are not listed already.
     pub(super) fn make_list(&mut self, sizes: ElementBytes) -> &mut List {
         if !matches!(self, Self::Listed(_)) {
-            let (first, levels) = self.levels();
-            *self = Self::Listed(
-                (0..levels.count())
-                    .map(|index| past(first, levels.locate(index), sizes))
-                    .collect(),
-            );
+            let (first, Levels { counts, steps }) = self.levels();
+            let mut list = List::with_capacity(self.count());
+            for first in along(first, steps[0], counts[0] as usize, sizes) {
+                list.extend(along(first, steps[1], counts[1] as usize, sizes));
+            }
+            *self = Self::Listed(list);
         }
         match self {
             Self::Listed(list) => list,
@@ -204,19 +216,16 @@ impl Places {
     }
 }
 
-/// The addresses that are so many `elements` past `first`.
-#[inline]
-pub(super) fn past(first: Addresses, elements: [u64; 3], sizes: ElementBytes) -> Addresses {
-    std::array::from_fn(|it| first[it] + elements[it] * sizes[it])
-}
-
-fn list(first: Addresses, distances: [u64; 3], count: usize) -> List {
-    let at = |index: u64| {
-        let address =
-            |operand: usize| first[operand].wrapping_add(index.wrapping_mul(distances[operand]));
-        [address(0), address(1), address(2)]
-    };
-    (0..count as u64).map(at).collect()
+/// `first`, and the others of `count` products that are `steps` elements apart.
+pub(super) fn along(
+    first: Addresses,
+    steps: [u64; 3],
+    count: usize,
+    sizes: ElementBytes,
+) -> impl ExactSizeIterator<Item = Addresses> {
+    (0..count).map(move |index| {
+        std::array::from_fn(|it| first[it] + index as u64 * steps[it] * sizes[it])
+    })
 }
 
 /// Products by shape, in order of first appearance.

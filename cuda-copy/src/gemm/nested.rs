@@ -6,7 +6,7 @@
 use cuda_copy_kernels::gemm::{Kind, Levels, Tables};
 
 use super::element_bytes;
-use super::group::{ElementBytes, Group, Places, past};
+use super::group::{ElementBytes, Group, Places, along};
 use super::obstacles::Obstacles;
 use super::plan::{Means, Plan};
 use crate::{ErrorKind, GemmElement, Output, Result};
@@ -25,14 +25,9 @@ impl Group {
             counts: [outer, inner],
             steps,
         } = levels;
-        (0..outer as usize).map(move |index| {
-            let first = past(first, steps[0].map(|it| it * index as u64), sizes);
-            let places = Places::going_on(
-                &[first, past(first, steps[1], sizes)],
-                inner as usize,
-                sizes,
-            );
-            Self { shape, places }
+        along(first, steps[0], outer as usize, sizes).map(move |first| Self {
+            shape,
+            places: Places::spaced(first, steps[1], inner as usize, sizes),
         })
     }
 }

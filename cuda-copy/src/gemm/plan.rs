@@ -149,7 +149,7 @@ impl Planner {
         let is_tiny = group.shape.mnk.iter().all(|&side| side <= TINY_SIDE);
         let folded = match &group.places {
             Places::Even { .. } => fold::even(&group),
-            Places::Nested { .. } => fold::nested(&group, sizes),
+            Places::Nested { .. } => fold::nested(&group),
             Places::Listed(list) => match fold::runs(&group.shape, list, sizes) {
                 Some(runs) if runs.iter().any(|it| it.shape != runs[0].shape) => {
                     let survey = if is_tiny { None } else { self.survey(&runs) };

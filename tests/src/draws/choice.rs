@@ -1,5 +1,7 @@
 //! The indices of a draw of routed rows or indexed sums.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 
 use super::{Draw, Spacing};
@@ -87,4 +89,13 @@ impl Draw {
             .for_each(|&id| is_chosen[id as usize] = true);
         is_chosen.into_iter().filter(|&it| it).count()
     }
+}
+
+/// The terms of a sum, in such [`lists`](Draw::lists) of indices.
+pub fn terms_of(lists: &[Vec<u32>], sum: usize) -> Range<usize> {
+    let start = |sum: usize| match lists.get(2) {
+        Some(ends) if sum > 0 => ends[sum - 1] as usize,
+        _ => sum,
+    };
+    start(sum)..start(sum + 1)
 }

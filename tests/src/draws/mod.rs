@@ -8,7 +8,7 @@ mod tests;
 
 use fastrand::Rng;
 
-pub use self::choice::{Choice, Skew};
+pub use self::choice::{Choice, Skew, terms_of};
 pub use self::families::{FULL_BYTES, Family, NAMED};
 use crate::data::log_uniform;
 use crate::product::Product;

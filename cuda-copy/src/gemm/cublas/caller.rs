@@ -20,10 +20,8 @@ impl Caller<'_> {
     /// How much of `product` one call may take.
     pub(super) fn cut(&self, product: &Product) -> Cut {
         let one_by_one = product.has_scale_vectors()
-            || self.faults.threaten(
-                &[Fault::FarMatrices, Fault::SharedInput, Fault::SlidingInput],
-                product,
-            );
+            || self.faults.threaten(&[Fault::FarMatrices], product)
+            || self.faults.threaten(&Fault::OF_STRIDES, product);
         Cut {
             products: if one_by_one { 1 } else { LONGEST_BATCH },
             columns: usize::MAX,
@@ -37,9 +35,9 @@ impl Caller<'_> {
         product: &Product,
         mut call: impl FnMut() -> Result<()>,
     ) -> Result<()> {
-        match !product.reads_c() {
-            true => self.submission.stream.with_room(call),
-            false => call(),
+        match product.reads_c() {
+            true => call(),
+            false => self.submission.stream.with_room(call),
         }
     }
 

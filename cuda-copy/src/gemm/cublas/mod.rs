@@ -96,13 +96,7 @@ impl Queue {
             return Ok(false);
         };
         let faults = Faults::of(self.device())?;
-        let needs_addresses = scratch::needs_addresses(
-            faults,
-            &Product {
-                is_listed: true,
-                ..product
-            },
-        );
+        let needs_addresses = scratch::needs_addresses(faults, &product);
         Ok(match product.is_listed {
             true => needs_addresses,
             false => !needs_addresses && faults.threaten(&Fault::OF_STRIDES, &product),

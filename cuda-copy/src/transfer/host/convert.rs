@@ -7,7 +7,7 @@ use cuda_copy_kernels::convert::Format;
 use half::slice::HalfFloatSliceExt;
 
 use super::{HostPlan, Method, wide};
-use crate::element::format_of;
+use crate::element::{format_of, parts_of};
 use crate::support::{bytes_of, check_lengths};
 use crate::{Convertible, Element, Result, f16};
 
@@ -56,10 +56,8 @@ impl Conversion {
     }
 
     pub(crate) fn scaled<D: Element, S: Convertible>(by: [D::Scalar; 2]) -> Self {
-        let mut wide = [0.0; 2];
-        Self::of::<f64, D::Scalar>().apply(cast_slice_mut(&mut wide), bytes_of(&by));
         Self {
-            scaling: Some(wide),
+            scaling: Some(by.map(|it| parts_of(it)[0])),
             ..Self::of::<D, S>()
         }
     }

@@ -160,7 +160,7 @@ impl Fault {
     #[inline]
     fn triggers(self, product: &Product) -> bool {
         let ([m, n, k], size) = (product.mnk(), product.operands[0].size);
-        let is_complex_single = product.operands[0].element == Type::CUDA_C_32F;
+        let element = product.operands[0].element;
         let is_vector = m == 1 || n == 1;
         // Algorithm 66 has no kernel for full `f32` or for `f64`.
         let may_be_66 =
@@ -185,7 +185,7 @@ impl Fault {
             Self::VectorBias => is_vector && epilogue & Epilogue::CUBLASLT_EPILOGUE_BIAS.0 != 0,
             Self::EmptySum => k == 0,
             Self::EmptyComplexSum => {
-                (is_complex_single || size == 16) && k == 0 && product.is_listed
+                k == 0 && matches!(element, Type::CUDA_C_32F | Type::CUDA_C_64F)
             }
             Self::GeluInPlace => {
                 let has_gelu = epilogue & Epilogue::CUBLASLT_EPILOGUE_GELU.0 != 0;
@@ -201,7 +201,7 @@ impl Fault {
             Self::SlidingInput => {
                 let slides =
                     |it: usize| (1..product.stored(it)[0]).contains(&product.operands[it].stride);
-                is_complex_single && product.count > 1 && (0..2).any(slides)
+                element == Type::CUDA_C_32F && product.count > 1 && (0..2).any(slides)
             }
             Self::FarMatrices => product.count > 1 && (0..3).any(|it| product.step(it) > REACH),
             Self::Refusal => product.count > 1 || n > 65_536,

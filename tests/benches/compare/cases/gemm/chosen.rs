@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use cuda_copy::{Buffer, Fence, MatMut, Queue};
-use cuda_copy_tests::draws::Draw;
+use cuda_copy_tests::draws::{Draw, terms_of};
 use cuda_copy_tests::product::Product;
 use cuda_copy_tests::real::Value;
 
@@ -96,14 +96,8 @@ impl Chosen {
                     inputs.sum(&self.product(0, ids[row]), [row / each, column])
                 }
                 lists => {
-                    let start = |sum: usize| {
-                        lists
-                            .get(2)
-                            .filter(|_| sum > 0)
-                            .map_or(sum, |ends| ends[sum - 1] as usize)
-                    };
-                    let terms = (start(product)..start(product + 1))
-                        .map(|it| self.product(lists[0][it], lists[1][it]));
+                    let terms =
+                        terms_of(lists, product).map(|it| self.product(lists[0][it], lists[1][it]));
                     terms.map(|it| inputs.sum(&it, element)).sum()
                 }
             };

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use cuda_copy::{Buffer, Complex, Matrices, MatricesMut, Output, Queue, bf16, f16};
 use cuda_copy_tests::data::{log_uniform, pick};
-use cuda_copy_tests::draws::Type;
+use cuda_copy_tests::draws::{Type, terms_of};
 use cuda_copy_tests::real::Value;
 use fastrand::Rng;
 
@@ -279,14 +279,8 @@ impl TensorJob {
                 .then(|| vec![[product; 2]]),
             Call::Listed(_) => Some(vec![[product; 2]]),
             Call::Indexed(lists) => {
-                let start = |sum: usize| {
-                    lists
-                        .get(2)
-                        .filter(|_| sum > 0)
-                        .map_or(sum, |ends| ends[sum - 1] as usize)
-                };
-                let terms = (start(product)..start(product + 1))
-                    .map(|it| [0, 1].map(|list| lists[list][it] as usize));
+                let terms =
+                    terms_of(lists, product).map(|it| [0, 1].map(|list| lists[list][it] as usize));
                 Some(terms.filter(|it| it[0].max(it[1]) < count).collect())
             }
         }
