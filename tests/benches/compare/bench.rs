@@ -7,6 +7,7 @@ use cuda_copy_tests::kernels;
 use crate::args::{Args, Exploration, Setting};
 use crate::host::Host;
 use crate::peers::{Cudarc, Raw};
+use crate::race::Step;
 use crate::rig::Rig;
 use crate::row::{Figure, Goal, Row};
 use crate::timing::Timer;
@@ -118,11 +119,20 @@ impl<'a> Bench<'a> {
         mut step: impl FnMut(&mut R, usize) -> Result<()>,
     ) -> Result<Figure> {
         let figure = self.timer.sample(|turn| step(rig, turn))?;
+        self.check(rig, step).map(|()| figure)
+    }
+
+    /// Fails unless one call of `step` gives `rig` the right contents.
+    pub fn check<R: Rig>(
+        &self,
+        rig: &mut R,
+        step: impl FnOnce(&mut R, usize) -> Result<()>,
+    ) -> Result<()> {
         let turn = self.timer.next_turn();
         rig.poison(self, turn)?;
         step(rig, turn)?;
         ensure!(rig.is_right(self, turn)?, "wrong result");
-        Ok(figure)
+        Ok(())
     }
 
     /// Times a step that returns its result, then checks one more call.
@@ -170,6 +180,15 @@ impl<'a> Bench<'a> {
         }
     }
 
+    /// cudarc's step in a [race](Self::race), which `prepare` makes.
+    pub fn cudarc_step<'s, R>(
+        &self,
+        prepare: impl FnOnce(&'static Cudarc) -> Result<Step<'s, R>>,
+    ) -> Result<Option<Step<'s, R>>> {
+        let prepare = || self.raw.with_context(|| prepare(Cudarc::shared()?));
+        (!self.smoke).then(prepare).transpose()
+    }
+
     /// Reports a row for each setting. A peer that failed leaves our figure standing.
     pub fn compare(&self, ours: &Ours, peer: Peer, goal: Goal) {
         self.compare_at("", ours, peer, goal);
@@ -213,7 +232,7 @@ impl<'a> Bench<'a> {
         Message::Row(Box::new(row)).send();
     }
 
-    fn row(&self, setting: &str, figure: &Figure) -> Row {
+    pub fn row(&self, setting: &str, figure: &Figure) -> Row {
         Row {
             case: self.case.clone(),
             setting: setting.into(),

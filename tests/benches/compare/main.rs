@@ -10,6 +10,7 @@ mod explorer;
 mod host;
 mod machine;
 mod peers;
+mod race;
 mod rig;
 mod row;
 mod supervisor;

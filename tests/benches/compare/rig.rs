@@ -79,3 +79,17 @@ impl Rig for Sink<'_> {
         Ok(*bench.host.sink(self.0.len(), turn) == *self.0)
     }
 }
+
+/// What a step has read back, and a function that says whether that is right for the turn.
+pub struct Answer<F>(pub Vec<u32>, pub F);
+
+impl<F: Fn(&[u32], usize) -> Result<bool>> Rig for Answer<F> {
+    fn poison(&mut self, _: &Bench, _: usize) -> Result<()> {
+        bytemuck::cast_slice_mut(&mut self.0).fill(POISON);
+        Ok(())
+    }
+
+    fn is_right(&self, _: &Bench, turn: usize) -> Result<bool> {
+        self.1(&self.0, turn)
+    }
+}

@@ -30,9 +30,7 @@ pub struct Figure {
 
 impl Figure {
     pub fn seconds(samples: Vec<f64>) -> Self {
-        let mut sorted = samples.clone();
-        sorted.sort_by(f64::total_cmp);
-        let value = (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0;
+        let [_, value, _] = quartiles(samples.clone());
         let (unit, scale) = [("s", 1.0), ("ms", 1e3), ("µs", 1e6)]
             .into_iter()
             .find(|(_, scale)| value * scale >= 1.0)
@@ -74,6 +72,12 @@ impl Figure {
     }
 }
 
+fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    [1, 2, 3].map(|it| (values[it * last / 4] + values[(it * last).div_ceil(4)]) / 2.0)
+}
+
 fn three_digits(value: f64) -> String {
     let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
     format!("{value:.decimals$}")
@@ -90,6 +94,8 @@ pub struct Row {
     pub peer_name: String,
     pub peer: Option<Figure>,
     pub ratio: Option<f64>,
+    /// Its lower and upper quartile, where the contenders took turns.
+    pub spread: Option<[f64; 2]>,
     pub target: String,
     /// `ok`, `MISS`, `ERROR`, or empty where there is no target.
     pub verdict: String,
@@ -121,6 +127,15 @@ impl Row {
         }
     }
 
+    /// As [`judge`](Self::judge), by the median of the ratios in each round of turns.
+    pub fn judge_turns(&mut self, ours: &[f64], peer: &[f64], goal: Goal) {
+        let ratios = ours.iter().zip(peer).map(|(ours, peer)| peer / ours);
+        let [low, median, high] = quartiles(ratios.collect());
+        let [_, time, _] = quartiles(ours.to_vec());
+        self.judge(time, median * time, goal);
+        self.spread = Some([low, high]);
+    }
+
     pub fn conclude(&mut self, target: String, met: bool) {
         self.target = target;
         self.verdict = if met { "ok" } else { "MISS" }.into();
@@ -129,6 +144,7 @@ impl Row {
     pub fn cells(&self) -> [String; 7] {
         let text =
             |figure: &Option<Figure>| figure.as_ref().map(|f| f.text.clone()).unwrap_or_default();
+        let spread = (self.spread).map(|it| format!(" ({})", it.map(three_digits).join("–")));
         [
             Vec::from_iter(
                 [&self.case, &self.setting, &self.point]
@@ -140,7 +156,7 @@ impl Row {
             text(&self.ours),
             self.peer_name.clone(),
             text(&self.peer),
-            self.ratio.map(three_digits).unwrap_or_default(),
+            self.ratio.map(three_digits).unwrap_or_default() + &spread.unwrap_or_default(),
             self.target.clone(),
             self.verdict.clone(),
         ]
@@ -237,6 +253,7 @@ pub fn table(rows: &[Row]) -> String {
         text.push('\n');
     }
     text += "A ratio is our speed over the peer's, or its memory over ours: more is better.\n";
+    text += "Where the two took turns, it is the median, with its quartiles.\n";
     text + &errors(rows)
 }
 

@@ -16,6 +16,8 @@ use self::model::{ARGMAX_THREADS, Affine, Config, Model, THREADS};
 use crate::MIB;
 use crate::bench::Bench;
 use crate::peers::{Raw, check_blas};
+use crate::race::Race;
+use crate::rig::Answer;
 use crate::row::Figure;
 use crate::row::Goal::Speed;
 
@@ -86,7 +88,7 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
         Vec::from_iter([POSITION].into_iter().chain(tokens).map(|it| it as u32))
     };
     // Near a tie, another order of summing may choose another token.
-    let is_right = |best: Vec<u32>, turn| {
+    let is_right = |best: &[u32], turn| {
         let (input, mut cache) = (
             b.setup.upload(&words(turn))?,
             model.new_cache(&b.setup, batch)?,
@@ -94,29 +96,15 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
         let logits = b
             .setup
             .to_vec(&model.step(&b.setup, &input, &mut cache)?.logits)?;
-        Ok(logits.chunks(vocabulary).zip(best).all(|(row, best)| {
+        Ok(logits.chunks(vocabulary).zip(best).all(|(row, &best)| {
             let most = row.iter().copied().fold(f32::MIN, f32::max);
             row.get(best as usize).is_some_and(|&it| it >= 0.98 * most)
         }))
     };
 
-    let ours = b.ours(|queue| {
-        let (graph, prediction) = queue.capture(|q| model.step(q, &input, &mut cache))?;
-        let step = |turn| {
-            queue.write(&mut input, &words(turn))?;
-            Ok(match is_replayed {
-                true => queue
-                    .replay(&graph)
-                    .and_then(|_| queue.to_vec(&prediction.best))?,
-                false => queue.to_vec(&model.step(queue, &input, &mut cache)?.best)?,
-            })
-        };
-        b.time_output(step, is_right)
-    })?;
-
-    let step = RawStep::new(b, &model, batch)?;
+    let (raw, step) = (b.raw_calls(), RawStep::new(b, &model, batch)?);
     let (host, host_at) = b.place(Space::Pinned, &words(0))?;
-    let peer = b.raw(if is_replayed { "raw graph" } else { "raw" }, |raw| {
+    let (blas @ (cublas, handle), raw_graph) = raw.with_context(|| {
         let blas @ (cublas, handle) = raw.blas(false)?;
         let exact = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle's next user sets its stream, which drops the workspace.
@@ -126,27 +114,49 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
             check_blas(cublas.cublasSetMathMode(handle, exact))?;
         }
         // SAFETY: nothing runs until the graph is launched, as below.
-        let graph = raw.capture(|| unsafe { step.enqueue(raw, blas) })?;
-        // SAFETY: `host` has a word for the position and for each row, and each step is waited for.
-        let run = |turn| unsafe {
-            let host = std::slice::from_raw_parts_mut(host_at as *mut u32, host.len());
-            host.copy_from_slice(&words(turn));
-            raw.copy(step.input, host_at, size_of_val(host))?;
-            match is_replayed {
-                true => graph.launch()?,
-                false => step.enqueue(raw, blas)?,
+        Ok((blas, raw.capture(|| unsafe { step.enqueue(raw, blas) })?))
+    })?;
+    // SAFETY: `host` has a word for the position and for each row, and each step is waited for.
+    let peer = |best: &mut Answer<_>, turn| unsafe {
+        let host = std::slice::from_raw_parts_mut(host_at as *mut u32, host.len());
+        host.copy_from_slice(&words(turn));
+        raw.copy(step.input, host_at, size_of_val(host))?;
+        match is_replayed {
+            true => raw_graph.launch()?,
+            false => step.enqueue(raw, blas)?,
+        }
+        raw.copy(host_at, step.best, 4 * batch)?;
+        raw.synchronize()?;
+        best.0 = std::slice::from_raw_parts(host_at as *const u32, batch).to_vec();
+        Ok(())
+    };
+    let race = Race {
+        rig: &mut Answer(vec![0; batch], is_right),
+        peer_name: if is_replayed { "raw graph" } else { "raw" },
+        peer: Some(Box::new(peer)),
+        goal: Speed(if is_replayed { 0.97 } else { 0.9 }),
+        moved: None,
+        is_small: true,
+    };
+    let captured = (is_replayed.then(|| b.setup.capture(|q| model.step(q, &input, &mut cache))))
+        .transpose()?;
+    let outcome = b.race(race, |queue, best, turn| {
+        queue.write(&mut input, &words(turn))?;
+        best.0 = match &captured {
+            Some((graph, prediction)) => {
+                queue.replay(graph)?;
+                queue.to_vec(&prediction.best)?
             }
-            raw.copy(host_at, step.best, 4 * batch)?;
-            raw.synchronize()?;
-            Ok(std::slice::from_raw_parts(host_at as *const u32, batch).to_vec())
+            None => queue.to_vec(&model.step(queue, &input, &mut cache)?.best)?,
         };
-        let figure = b.time_output(run, is_right);
-        // SAFETY: the handle is alive.
-        check_blas(unsafe { cublas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_DEFAULT_MATH) })?;
-        figure
+        Ok(())
     });
-    b.compare(&ours, peer, Speed(if is_replayed { 0.97 } else { 0.87 }));
-    Ok(())
+    raw.with_context(|| {
+        drop(raw_graph);
+        // SAFETY: the handle is alive.
+        check_blas(unsafe { cublas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_DEFAULT_MATH) })
+    })?;
+    outcome.map(drop)
 }
 
 /// The step's memory, all allocated beforehand.

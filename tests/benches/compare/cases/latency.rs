@@ -8,7 +8,8 @@ use cudarc::driver::{CudaSlice, PushKernelArg};
 
 use crate::bench::{Bench, Peer};
 use crate::peers::Raw;
-use crate::rig::Target;
+use crate::race::Race;
+use crate::rig::{Answer, Target};
 use crate::row::Goal::{Cost, Record, Speed};
 
 /// The elements of a small buffer, and the threads of the one block that works on it.
@@ -148,33 +149,14 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
 pub fn round_trip(b: &Bench) -> Result<()> {
     let kernel = b.kernel(SUM_U32)?;
     let is_right =
-        |sum, turn| Ok(sum == [words(b, turn).iter().copied().fold(0, u32::wrapping_add)]);
-    let ours = b.ours(|queue| {
-        let (mut input, mut output) = (queue.alloc::<u32>(LEN)?, queue.alloc::<u32>(1)?);
-        let step = |turn| {
-            let mut sum = [0];
-            queue.write(&mut input, words(b, turn))?;
-            // SAFETY: the arguments are the kernel's, and the input holds `LEN` elements.
-            unsafe {
-                queue.launch(
-                    &kernel,
-                    LaunchConfig::new(1, LEN as u32),
-                    (&mut output, &input, LEN as u64),
-                )
-            }?;
-            queue.read(&mut sum, &output)?;
-            Ok(sum)
-        };
-        b.time_output(step, is_right)
-    })?;
-    let cudarc = b.cudarc(|cudarc| {
+        |sum: &[u32], turn| Ok(sum == [words(b, turn).iter().copied().fold(0, u32::wrapping_add)]);
+    let peer = b.cudarc_step(|cudarc| {
         let (stream, kernel) = (&cudarc.stream, cudarc.kernel(SUM_U32)?);
         let (mut input, mut output) = (
             stream.alloc_zeros::<u32>(LEN)?,
             stream.alloc_zeros::<u32>(1)?,
         );
-        let step = |turn| {
-            let mut sum = [0];
+        Ok(Box::new(move |sum: &mut Answer<_>, turn| {
             stream.memcpy_htod(words(b, turn), &mut input)?;
             // SAFETY: as for ours.
             unsafe {
@@ -185,13 +167,26 @@ pub fn round_trip(b: &Bench) -> Result<()> {
                     .arg(&(LEN as u64))
                     .launch(CUDARC_BLOCK)
             }?;
-            stream.memcpy_dtoh(&output, &mut sum[..])?;
-            Ok(sum)
-        };
-        b.time_output(step, is_right)
-    });
-    b.compare(&ours, cudarc, Speed(1.0));
-    Ok(())
+            Ok(stream.memcpy_dtoh(&output, &mut sum.0[..])?)
+        }))
+    })?;
+    let race = Race {
+        rig: &mut Answer(vec![0], is_right),
+        peer_name: "cudarc",
+        peer,
+        goal: Speed(0.92),
+        moved: None,
+        is_small: true,
+    };
+    let (mut input, mut output) = (b.setup.alloc::<u32>(LEN)?, b.setup.alloc::<u32>(1)?);
+    b.race(race, |queue, sum, turn| {
+        queue.write(&mut input, words(b, turn))?;
+        let arguments = (&mut output, &input, LEN as u64);
+        // SAFETY: the arguments are the kernel's, and the input holds `LEN` elements.
+        unsafe { queue.launch(&kernel, LaunchConfig::new(1, LEN as u32), arguments) }?;
+        Ok(queue.read(&mut sum.0, &output)?)
+    })
+    .map(drop)
 }
 
 /// A 4-byte download awaited under tokio, against waiting for it.

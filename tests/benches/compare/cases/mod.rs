@@ -98,7 +98,11 @@ fn targets(list: &mut List) {
     type Transfer = fn(&Bench, usize, Goal) -> Result<()>;
     for (way, run) in [("up", transfers::up as Transfer), ("down", transfers::down)] {
         for bytes in (6..=30).step_by(2).map(|power| 1 << power) {
-            let goal = Speed(if bytes >= 16 * MIB { 2.5 } else { 0.9 });
+            let goal = Speed(match bytes {
+                ..=transfers::SMALL => 0.93,
+                _ if bytes >= 16 * MIB => 2.5,
+                _ => 0.9,
+            });
             list.add(format!("size-{way}-{}", size_name(bytes)), move |b| {
                 run(b, bytes, goal)
             });

@@ -6,11 +6,15 @@ use anyhow::{Result, anyhow};
 use cuda_copy::{Buffer, Space};
 use cuda_copy_tests::raw::check;
 
-use crate::MIB;
 use crate::bench::{Bench, Ours, Peer};
 use crate::peers::Cudarc;
+use crate::race::{Race, Step};
 use crate::rig::{Sink, Target};
 use crate::row::Goal::{self, Speed};
+use crate::{KIB, MIB};
+
+/// Up to this size, a transfer's time is that of its calls.
+pub const SMALL: usize = 4 * KIB;
 
 fn large(b: &Bench) -> usize {
     b.scale(256 * MIB, 2 * MIB)
@@ -100,26 +104,39 @@ pub fn upload(b: &Bench) -> Result<()> {
 pub fn up(b: &Bench, bytes: usize, goal: Goal) -> Result<()> {
     let bytes = b.scale(bytes, 2 * MIB);
     let mut dst = destination(b, bytes)?;
-    let ours = b.ours(|queue| {
-        let figure = b.time(&mut dst, |dst, turn| {
-            Ok(queue
-                .write(&mut dst.buffer, b.host.source(bytes, turn))?
-                .wait()?)
-        })?;
-        Ok(figure.moving(bytes))
-    })?;
-    let cudarc = b.cudarc(|cudarc| {
+    let peer = b.cudarc_step(|cudarc| {
         // SAFETY: the buffer holds `bytes`, and each side waits for its work on it.
         let mut slice = unsafe { cudarc.borrow::<u8>(dst.address, bytes) };
-        b.time(&mut dst, |_, turn| {
-            cudarc
-                .stream
-                .memcpy_htod(b.host.source(bytes, turn), &mut *slice)?;
+        Ok(Box::new(move |_, turn| {
+            (cudarc.stream).memcpy_htod(b.host.source(bytes, turn), &mut *slice)?;
             Ok(cudarc.stream.synchronize()?)
-        })
-    });
-    b.compare(&ours, cudarc, goal);
-    Ok(())
+        }))
+    })?;
+    b.race(
+        of_transfer(&mut dst, peer, goal, bytes),
+        |queue, dst, turn| {
+            let source = b.host.source(bytes, turn);
+            Ok(queue.write(&mut dst.buffer, source)?.wait()?)
+        },
+    )
+    .map(drop)
+}
+
+/// A race of one transfer against cudarc's.
+fn of_transfer<'a, R>(
+    rig: &'a mut R,
+    peer: Option<Step<'a, R>>,
+    goal: Goal,
+    bytes: usize,
+) -> Race<'a, R> {
+    Race {
+        rig,
+        peer_name: "cudarc",
+        peer,
+        goal,
+        moved: Some(bytes),
+        is_small: bytes <= SMALL,
+    }
 }
 
 /// Device memory to read, and what it holds.
@@ -143,23 +160,16 @@ impl<'a> Origin<'a> {
     /// Compares reading into an existing slice with cudarc's, which returns once the bytes are there.
     fn read<'b>(&self, b: &Bench<'b>, goal: Goal) -> Result<Ours<'b>> {
         let (bytes, sink) = (self.data.len(), &mut Sink(self.data));
-        let ours = b.ours(|queue| {
-            let figure = b.time(sink, |_, turn| {
-                Ok(queue.read(&mut b.host.sink(bytes, turn), &self.buffer)?)
-            })?;
-            Ok(figure.moving(bytes))
-        })?;
-        let cudarc = b.cudarc(|cudarc| {
+        let peer = b.cudarc_step(|cudarc| {
             // SAFETY: the buffer holds `bytes`, and nothing writes it.
             let slice = unsafe { cudarc.borrow::<u8>(self.address, bytes) };
-            b.time(sink, |_, turn| {
-                Ok(cudarc
-                    .stream
-                    .memcpy_dtoh(&*slice, &mut *b.host.sink(bytes, turn))?)
-            })
-        });
-        b.compare(&ours, cudarc, goal);
-        Ok(ours)
+            Ok(Box::new(move |_, turn| {
+                Ok((cudarc.stream).memcpy_dtoh(&*slice, &mut *b.host.sink(bytes, turn))?)
+            }))
+        })?;
+        b.race(of_transfer(sink, peer, goal, bytes), |queue, _, turn| {
+            Ok(queue.read(&mut b.host.sink(bytes, turn), &self.buffer)?)
+        })
     }
 }
 
