@@ -132,7 +132,7 @@ impl CuContext {
     /// this context's handles may fail, but none acts on another context. Does not block. Fails in the child of a fork.
     #[doc(alias = "cuCtxPushCurrent")]
     pub fn enter(&self) -> Result<Scope<'_>> {
-        let (mut scope, mut current) = (self.relax()?, null_mut());
+        let (mut scope, mut current) = (self.open_scope()?, null_mut());
         // SAFETY: the pointer is to a live local, and `self` keeps the context retained.
         unsafe {
             call!(scope.driver, cuCtxGetCurrent(&mut current))?;
@@ -151,6 +151,11 @@ impl CuContext {
     /// It is all that the calls on an event need. Does not block. Fails in the child of a fork.
     #[doc(alias = "cuThreadExchangeStreamCaptureMode")]
     pub fn relax(&self) -> Result<Scope<'_>> {
+        self.open_scope()
+    }
+
+    #[inline(always)]
+    fn open_scope(&self) -> Result<Scope<'_>> {
         self.check_process()?;
         let (driver, number) = (self.device().driver(), SCOPES.get() + 1);
         SCOPES.set(number);
@@ -201,16 +206,21 @@ impl CuContext {
     /// Makes a call on a handle that knows its context, with that current. Inside a scope it costs nothing.
     #[inline]
     pub(crate) fn run<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
-        let is_current = ENTERED.get().0 == Entered::Current(self.0.id);
-        let _scope = (!is_current).then(|| self.enter()).transpose()?;
+        let _scope;
+        if ENTERED.get().0 != Entered::Current(self.0.id) {
+            _scope = self.enter()?;
+        }
         call(self.device().driver())
     }
 
     /// Makes a call that needs no current context.
     #[inline]
     pub(crate) fn run_relaxed<T>(&self, call: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
-        let is_relaxed = matches!(ENTERED.get().0, Entered::Relaxed(id) | Entered::Current(id) if id == self.0.id);
-        let _scope = (!is_relaxed).then(|| self.relax()).transpose()?;
+        let _scope;
+        if !matches!(ENTERED.get().0, Entered::Relaxed(id) | Entered::Current(id) if id == self.0.id)
+        {
+            _scope = self.relax()?;
+        }
         call(self.device().driver())
     }
 

@@ -137,7 +137,7 @@ impl CuDevice {
     /// A handle means nothing to another driver, such as the simulator's to the real one.
     #[inline]
     pub(crate) fn check_same_driver(&self, other: &Self) -> Result<()> {
-        match std::ptr::eq(self.driver(), other.driver()) {
+        match self.libraries == other.libraries {
             true => Ok(()),
             false => Err(invalid!(
                 "the two handles were made with different `Libraries`"
@@ -146,14 +146,13 @@ impl CuDevice {
     }
 
     /// Fails unless the device of the `what` is this one.
+    #[inline]
     pub(crate) fn check_same_device(&self, other: &Self, what: &str) -> Result<()> {
         self.check_same_driver(other)?;
         let (here, there) = (self.ordinal, other.ordinal);
         match here == there {
             true => Ok(()),
-            false => Err(invalid!(
-                "the {what} is of device {there}, but must be of device {here}"
-            )),
+            false => Err(other_device(what, here, there)),
         }
     }
 
@@ -169,4 +168,9 @@ impl CuDevice {
 pub(crate) fn text_before_nul(bytes: &[u8]) -> String {
     let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(text).trim_end().to_owned()
+}
+
+#[cold]
+fn other_device(what: &str, here: usize, there: usize) -> Error {
+    invalid!("the {what} is of device {there}, but must be of device {here}")
 }

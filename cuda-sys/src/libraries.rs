@@ -155,6 +155,16 @@ impl Libraries {
     }
 }
 
+/// Handles are equal if they share their tables.
+impl PartialEq for Libraries {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Libraries {}
+
 impl fmt::Debug for Libraries {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Libraries")

@@ -6,6 +6,7 @@ use std::cell::Cell;
 // They have no destructors and need no allocation, so the allocator can always reach them.
 thread_local! {
     static ASKED: Cell<usize> = const { Cell::new(0) };
+    static OWN_BLOCKS: Cell<u64> = const { Cell::new(0) };
     /// What the thread has allocated less what it has freed, now and at most.
     static HELD: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
 }
@@ -17,6 +18,11 @@ pub fn bytes_allocated<T>(body: impl FnOnce() -> T) -> (usize, T) {
     (ASKED.get().wrapping_sub(before), result)
 }
 
+/// How often this thread has allocated so far, apart from inside the simulator's calls.
+pub fn allocations() -> u64 {
+    OWN_BLOCKS.get()
+}
+
 /// Runs `body`, and gives the most bytes that this thread held at once beyond those it had before.
 pub fn peak_bytes<T>(body: impl FnOnce() -> T) -> (usize, T) {
     HELD.set((0, 0));
@@ -26,6 +32,8 @@ pub fn peak_bytes<T>(body: impl FnOnce() -> T) -> (usize, T) {
 
 fn count(taken: usize, freed: usize) {
     ASKED.set(ASKED.get().wrapping_add(taken));
+    let is_own = taken > 0 && cuda_sys::current_instance().is_null();
+    OWN_BLOCKS.set(OWN_BLOCKS.get() + u64::from(is_own));
     let (held, peak) = HELD.get();
     let held = held.wrapping_add_unsigned(taken.wrapping_sub(freed));
     HELD.set((held, peak.max(held)));

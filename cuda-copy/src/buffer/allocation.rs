@@ -152,14 +152,6 @@ impl Allocation {
         AllocationId(ptr::from_ref(self).addr(), PhantomData)
     }
 
-    pub(crate) fn stamp(&self, mark: &Mark, mode: Mode, waited: &[Mark]) {
-        // A failure here will be met again by whoever needs that mark.
-        self.ledger
-            .stamp(mark, mode, waited)
-            .iter()
-            .for_each(|stale| drop(stale.poll()));
-    }
-
     /// What must pass before an access in `mode`.
     #[inline]
     pub(crate) fn fence(&self, mode: Mode) -> Result<Fence> {

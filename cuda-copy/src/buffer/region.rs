@@ -88,18 +88,20 @@ impl<'a> Region<'a> {
     /// Fails unless work on `device` may use the address.
     #[inline]
     pub(crate) fn check_addressable(self, device: &Device) -> Result<()> {
-        if self.reach(device)? == Reach::CopyOnly && self.bytes > 0 {
-            return Err(self.out_of_reach(device));
+        match self.device() == device {
+            true => Ok(()),
+            false => self.check_addressable_from_another(device),
         }
-        Ok(())
     }
 
-    #[cold]
-    fn out_of_reach(self, device: &Device) -> Error {
+    fn check_addressable_from_another(self, device: &Device) -> Result<()> {
+        if self.reach_from_another(device)? != Reach::CopyOnly || self.bytes == 0 {
+            return Ok(());
+        }
         let (space, home, here) = (self.space(), self.device().ordinal(), device.ordinal());
-        invalid!(
+        Err(invalid!(
             "work on device {here} cannot address {space} memory of device {home}: copy it over, or enable peer access"
-        )
+        ))
     }
 
     /// Waits until the host may make an access in `mode`, and returns where.
@@ -123,7 +125,9 @@ impl<'a> Region<'a> {
             return Ok(ptr::dangling_mut());
         }
         self.device().context().check_process()?;
-        self.allocation.fence(mode)?.wait()?;
+        if !self.allocation.ledger.is_settled() {
+            self.allocation.fence(mode)?.wait()?;
+        }
         Ok(ptr::with_exposed_provenance_mut(self.address() as usize))
     }
 

@@ -2,13 +2,13 @@
 
 mod abilities;
 mod handles;
+mod locals;
 mod platform;
 mod pool;
 mod put_off;
 mod stream;
 mod timing;
 
-use std::any::Any;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -19,6 +19,7 @@ pub use self::abilities::Abilities;
 pub(crate) use self::abilities::Speeds;
 use self::handles::Handles;
 pub(crate) use self::handles::{BlasHandle, Claim, Turn, Workspace};
+use self::locals::Locals;
 pub use self::platform::Platform;
 pub use self::pool::{Pool, PoolUsage};
 use self::put_off::PutOff;
@@ -44,7 +45,7 @@ struct Inner {
     heap: Arc<Heap>,
     blas: Arc<Handles>,
     relays: Arc<Relays>,
-    locals: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    locals: Locals,
     /// The devices whose kernels may address this one's memory.
     granted: Mutex<Vec<WeakDevice>>,
     batch_copy: AtomicBool,
@@ -88,7 +89,7 @@ impl Device {
             heap: Heap::new(supply, platform.heaps()),
             blas: Arc::default(),
             relays: Arc::default(),
-            locals: Mutex::default(),
+            locals: Locals::default(),
             granted: Mutex::default(),
             batch_copy: AtomicBool::new(batch_copy),
             put_off: PutOff::default(),
@@ -159,22 +160,13 @@ impl Device {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn local<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
-        let find = |all: &[Arc<dyn Any + Send + Sync>]| {
-            all.iter()
-                .find(|one| one.is::<T>())?
-                .clone()
-                .downcast()
-                .ok()
-        };
-        if let Some(found) = find(&lock(&self.0.locals)) {
-            return found;
-        }
-        let made = Arc::new(T::default());
-        let mut locals = lock(&self.0.locals);
-        find(&locals).unwrap_or_else(|| {
-            locals.push(made.clone());
-            made.clone()
-        })
+        self.0.locals.get::<T>().clone()
+    }
+
+    /// As [`local`](Self::local), for as long as this handle is borrowed.
+    #[inline]
+    pub(crate) fn local_ref<T: Default + Send + Sync + 'static>(&self) -> &T {
+        self.0.locals.get()
     }
 
     /// The primary context, valid while this handle lives.

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use cuda_rt::{CuStream, Scope};
 
@@ -38,6 +38,8 @@ pub struct Stream {
 /// reserved cuBLAS handle goes with the stream.
 pub(crate) struct Shared {
     blas_turn: Turn,
+    /// What keeps the workspace of the stream's products.
+    pub(crate) workspace: OnceLock<Box<dyn Any + Send + Sync>>,
     /// The workspace that the stream's graphs share, while one of them lives.
     pub(crate) graph_workspace: Mutex<Weak<dyn Any + Send + Sync>>,
     /// The same for the memory of their temporaries.
@@ -90,6 +92,7 @@ impl Stream {
             core: Arc::new(core),
             shared: Arc::new(Shared {
                 blas_turn: Turn::new(device.blas_handles()),
+                workspace: OnceLock::new(),
                 graph_workspace: Mutex::new(Weak::<()>::new()),
                 graph_slabs: Mutex::new(Weak::<()>::new()),
             }),
@@ -182,7 +185,7 @@ impl Stream {
     #[doc(alias = "cudaEventRecord")]
     pub fn fence(&self) -> Result<Fence> {
         let _scope = self.enter()?;
-        Ok(Fence::at(self.core.record(self.take_event()?)?))
+        Ok(Fence::at(self.core.record(self.take_event(false)?)?))
     }
 
     /// Makes later work on this stream wait for `fence`, which may be of another device. The host
@@ -242,6 +245,7 @@ impl Stream {
     }
 
     /// Enters the context, for a call that a capture would not survive or should not record.
+    #[inline]
     pub(crate) fn enter(&self) -> Result<Scope<'_>> {
         let scope = self.core.context().enter()?;
         self.core.refuse_capture()?;
@@ -266,9 +270,10 @@ impl Stream {
         }
     }
 
+    /// An event for the end of work, which may be only ours and cuBLAS's.
     #[inline]
-    pub(crate) fn take_event(&self) -> Result<Event> {
-        self.with_room(|| Event::take(&self.core.track))
+    pub(crate) fn take_event(&self, is_ours: bool) -> Result<Event> {
+        self.with_room(|| Event::take_for(&self.core.track, is_ours && self.core.owned))
     }
 
     /// Makes a call for which the driver or cuBLAS may need device memory of their own.

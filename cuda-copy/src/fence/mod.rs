@@ -56,8 +56,11 @@ impl Fence {
         self.0.iter().try_for_each(Mark::wait)
     }
 
+    #[inline]
     pub(crate) fn at(mark: Mark) -> Self {
-        Self(smallvec::smallvec![mark])
+        let mut marks = Marks::new();
+        marks.push(mark);
+        Self(marks)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::buffer::{Reach, Region, Spacing};
 use crate::fence::Mode;
 use crate::gemm::cublas::{GemmShape, batch_size};
 use crate::support::invalid;
-use crate::{GemmElement, MatMut, MatRef, Operation, Output, Result, Space};
+use crate::{Device, GemmElement, MatMut, MatRef, Operation, Output, Result, Space};
 
 /// Checks every product, and names its matrices in `operation`. If all three operands are
 /// `Matrices` or one matrix, it looks at one product, however many there are.
@@ -61,6 +61,22 @@ pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: GemmElement, O: Output<I>>
         ),
     };
     let shape = plain(shape);
+    Ok(Description::Uniform(Group { shape, places }))
+}
+
+/// As [`describe`], for one product.
+#[inline]
+pub(super) fn describe_one<'o, I: GemmElement, O: Output<I>>(
+    operation: &mut Operation<'o>,
+    a: MatRef<'o, I>,
+    b: MatRef<'o, I>,
+    c: MatMut<'o, O>,
+) -> Result<Description> {
+    let shape = GemmShape::new(0, a, b, &c)?;
+    if shape.is_empty() {
+        return Ok(Description::Nothing);
+    }
+    let (shape, places) = (plain(shape), Places::one(operation.product(a, b, c)?));
     Ok(Description::Uniform(Group { shape, places }))
 }
 
@@ -146,13 +162,20 @@ impl<'a> Operation<'a> {
 
     #[inline]
     pub(super) fn operand(&mut self, name: &str, region: Region<'a>, mode: Mode) -> Result<u64> {
-        let device = self.stream().device();
-        if region.reach(device)? != Reach::Direct && region.space() == Space::Device {
-            let (there, here) = (region.device().ordinal(), device.ordinal());
-            return Err(invalid!(
-                "{name} is on device {there}, but the product runs on device {here}: copy it over first"
-            ));
+        if region.device() != self.stream().device() {
+            check_operand(name, region, self.stream().device())?;
         }
-        self.address(region, mode)
+        Ok(self.track(region, mode))
     }
+}
+
+/// For memory of another device than the product's.
+fn check_operand(name: &str, region: Region<'_>, device: &Device) -> Result<()> {
+    if region.reach(device)? != Reach::Direct && region.space() == Space::Device {
+        let (there, here) = (region.device().ordinal(), device.ordinal());
+        return Err(invalid!(
+            "{name} is on device {there}, but the product runs on device {here}: copy it over first"
+        ));
+    }
+    region.check_addressable(device)
 }

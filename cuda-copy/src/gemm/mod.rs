@@ -56,17 +56,19 @@ use cuda_copy_kernels::gemm::{
 };
 
 pub use self::blas::Blas;
+use self::cublas::Product;
 pub(crate) use self::cublas::describe_faults;
 pub use self::cublas::{Activation, Fusion};
-use self::describe::{check_alignments, describe, drop_sums};
+use self::describe::{check_alignments, describe, describe_one, drop_sums};
 use self::estimate::Card;
-use self::group::ElementBytes;
+use self::group::{Description, ElementBytes};
 use self::plan::Planner;
 use self::run::Supplies;
 use crate::element::{input_of, parts_of};
 use crate::launch::{RawLaunch, kernels};
 use crate::{
-    Abilities, Fence, GemmElement, LaunchConfig, MatMut, MatRef, Output, Queue, Result, Stream,
+    Abilities, Fence, GemmElement, LaunchConfig, MatMut, MatRef, Operation, Output, Queue, Result,
+    Stream,
 };
 
 fn element_bytes<I, O>() -> ElementBytes {
@@ -132,7 +134,10 @@ impl Queue {
         beta: I::Scalar,
         c: MatMut<'_, O>,
     ) -> Result<Fence> {
-        self.gemm_batched(alpha, [a], [b], beta, [c])
+        let mut operation = self.stream().operation();
+        let description = describe_one(&mut operation, a, b, c)?;
+        // SAFETY: the operation names the three matrices, and C is an exclusive borrow.
+        unsafe { self.multiply::<I, O>(operation, description, alpha, beta) }
     }
 
     /// Enqueues C = alpha × A × B + beta × C for each matrix of C. A and B each give that many
@@ -186,8 +191,21 @@ impl Queue {
         c: impl IntoIterator<Item = MatMut<'c, O>>,
     ) -> Result<Fence> {
         let mut operation = self.stream().operation();
-        let mut description =
-            describe(&mut operation, a.into_iter(), b.into_iter(), c.into_iter())?;
+        let description = describe(&mut operation, a.into_iter(), b.into_iter(), c.into_iter())?;
+        // SAFETY: the operation names the matrices that were described, and those of C are exclusive borrows.
+        unsafe { self.multiply::<I, O>(operation, description, alpha, beta) }
+    }
+
+    /// # Safety
+    ///
+    /// `operation` must name the matrices that are described, and no matrix of C may overlap another.
+    unsafe fn multiply<I: GemmElement, O: Output<I>>(
+        &self,
+        mut operation: Operation<'_>,
+        mut description: Description,
+        alpha: I::Scalar,
+        beta: I::Scalar,
+    ) -> Result<Fence> {
         check_alignments::<I>(&description)?;
         let (mut alpha, beta) = (parts_of(alpha), parts_of(beta));
         if beta != Scaling::ZERO {
@@ -208,6 +226,32 @@ impl Queue {
                 speeds: abilities.speeds,
             },
         };
+        // A model's layers come here, and planning would take as long as the call.
+        if let Description::Uniform(group) = &description
+            && let Some((sizes, addresses)) = planner.plain_call::<I, O>(group)?
+        {
+            let product = Product::lone::<I, O>(sizes, addresses, [alpha, beta], planner.tf32);
+            if let Some(faults) = product.faults_if_one_call(self.device())? {
+                crate::support::event!(DEBUG, cublas_calls = 1, "route of a batch of products");
+                // SAFETY: the caller's terms.
+                return unsafe { product.submit(operation, faults) };
+            }
+        }
+        // SAFETY: the caller's terms.
+        unsafe { self.plan_and_run::<I, O>(operation, &planner, description, [alpha, beta]) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`multiply`](Self::multiply).
+    #[inline(never)]
+    unsafe fn plan_and_run<I: GemmElement, O: Output<I>>(
+        &self,
+        operation: Operation<'_>,
+        planner: &Planner,
+        description: Description,
+        scalars @ [_, beta]: [[f64; 2]; 2],
+    ) -> Result<Fence> {
         let mut supplies = Supplies::new(self);
         let mut plan = planner.plan::<I, O>(description, &mut supplies)?;
         plan.respace::<I, O>(self, beta)?;
@@ -219,8 +263,7 @@ impl Queue {
             grouped_shapes = plan.together.len(),
             "route of a batch of products"
         );
-        // SAFETY: the plan is of the products that were described, whose matrices the operation
-        // names. The matrices of C are exclusive borrows.
-        unsafe { self.run_plan::<I, O>(operation, (&planner, &plan, supplies), [alpha, beta]) }
+        // SAFETY: the caller's terms, and the plan is of those products.
+        unsafe { self.run_plan::<I, O>(operation, (planner, &plan, supplies), scalars) }
     }
 }

@@ -3,7 +3,7 @@
 
 use bytemuck::cast_slice;
 use cuda_copy_kernels::gemm::{
-    Geometry, Input, Kind, PanelGeometry, Product, Scaling, Tables, Uniform,
+    Geometry, Input, Kind, PanelGeometry, Product, Scaling, Shape, Tables, Uniform,
 };
 use smallvec::{SmallVec, smallvec};
 
@@ -14,8 +14,11 @@ use super::survey::Survey;
 use super::{element_bytes, fold, tables};
 use crate::{ErrorKind, GemmElement, Output, Result};
 
-/// Products with no longer side never load cuBLAS, which waits for the whole device.
-const TINY_SIDE: u32 = 32;
+/// Such products never load cuBLAS, which waits for the whole device.
+#[inline]
+pub(super) fn is_tiny(shape: &Shape) -> bool {
+    shape.mnk.iter().all(|&side| side <= 32)
+}
 
 /// What a plan may use. Each answer can cost a load or an allocation, so it is asked for only when
 /// the plan depends on it.
@@ -146,7 +149,7 @@ impl Planner {
             Means::load(means, Kind::Uniform(self.input)).ok()?;
             Some(Ours::Uniform(geometry))
         };
-        let is_tiny = group.shape.mnk.iter().all(|&side| side <= TINY_SIDE);
+        let is_tiny = is_tiny(&group.shape);
         let folded = match &group.places {
             Places::Even { .. } => fold::even(&group),
             Places::Nested { .. } => fold::nested(&group),

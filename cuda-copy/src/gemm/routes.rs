@@ -12,9 +12,11 @@ use cuda_copy_kernels::gemm::{
 };
 use rustc_hash::FxBuildHasher;
 
+use super::cublas::{GemmShape, Sizes};
 use super::estimate::Work;
 use super::group::{Addresses, Group, Places};
-use super::plan::Planner;
+use super::obstacles::Obstacles;
+use super::plan::{Planner, is_tiny};
 use super::{cut, element_bytes, tables};
 use crate::{GemmElement, Output, Result};
 
@@ -30,6 +32,8 @@ pub(super) struct Routes {
     pub(super) uniform: Option<(f32, Geometry<Uniform>)>,
     pub(super) panels: Option<(f32, PanelGeometry)>,
     pub(super) cublas: f32,
+    /// The sizes for cuBLAS, if that is the fastest and takes the operands as they are.
+    plain_call: Option<Sizes>,
 }
 
 /// All that the routes depend on.
@@ -48,20 +52,26 @@ thread_local! {
     static REMEMBERED: RefCell<[Vec<(Question, Routes)>; SETS]> = const { RefCell::new([const { Vec::new() }; SETS]) };
 }
 
-fn remembered(question: Question, answer: impl Fn() -> Result<Routes>) -> Result<Routes> {
+/// Shows `look` the routes, which are too large to copy for nothing.
+#[inline]
+fn remembered<T>(
+    question: &Question,
+    answer: impl Fn() -> Result<Routes>,
+    look: impl Fn(&Routes) -> T,
+) -> Result<T> {
     let hash = FxBuildHasher.hash_one((question.shape.mnk, question.levels.counts[1]));
     let look_up = |sets: &RefCell<[Vec<(Question, Routes)>; SETS]>| {
         let set = &mut sets.borrow_mut()[hash as usize % SETS];
-        if let Some(&(_, routes)) = set.iter().find(|(asked, _)| *asked == question) {
-            return Ok(routes);
+        if let Some((_, routes)) = set.iter().find(|(asked, _)| asked == question) {
+            return Ok(look(routes));
         }
         let routes = answer()?;
         set.truncate(WAYS - 1);
-        set.insert(0, (question, routes));
-        Ok(routes)
+        set.insert(0, (*question, routes));
+        Ok(look(&routes))
     };
     // A thread that is ending remembers nothing.
-    REMEMBERED.try_with(look_up).unwrap_or_else(|_| answer())
+    (REMEMBERED.try_with(look_up)).unwrap_or_else(|_| answer().map(|routes| look(&routes)))
 }
 
 impl Planner {
@@ -74,7 +84,12 @@ impl Planner {
         Work::new(self.input, &group.shape, count, matrices, &self.scaling)
     }
 
-    pub(super) fn routes<I: GemmElement, O: Output<I>>(&self, group: &Group) -> Result<Routes> {
+    #[inline]
+    fn look_at_routes<I: GemmElement, O: Output<I>, T>(
+        &self,
+        group: &Group,
+        look: impl Fn(&Routes) -> T,
+    ) -> Result<T> {
         let low = |addresses: Addresses| addresses.map(|it| it % ALIGNMENT);
         let (first, levels) = group.places.levels();
         let spacing = match group.places {
@@ -90,22 +105,55 @@ impl Planner {
             spacing,
             levels,
         };
-        let mut routes = remembered(question, || {
-            let work = self.work(group);
-            let uniform = self.uniform(&question, &work);
-            // No other kernel could gain enough to pay for its estimate.
-            let is_settled = uniform.is_some_and(|(time, _)| time <= 1.1 * self.card.least(&work));
-            Ok(Routes {
-                uniform,
-                panels: if is_settled {
-                    None
-                } else {
-                    self.panels(group, true)
-                },
-                cublas: self.cublas::<I, O>(group, &work)?,
-            })
-        })?;
+        remembered(&question, || self.answer::<I, O>(&question, group), look)
+    }
 
+    #[cold]
+    fn answer<I: GemmElement, O: Output<I>>(
+        &self,
+        question: &Question,
+        group: &Group,
+    ) -> Result<Routes> {
+        let work = self.work(group);
+        let (uniform, cublas) = (
+            self.uniform(question, &work),
+            self.cublas::<I, O>(group, &work)?,
+        );
+        // No other kernel could gain enough to pay for its estimate.
+        let is_settled = uniform.is_some_and(|(time, _)| time <= 1.1 * self.card.least(&work));
+        let panels = (!is_settled).then(|| self.panels(group, true)).flatten();
+        let is_plain_call = uniform.is_none_or(|(time, _)| time > cublas)
+            && panels.is_none_or(|(time, _)| time > cublas)
+            && !Obstacles::of::<I, O>(group)?.any().contains(&true);
+        let sizes = || GemmShape::<I, O>::of(&group.shape)?.sizes();
+        Ok(Routes {
+            uniform,
+            panels,
+            cublas,
+            plain_call: is_plain_call.then(sizes).transpose()?,
+        })
+    }
+
+    /// The sizes and addresses of a lone product, if its plan would be one call of cuBLAS and nothing else.
+    #[inline]
+    pub(super) fn plain_call<I: GemmElement, O: Output<I>>(
+        &self,
+        group: &Group,
+    ) -> Result<Option<(Sizes, Addresses)>> {
+        match group.places {
+            Places::Even {
+                first, count: 1, ..
+            } if !is_tiny(&group.shape) => {
+                let sizes = self.look_at_routes::<I, O, _>(group, |it| it.plain_call)?;
+                Ok(sizes.map(|sizes| (sizes, first)))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn routes<I: GemmElement, O: Output<I>>(&self, group: &Group) -> Result<Routes> {
+        let mut routes = self.look_at_routes::<I, O, _>(group, |it| *it)?;
+        let first = group.places.levels().0;
         if let Some((_, Geometry { parameter, .. })) = &mut routes.uniform {
             parameter.scaling = self.scaling;
             // An infinite alpha times an empty sum is still nothing.

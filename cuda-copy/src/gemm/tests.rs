@@ -51,18 +51,21 @@ const VOLTA: Card = Card {
     ..H200
 };
 
+fn planner<T: GemmElement>(card: Card) -> Planner {
+    Planner {
+        input: input_of::<T>(),
+        scaling: Scaling::real(1.0, 0.0, size_of::<T>() as u32),
+        tf32: false,
+        card,
+    }
+}
+
 fn plan_on<T: GemmElement + Output<T>>(
     card: Card,
     cublas: Option<bool>,
     description: Description,
 ) -> Plan {
-    let planner = Planner {
-        input: input_of::<T>(),
-        scaling: Scaling::real(1.0, 0.0, size_of::<T>() as u32),
-        tf32: false,
-        card,
-    };
-    planner
+    planner::<T>(card)
         .plan::<T, T>(description, &mut Machine(cublas))
         .unwrap()
 }
@@ -95,6 +98,41 @@ fn one(mnk: [u32; 3]) -> Description {
 
 fn even(mnk @ [m, n, k]: [u32; 3], count: usize) -> Description {
     spaced(dense(mnk), [m * k, k * n, m * n], count)
+}
+
+/// `gemm` skips the plan for a plain call, so the two must agree.
+#[test]
+fn a_plain_call_is_what_the_plan_would_be() {
+    fn check<T: GemmElement + Output<T>>(random: &mut fastrand::Rng) -> bool {
+        let card = [H200, VOLTA][random.usize(..2)];
+        let mnk @ [m, n, k] = [(); 3].map(|()| 2_f32.powf(13.0 * random.f32()) as u32);
+        let strides = [[m, k], [k, n], [m, n]].map(|[rows, cols]| match random.u8(..8) {
+            0 => [2 * cols, 2],
+            1..4 => [1, rows],
+            _ => [cols + random.u32(..2), 1],
+        });
+        let group = Group {
+            shape: Shape::new(mnk, strides),
+            places: Places::one(FIRST.map(|it| it + random.u64(..2) * size_of::<T>() as u64)),
+        };
+        let is_plain = planner::<T>(card)
+            .plain_call::<T, T>(&group)
+            .unwrap()
+            .is_some();
+        let plan = plan_on::<T>(card, Some(true), Description::Uniform(group.clone()));
+        let is_alone = plan.ours.is_none() && plan.alone[..] == [group.clone()];
+        assert_eq!(is_plain, is_alone, "{group:?}");
+        is_plain
+    }
+    let random = &mut fastrand::Rng::with_seed(1);
+    let draws = (0..1000).flat_map(|_| {
+        [
+            check::<f16>(random),
+            check::<f32>(random),
+            check::<f64>(random),
+        ]
+    });
+    assert!((300..2700).contains(&draws.filter(|&is_plain| is_plain).count()));
 }
 
 #[derive(Debug, PartialEq)]

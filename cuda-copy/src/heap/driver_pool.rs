@@ -187,9 +187,9 @@ impl DriverPool {
         stream.enqueue(|it| unsafe { it.free_async(address) })?;
         // Without this mark, running out of memory is merely noticed sooner.
         if let Ok(mark) = Event::take(&stream.track).and_then(|event| stream.record(event)) {
-            for frees in [Some(&self.frees), is_prompt.then_some(&self.prompt_frees)] {
-                let stale = frees.map(|frees| frees.stamp(&mark, Mode::Read, &[]));
-                stale.iter().flatten().for_each(|stale| drop(stale.poll()));
+            self.frees.stamp(&mark, Mode::Read, &[], Mark::look);
+            if is_prompt {
+                self.prompt_frees.stamp(&mark, Mode::Read, &[], Mark::look);
             }
         }
         Ok(())

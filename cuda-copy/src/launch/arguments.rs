@@ -31,9 +31,11 @@ pub struct Arguments<'a> {
     operation: Operation<'a>,
     /// Each value starts on a word of its own.
     words: SmallVec<[u128; 12]>,
-    /// Each parameter's first word, and its size in bytes.
-    places: SmallVec<[(usize, usize); 12]>,
+    /// Each parameter's size in bytes.
+    sizes: SmallVec<[usize; 12]>,
 }
+
+const WORD: usize = size_of::<u128>();
 
 impl<'a> Arguments<'a> {
     #[inline]
@@ -41,16 +43,16 @@ impl<'a> Arguments<'a> {
         Self {
             operation,
             words: SmallVec::new(),
-            places: SmallVec::new(),
+            sizes: SmallVec::new(),
         }
     }
 
     /// Appends one parameter.
     #[inline]
     pub fn push<V: Pod>(&mut self, value: V) {
-        self.places.push((self.words.len(), size_of::<V>()));
-        for bytes in bytemuck::bytes_of(&value).chunks(size_of::<u128>()) {
-            let mut word = [0; size_of::<u128>()];
+        self.sizes.push(size_of::<V>());
+        for bytes in bytemuck::bytes_of(&value).chunks(WORD) {
+            let mut word = [0; WORD];
             word[..bytes.len()].copy_from_slice(bytes);
             self.words.push(u128::from_ne_bytes(word));
         }
@@ -68,21 +70,21 @@ impl<'a> Arguments<'a> {
     }
 
     pub(super) fn sizes(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.places.iter().map(|&(_, size)| size)
+        self.sizes.iter().copied()
     }
 
     /// Calls `launch` with the operation, and the array of pointers that the driver wants.
     #[inline]
     pub(super) fn finish<R>(
-        mut self,
-        launch: impl FnOnce(Operation<'a>, &mut [*mut c_void]) -> R,
+        &mut self,
+        launch: impl FnOnce(&mut Operation<'a>, &mut [*mut c_void]) -> R,
     ) -> R {
-        let words = self.words.as_mut_ptr();
-        let mut pointers = SmallVec::<[_; 12]>::new();
-        for &(start, _) in &self.places {
-            pointers.push(words.wrapping_add(start).cast());
+        let (mut next, mut pointers) = (self.words.as_mut_ptr(), SmallVec::<[_; 12]>::new());
+        for size in &self.sizes {
+            pointers.push(next.cast());
+            next = next.wrapping_add(size.div_ceil(WORD));
         }
-        launch(self.operation, &mut pointers)
+        launch(&mut self.operation, &mut pointers)
     }
 }
 

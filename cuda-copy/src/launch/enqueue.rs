@@ -64,19 +64,33 @@ impl Stream {
         config: LaunchConfig,
         arguments: impl Argument<'a>,
     ) -> Result<Fence> {
-        let LaunchConfig(config) = config;
         kernel.check_device(self)?;
         let mut collected = Arguments::new(self.operation());
         arguments.append(&mut collected)?;
+        // SAFETY: the caller's terms, and the device is checked.
+        unsafe { self.launch_collected(kernel, &config.0, &mut collected) }
+    }
+
+    /// All kernels share this code, so it stays in the CPU's cache.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch), with a kernel of this device and arguments of this stream.
+    unsafe fn launch_collected(
+        &self,
+        kernel: &Kernel,
+        config: &LaunchShape,
+        collected: &mut Arguments<'_>,
+    ) -> Result<Fence> {
         if config.grid.contains(&0) {
             return Ok(Fence::default());
         }
-        (kernel.prepare(self, &config, collected.sizes()))
-            .map_err(|error| failed(error, kernel, &config))?;
+        (kernel.prepare(self, config, collected.sizes()))
+            .map_err(|error| failed(error, kernel, config))?;
         collected.finish(|operation, parameters| {
-            // SAFETY: the caller's terms, and the device is checked.
+            // SAFETY: the caller's terms.
             operation.submit_by(Author::UsForUser, |it| unsafe {
-                it.start(kernel, &config, parameters)
+                it.start(kernel, config, parameters)
             })
         })
     }

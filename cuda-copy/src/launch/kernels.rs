@@ -68,13 +68,13 @@ fn load(slot: &Slot, device: &Device, ptx: &[u8], entry: &str) -> Result<Kernel>
 
 /// The gather/scatter kernel.
 pub(crate) fn gather(device: &Device) -> Result<Kernel> {
-    let loaded = device.local::<Loaded>();
+    let loaded = device.local_ref::<Loaded>();
     load(&loaded.gather, device, PTX.to_bytes(), ENTRY)
 }
 
 /// The conversion kernel.
 pub(crate) fn conversion(device: &Device) -> Result<Kernel> {
-    let loaded = device.local::<Loaded>();
+    let loaded = device.local_ref::<Loaded>();
     load(
         &loaded.convert,
         device,
@@ -85,13 +85,13 @@ pub(crate) fn conversion(device: &Device) -> Result<Kernel> {
 
 /// The fill kernel.
 pub(crate) fn fill(device: &Device) -> Result<Kernel> {
-    let loaded = device.local::<Loaded>();
+    let loaded = device.local_ref::<Loaded>();
     load(&loaded.fill, device, fill::PTX.as_bytes(), fill::ENTRY)
 }
 
 /// The strided kernel.
 pub(crate) fn strided(device: &Device) -> Result<Kernel> {
-    let (loaded, ptx) = (device.local::<Loaded>(), strided::PTX.as_bytes());
+    let (loaded, ptx) = (device.local_ref::<Loaded>(), strided::PTX.as_bytes());
     load(&loaded.strided, device, ptx, strided::ENTRY)
 }
 
@@ -103,7 +103,7 @@ pub(crate) fn product(device: &Device, kind: Kind) -> Result<Kernel> {
             format!("compute capability {major}.{minor} is too old for the product kernels");
         Error::new(ErrorKind::Unsupported, message)
     })?;
-    let (loaded, image) = (device.local::<Loaded>(), &IMAGES[index]);
+    let (loaded, image) = (device.local_ref::<Loaded>(), &IMAGES[index]);
     load(
         &loaded.products[index],
         device,

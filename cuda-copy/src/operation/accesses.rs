@@ -27,47 +27,58 @@ pub(super) struct Accesses<'a> {
 
 /// A `SmallVec` would make the public types over this invariant in `'a`, and keep their borrows until
 /// they are dropped.
+#[derive(Default)]
 enum List<'a> {
+    #[default]
+    Empty,
     Few([Access<'a>; FEW], usize),
     Many(Vec<Access<'a>>),
-}
-
-impl Default for List<'_> {
-    #[inline]
-    fn default() -> Self {
-        Self::Many(Vec::new())
-    }
 }
 
 impl<'a> List<'a> {
     #[inline]
     fn as_slice(&self) -> &[Access<'a>] {
         match self {
+            Self::Empty => &[],
             Self::Few(few, len) => &few[..*len],
             Self::Many(many) => many,
         }
     }
 
+    /// Batches name the same few allocations over and over; `submit` removes the other repeats.
     #[inline]
-    fn as_mut_slice(&mut self) -> &mut [Access<'a>] {
+    fn note(&mut self, access: Access<'a>) {
         match self {
-            Self::Few(few, len) => &mut few[..*len],
-            Self::Many(many) => many,
+            Self::Empty => *self = Self::Few([access; FEW], 1),
+            Self::Few(few, len @ ..FEW) => {
+                if !absorb(&mut few[..*len], access) {
+                    few[*len] = access;
+                    *len += 1;
+                }
+            }
+            _ => self.note_among_many(access),
         }
     }
 
-    #[inline]
-    fn push(&mut self, access: Access<'a>) {
-        match self {
-            Self::Many(many) if many.is_empty() => *self = Self::Few([access; FEW], 1),
-            Self::Many(many) => many.push(access),
-            Self::Few(few, FEW) => *self = Self::Many([&few[..], &[access]].concat()),
-            Self::Few(few, len) => {
-                few[*len] = access;
-                *len += 1;
+    fn note_among_many(&mut self, access: Access<'a>) {
+        if let Self::Few(few, _) = self {
+            if !absorb(few, access) {
+                *self = Self::Many([&few[..], &[access]].concat());
+            }
+        } else if let Self::Many(many) = self {
+            let recent = many.len().saturating_sub(RECENT);
+            if !absorb(&mut many[recent..], access) {
+                many.push(access);
             }
         }
     }
+}
+
+/// Has the entry for the same allocation stand for `access` too, if there is one.
+#[inline]
+fn absorb(known: &mut [Access<'_>], (allocation, mode): Access<'_>) -> bool {
+    let same = known.iter_mut().find(|it| Arc::ptr_eq(it.0, allocation));
+    same.map(|(_, its)| *its = mode.max(*its)).is_some()
 }
 
 impl<'a> Accesses<'a> {
@@ -76,8 +87,14 @@ impl<'a> Accesses<'a> {
         self.all.as_slice()
     }
 
+    /// Whether a graph holds one of them, or a capture has made one. If not, the work needs no [`Step`](super::Step).
+    #[inline]
+    pub(super) fn meets_graphs(&self) -> bool {
+        !self.blanks.is_empty() || self.as_slice().iter().any(|(it, _)| it.guard.is_held())
+    }
+
     pub(super) fn extend(&mut self, more: &Self) {
-        (more.as_slice().iter()).for_each(|&access| self.all.push(access));
+        (more.as_slice().iter()).for_each(|&access| self.all.note(access));
         self.blanks.extend_from_slice(&more.blanks);
     }
 
@@ -103,16 +120,7 @@ impl<'a> Accesses<'a> {
         if region.allocation.is_blank() {
             self.track_blank(region, mode);
         }
-        // Batches name the same few allocations over and over; `submit` removes the other repeats.
-        match (self.all.as_mut_slice())
-            .iter_mut()
-            .rev()
-            .take(RECENT)
-            .find(|(known, _)| Arc::ptr_eq(known, region.allocation))
-        {
-            Some((_, known)) => *known = mode.max(*known),
-            None => self.all.push((region.allocation, mode)),
-        }
+        self.all.note((region.allocation, mode));
         region.address()
     }
 
@@ -132,16 +140,20 @@ impl<'a> Accesses<'a> {
     }
 
     /// A repeat costs only time, so a short list is sifted through a small table that may miss some.
+    #[inline]
     pub(super) fn drop_repeats(&mut self) {
-        let List::Many(touched) = &mut self.all else {
-            return;
-        };
+        if let List::Many(touched) = &mut self.all {
+            Self::sift(touched);
+        }
+    }
+
+    fn sift(touched: &mut Vec<Access<'a>>) {
         if touched.len() > usize::from(u8::MAX) {
             touched.sort_unstable_by_key(|&(allocation, mode)| {
                 (Arc::as_ptr(allocation), std::cmp::Reverse(mode))
             });
             touched.dedup_by_key(|(allocation, _)| Arc::as_ptr(allocation));
-        } else if !touched.is_empty() {
+        } else {
             let (mut places, mut kept) = ([0_u8; 256], 0);
             for index in 0..touched.len() {
                 let (allocation, mode) = touched[index];

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 
 use super::Submission;
 use crate::buffer::Allocation;
-use crate::fence::{Event, Marks, Mode, tidy};
+use crate::fence::{Event, Mark, Marks, Mode, tidy};
 use crate::support::quietly;
 use crate::{Error, ErrorKind, Fence, Result, Space, Stream};
 
@@ -38,30 +38,14 @@ pub(crate) fn fenced<A: AsRef<Allocation>, E: From<Error>>(
             .for_each(|(it, mode)| trace_waits(stream, it.as_ref(), *mode));
     }
     let _scope = stream.enter()?;
-    let (mut waited, mut pinned_is_settled) = (Marks::new(), true);
-    for (allocation, mode) in touched {
-        let allocation = allocation.as_ref();
-        let busy = (allocation.ledger).conflicts_for(stream.core().id(), *mode, &mut waited)?;
-        pinned_is_settled &= !busy || allocation.space() != Space::Pinned;
-    }
-    tidy(&mut waited);
-    stream.core().wait_for(&waited)?;
-
-    // Taken first, so that running out of events fails while nothing is enqueued.
-    let mut event = stream.take_event()?;
-    event.ends_our_work = author == Author::Us && stream.core().owned;
     let mut stamper = Stamper {
         stream,
         touched,
         author,
-        waited,
-        event: Some(event),
+        waited: None,
+        event: None,
     };
-    let outcome = enqueue(&Submission {
-        stream,
-        pinned_is_settled,
-        _this_thread: PhantomData,
-    });
+    let outcome = enqueue(&stamper.prepare()?);
     let fence = stamper.stamp();
     outcome?;
     Ok(fence?)
@@ -91,11 +75,40 @@ struct Stamper<'a, A: AsRef<Allocation>> {
     stream: &'a Stream,
     touched: &'a [(A, Mode)],
     author: Author,
-    waited: Marks,
+    /// Missing if no ledger had to be read.
+    waited: Option<Marks>,
     event: Option<Event>,
 }
 
-impl<A: AsRef<Allocation>> Stamper<'_, A> {
+impl<'a, A: AsRef<Allocation>> Stamper<'a, A> {
+    /// Makes the stream wait, and takes the event, so that running out of those fails while nothing is enqueued.
+    fn prepare(&mut self) -> Result<Submission<'a>> {
+        let (core, mut pinned_is_settled) = (self.stream.core(), true);
+        for (allocation, mode) in self.touched {
+            let allocation = allocation.as_ref();
+            let (ledger, is_pinned) = (&allocation.ledger, allocation.space() == Space::Pinned);
+            let is_clear = match is_pinned {
+                true => ledger.is_settled(),
+                false => ledger.is_clear_for(core.id()),
+            };
+            if !is_clear {
+                let waited = self.waited.get_or_insert_default();
+                let is_busy = ledger.conflicts_for(core.id(), *mode, waited)?;
+                pinned_is_settled &= !(is_busy && is_pinned);
+            }
+        }
+        if let Some(waited) = self.waited.as_mut().filter(|it| !it.is_empty()) {
+            tidy(waited);
+            core.wait_for(waited)?;
+        }
+        self.event = Some(self.stream.take_event(self.author == Author::Us)?);
+        Ok(Submission {
+            stream: self.stream,
+            pinned_is_settled,
+            _this_thread: PhantomData,
+        })
+    }
+
     fn stamp(&mut self) -> Result<Fence> {
         let Some(event) = self.event.take() else {
             return Ok(Fence::default());
@@ -109,31 +122,38 @@ impl<A: AsRef<Allocation>> Stamper<'_, A> {
             }
             _ => core.record(event),
         };
-        let mark = recorded.inspect_err(|error| {
-            // Borrowed memory cannot be leaked, so the host waits for it. If that fails too, the device
-            // has faulted, or a user's closure has left a capture open.
-            let is_borrowed = |(it, _): &(A, Mode)| it.as_ref().storage().block.is_borrowed();
-            if self.touched.iter().any(is_borrowed) {
-                quietly(|| {
-                    core.refuse_capture()
-                        .and_then(|()| core.inner().synchronize())
-                });
-            }
-            let lost = error
-                .clone()
-                .context("the buffer is lost, since the end of work on it could not be recorded");
-            (self.touched.iter())
-                .for_each(|(allocation, _)| allocation.as_ref().ledger.fail(&lost));
-        })?;
+        let mark = recorded.inspect_err(|error| self.lose(error))?;
+        let waited = self.waited.as_deref().unwrap_or_default();
         for (allocation, mode) in self.touched {
-            allocation.as_ref().stamp(&mark, *mode, &self.waited);
+            (allocation.as_ref().ledger).stamp(&mark, *mode, waited, Mark::look);
         }
         Ok(Fence::at(mark))
+    }
+
+    #[cold]
+    fn lose(&self, error: &Error) {
+        // Borrowed memory cannot be leaked, so the host waits for it. If that fails too, the device
+        // has faulted, or a user's closure has left a capture open.
+        let is_borrowed = |(it, _): &(A, Mode)| it.as_ref().storage().block.is_borrowed();
+        if self.touched.iter().any(is_borrowed) {
+            let core = self.stream.core();
+            quietly(|| {
+                core.refuse_capture()
+                    .and_then(|()| core.inner().synchronize())
+            });
+        }
+        let lost = error
+            .clone()
+            .context("the buffer is lost, since the end of work on it could not be recorded");
+        (self.touched.iter()).for_each(|(allocation, _)| allocation.as_ref().ledger.fail(&lost));
     }
 }
 
 impl<A: AsRef<Allocation>> Drop for Stamper<'_, A> {
+    #[inline]
     fn drop(&mut self) {
-        let _ = self.stamp();
+        if self.event.is_some() {
+            _ = self.stamp();
+        }
     }
 }

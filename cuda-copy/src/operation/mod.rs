@@ -50,6 +50,7 @@ pub struct Operation<'a> {
 
 impl Stream {
     /// Starts describing work of your own, or of another library, on this stream's buffers.
+    #[inline]
     pub fn operation(&self) -> Operation<'_> {
         Operation {
             stream: self,
@@ -123,15 +124,18 @@ impl<'a> Operation<'a> {
         (self.touched.blanks.iter_mut()).for_each(|it| it.reads = true);
     }
 
-    /// Takes the guards ahead of [`submit`](Self::submit), for a caller that takes a lock between the two.
+    /// Whether it has guards to take.
     #[inline]
-    pub(crate) fn step(&self) -> Result<Step<'a>> {
-        match self.stream.is_recording() {
-            true => Ok(Step::default()),
-            false => Step::admit(&self.touched),
-        }
+    pub(crate) fn needs_step(&self) -> bool {
+        !self.stream.is_recording() && self.touched.meets_graphs()
     }
 
+    /// Takes them ahead of [`submit`](Self::submit), for a caller that takes a lock between the two.
+    pub(crate) fn step(&self) -> Result<Step<'a>> {
+        Step::admit(&self.touched)
+    }
+
+    #[inline]
     pub(crate) fn stream(&self) -> &'a Stream {
         self.stream
     }
@@ -157,7 +161,7 @@ impl<'a> Operation<'a> {
     /// the memory named is lost: every later use of it fails, and it is never freed. Borrowed memory
     /// cannot be kept so: `enqueue` must not leave a capture open behind work on that.
     pub fn submit<E: From<Error>>(
-        self,
+        mut self,
         enqueue: impl FnOnce(&Submission<'_>) -> Result<(), E>,
     ) -> Result<Fence, E> {
         self.submit_by(Author::User, enqueue)
@@ -166,15 +170,16 @@ impl<'a> Operation<'a> {
     /// As [`submit`](Self::submit), for a closure that only enqueues, and no kernel that prints.
     #[inline]
     pub(crate) fn submit_ours(
-        self,
+        mut self,
         enqueue: impl FnOnce(&Submission<'_>) -> Result<()>,
     ) -> Result<Fence> {
         self.submit_by(Author::Us, enqueue)
     }
 
+    /// The operation must not be used afterwards. It is borrowed only because it is large to move.
     #[inline]
     pub(crate) fn submit_by<E: From<Error>>(
-        mut self,
+        &mut self,
         author: Author,
         enqueue: impl FnOnce(&Submission<'_>) -> Result<(), E>,
     ) -> Result<Fence, E> {
@@ -192,7 +197,10 @@ impl<'a> Operation<'a> {
             recorder.record(touched, blanks, || enqueue(&submission))?;
             return Ok(Fence::at(Mark::in_graph(&stream.core().track)));
         }
-        let _step = Step::admit(&self.touched)?;
+        let _step;
+        if self.needs_step() {
+            _step = self.step()?;
+        }
         let fence = fenced(stream, touched, author, enqueue)?;
         (blanks.iter().filter(|it| it.writes.is_some()))
             .for_each(|it| it.allocation.note_written());

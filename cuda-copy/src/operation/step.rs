@@ -44,21 +44,19 @@ impl Drop for Holding {
 #[must_use]
 #[derive(Default)]
 pub(crate) struct Step<'a> {
-    _guards: CallGuards<'a>,
-    _holding: Option<Holding>,
+    _guards: Option<(CallGuards<'a>, Holding)>,
 }
 
 impl<'a> Step<'a> {
     /// Takes the guards of a call that really runs. Fails if it would overtake this thread's open capture, or
     /// read what no replay has written yet.
-    #[inline]
     pub(super) fn admit(touched: &Accesses<'a>) -> Result<Self> {
         let (all, mut step) = (touched.as_slice(), Self::default());
         if all.iter().any(|(it, _)| it.guard.is_held()) {
             Recorder::refuse_overtaking(all)?;
             let guards = all.iter().map(|&(it, mode)| (&it.guard, mode));
-            step._guards = CallGuards::take(guards, Holding::is_this_thread());
-            step._holding = Some(Holding::enter());
+            let guards = CallGuards::take(guards, Holding::is_this_thread());
+            step._guards = Some((guards, Holding::enter()));
         }
         for blank in &touched.blanks {
             blank.refuse_early()?;

@@ -54,7 +54,7 @@ pub(crate) struct Holding<'a> {
 impl Holders {
     /// Makes them known to the other queues of `device`.
     pub(crate) fn enlist(&self, device: &Device) {
-        let everyone = device.local::<Everyone>();
+        let everyone = device.local_ref::<Everyone>();
         let mut all = lock(&everyone.0);
         if all.len() == all.capacity() {
             all.retain(|counts| counts.strong_count() > 0);
@@ -102,7 +102,7 @@ pub(crate) fn outwaiting<T>(
     shared: &Holders,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    let enlisted = device.local::<Everyone>();
+    let enlisted = device.local_ref::<Everyone>();
     let everyone = || {
         let mut all = Vec::from_iter(lock(&enlisted.0).iter().filter_map(Weak::upgrade));
         all.push(shared.0.clone());

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::holders::{Holders, Holding};
 use crate::heap::Cache;
 use crate::support::{lock, unless_out_of_memory};
-use crate::{Buffer, Device, Fence, Result, Slice, SliceMut, Stream};
+use crate::{Buffer, Device, Fence, Result, Slice, SliceMut, Space, Stream};
 
 /// The pool's own granule.
 const SMALLEST_CHARGE: usize = 256;
@@ -106,7 +106,7 @@ impl Staging {
         });
         staging.holders.enlist(device);
         let cache = Arc::downgrade(&staging);
-        device.heap().add_cache(cache);
+        device.heap().add_cache(Space::Pinned, cache);
         staging
     }
 
@@ -213,11 +213,17 @@ impl Staging {
         if bytes > self.largest_kept {
             return Ok(None);
         }
-        let oldest = lock(&self.state).kept.pop_front();
+        let mut state = lock(&self.state);
+        let (oldest, is_last) = (state.kept.pop_front(), state.kept_count == KEPT_SLOTS);
+        drop(state);
+        // A query that succeeds takes the driver over a microsecond, so another slot comes first.
+        let is_free = |kept: &Buffer<u8>| {
+            kept.allocation.ledger.is_settled() || is_last && kept.is_ready().unwrap_or(false)
+        };
         // Unless it is handed out, the kept slot has still been out of the pool's reach for a moment.
         let note_held = || drop(self.holders.ask().granted());
         match oldest {
-            Some(kept) if kept.is_ready().unwrap_or(false) => {
+            Some(kept) if is_free(&kept) => {
                 if kept.len() >= bytes {
                     let mut slot = self.slot(len, None);
                     slot.buffer = Some(kept);
@@ -316,28 +322,32 @@ const HELD: &str = "a slot that was handed out has its buffer";
 
 impl<T> Drop for Slot<'_, T> {
     fn drop(&mut self) {
-        // A buffer that has no fence to give is lost, and never comes back.
+        // A buffer that is lost never comes back.
+        let Some((key, charge)) = self.charge else {
+            let kept = (self.buffer).take_if(|it| it.allocation.ledger.check().is_ok());
+            let mut state = lock(&self.staging.state);
+            match kept {
+                Some(kept) => state.kept.push_back(kept),
+                None => state.kept_count -= 1,
+            }
+            return;
+        };
         let fence = self.buffer.as_ref().and_then(|buffer| buffer.fence().ok());
         let mut state = lock(&self.staging.state);
-        match (self.charge, fence) {
-            (None, Some(_)) => state.kept.extend(self.buffer.take()),
-            (None, None) => state.kept_count -= 1,
-            (Some((_, charge)), None) => state.held -= charge,
-            (Some((key, charge)), Some(fence)) => {
-                state.held -= charge;
-                state.bytes += charge;
-                state.unpruned += 1;
-                state.ever_sent += 1;
-                let number = state.ever_sent;
-                let sent = Sent {
-                    number,
-                    fence,
-                    charge,
-                };
-                match state.sent.iter_mut().find(|(other, _)| *other == key) {
-                    Some((_, slots)) => slots.push_back(sent),
-                    None => state.sent.push((key, VecDeque::from([sent]))),
-                }
+        state.held -= charge;
+        if let Some(fence) = fence {
+            state.bytes += charge;
+            state.unpruned += 1;
+            state.ever_sent += 1;
+            let number = state.ever_sent;
+            let sent = Sent {
+                number,
+                fence,
+                charge,
+            };
+            match state.sent.iter_mut().find(|(other, _)| *other == key) {
+                Some((_, slots)) => slots.push_back(sent),
+                None => state.sent.push((key, VecDeque::from([sent]))),
             }
         }
     }

@@ -15,13 +15,14 @@
 //! | a device's link | the transfers in flight | polling their fences |
 //! | a queue's `releasing` | the return of its kept slots | dropping them |
 //! | a queue's staging | its slots | |
+//! | a device's workspaces | those that streams keep | dropping them |
 //! | a heap's state | every block that is not live | |
 //! | a ledger, or a storage's open marks | marks | |
 //! | the loading of a device's sentry | trying it once | loading a module, which waits for the device |
 //! | a device's relays | those that no thread has | asking whether their streams are idle |
-//! | a timeline | the numbering of events | recording one |
 //! | a stream's lock | the driver's list of its waits | one call of `cuda-rt`, or a few waits |
-//! | a context's idle events | | |
+//! | a timeline | the numbering of events | recording one, or a call that is made alone |
+//! | a stream's idle events, or a context's | | |
 //!
 //! Every other lock is a list's own: none is taken while it is held, and no driver call is made.
 

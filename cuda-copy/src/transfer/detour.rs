@@ -17,14 +17,20 @@ const SEGMENT: usize = 2 << 10;
 
 impl Queue {
     /// Enqueues a copy that may cross the link, and that the caller does not wait for.
-    #[inline]
     pub(super) fn cross<T: Pod>(
         &self,
         stream: &Stream,
         mut dst: SliceMut<'_, T>,
         src: Slice<'_, T>,
     ) -> Result<Fence> {
-        if let Some(fence) = self.overtake(stream, dst.reborrow().into_bytes(), src.into_bytes())? {
+        if let Some(kernel) = self.detour(stream, dst.as_slice().into_bytes(), src.into_bytes())
+            && let Some(fence) = self.copy_by(
+                kernel,
+                stream,
+                dst.reborrow().into_bytes(),
+                src.into_bytes(),
+            )?
+        {
             return Ok(fence);
         }
         let direction = Direction::of(dst.space(), src.space());
@@ -37,38 +43,30 @@ impl Queue {
         Ok(fence)
     }
 
-    /// Enqueues a small copy over the link by the kernel, if the engine is busy.
+    /// The kernel, if this is a small copy over the link and the engine is busy.
     #[inline]
-    pub(super) fn overtake(
+    pub(super) fn detour(
         &self,
         stream: &Stream,
-        dst: SliceMut<'_, u8>,
+        dst: Slice<'_, u8>,
         src: Slice<'_, u8>,
-    ) -> Result<Option<Fence>> {
-        let (direction, is_ours) = match (dst.space(), src.space()) {
-            (Space::Device, Space::Pinned) => {
-                (Direction::Up, dst.as_slice().device() == self.device())
-            }
-            (Space::Pinned, Space::Device) => (Direction::Down, src.device() == self.device()),
-            _ => return Ok(None),
+    ) -> Option<&Kernel> {
+        let (direction, on_device) = match (dst.space(), src.space()) {
+            (Space::Device, Space::Pinned) => (Direction::Up, dst),
+            (Space::Pinned, Space::Device) => (Direction::Down, src),
+            _ => return None,
         };
-        let suits = is_ours
+        let suits = on_device.device() == self.device()
             && (1..=LONGEST_DETOUR).contains(&src.len())
             && dst.len() == src.len()
             && self.options().kernel_from < usize::MAX
             && !stream.is_recording();
-        match suits
-            .then(|| self.link().detour(direction, stream))
-            .flatten()
-        {
-            Some(kernel) => self.copy_by(kernel, stream, dst, src),
-            None => Ok(None),
-        }
+        suits.then(|| self.link().detour(direction, stream))?
     }
 
-    /// Gives up rather than wait for staging.
+    /// Enqueues such a copy. It gives up rather than wait for staging.
     #[cold]
-    fn copy_by(
+    pub(super) fn copy_by(
         &self,
         kernel: &Kernel,
         stream: &Stream,

@@ -15,6 +15,7 @@ mod pipeline;
 mod pointers;
 mod read;
 mod slots;
+mod small;
 mod window;
 mod write;
 

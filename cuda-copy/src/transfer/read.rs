@@ -7,8 +7,7 @@ use bytemuck::Pod;
 use super::Flow;
 use super::write::check_lengths;
 use crate::support::Failure;
-use crate::transfer::copy::copy_and_wait;
-use crate::transfer::host::{HostPlan, pages, wide};
+use crate::transfer::host::{HostPlan, pages};
 use crate::{Error, Queue, Result, Slice, SliceMut, Space, Stream};
 
 impl Queue {
@@ -132,17 +131,9 @@ impl Queue {
             return Ok(());
         }
         let dst = bytemuck::cast_slice_mut(dst);
-        if src.space() != Space::Pinned
-            && let Some(mut slot) = self.stage_one_piece(bytes)?
-        {
-            match self.overtake(self.stream(), slot.slice_mut()?, src)? {
-                Some(fence) => fence.wait()?,
-                None => copy_and_wait(self.stream(), slot.slice_mut()?, src, || wide::fetch(dst))?,
-            }
-            dst.copy_from_slice(slot.slice()?.view()?);
+        if self.read_small(dst, src)? {
             return Ok(());
         }
-
         self.drain_chunks(src, Flow::of(bytes), |host_plan, range, chunk| {
             if std::mem::take(&mut untouched) {
                 pages::fault_in(dst, host_plan);

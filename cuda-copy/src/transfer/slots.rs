@@ -4,8 +4,7 @@ use bytemuck::Pod;
 
 use super::SMALLEST_CHUNK;
 use crate::queue::{Slot, Staging, outwaiting};
-use crate::support::unless_out_of_memory;
-use crate::transfer::host::{WIDE_FROM, pages};
+use crate::transfer::host::pages;
 use crate::{Buffer, Error, ErrorKind, Queue, Result, Slice, Stream};
 
 fn is_smallest<T>(len: usize, row: usize) -> bool {
@@ -85,7 +84,7 @@ impl Queue {
         let take = || self.staging().take(stream, len, self.options().staging_cap);
         match take() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && is_smallest::<T>(len, row) => {
-                let shared = self.device().local::<Staging>();
+                let shared = self.device().local_ref::<Staging>();
                 outwaiting(self.device(), &shared.holders, take)
             }
             outcome => outcome,
@@ -109,20 +108,5 @@ impl Queue {
                 outcome => return outcome,
             }
         }
-    }
-
-    /// Staging for a transfer of `bytes`, if it skips the pipeline, whose set-up would show in its
-    /// latency. Where pinned memory is short it does not, since the pipeline makes do with less.
-    #[inline]
-    pub(super) fn stage_one_piece(&self, bytes: usize) -> Result<Option<Slot<'_, u8>>> {
-        let options = self.options();
-        if bytes == 0
-            || bytes > self.staging().kept_size(options.largest_chunk())
-            || bytes >= options.large_from.min(WIDE_FROM)
-            || self.stream().is_recording()
-        {
-            return Ok(None);
-        }
-        unless_out_of_memory(self.stage(self.stream(), bytes))
     }
 }

@@ -43,13 +43,12 @@ impl Queue {
     pub fn write<'a, T: Pod>(&self, dst: impl Into<SliceMut<'a, T>>, src: &[T]) -> Result<Fence> {
         let dst = dst.into();
         check_lengths(dst.len(), src.len())?;
-        let src = bytes_of(src);
-        if let Some(mut slot) = self.stage_one_piece(src.len())? {
-            slot.slice_mut()?.view_mut()?.copy_from_slice(src);
-            return self.cross(self.stream(), dst.into_bytes(), slot.slice()?);
+        let (mut dst, src) = (dst.into_bytes(), bytes_of(src));
+        if let Some(fence) = self.write_small(dst.reborrow(), src)? {
+            return Ok(fence);
         }
         let host_plan = self.host_plan(src.len()).filling(src.len());
-        self.write_chunks(dst.into_bytes(), Flow::of(src.len()), |offset, chunk| {
+        self.write_chunks(dst, Flow::of(src.len()), |offset, chunk| {
             host_plan.copy(chunk, &src[offset..][..chunk.len()]);
             Ok(())
         })

@@ -107,47 +107,6 @@ impl<'a> Matmul<'a> {
         const VECTOR: cublasLtMatmulMatrixScale_t =
             cublasLtMatmulMatrixScale_t::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
         let (lt, [op_a, op_b], output) = (self.lt, self.arguments.operations, gemm.types[2]);
-        let ((bias, of_bias), [scale_a, scale_b]) = (
-            epilogue.bias.unwrap_or((0, output)),
-            epilogue.scales.unwrap_or_default(),
-        );
-        let words = [
-            (
-                OfProduct::CUBLASLT_MATMUL_DESC_TRANSA,
-                op_a.0,
-                gemm.transposed[0],
-            ),
-            (
-                OfProduct::CUBLASLT_MATMUL_DESC_TRANSB,
-                op_b.0,
-                gemm.transposed[1],
-            ),
-            (
-                OfProduct::CUBLASLT_MATMUL_DESC_EPILOGUE,
-                epilogue.kind.0,
-                epilogue.kind != Epilogue::NONE.kind,
-            ),
-            (
-                OfProduct::CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE,
-                of_bias.0,
-                of_bias != output,
-            ),
-            (
-                OfProduct::CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
-                VECTOR.0,
-                epilogue.scales_are_vectors,
-            ),
-            (
-                OfProduct::CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
-                VECTOR.0,
-                epilogue.scales_are_vectors,
-            ),
-        ];
-        let addresses = [
-            (OfProduct::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias),
-            (OfProduct::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scale_a),
-            (OfProduct::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scale_b),
-        ];
         let scalar = self.arguments.scalar;
         // SAFETY: the pointer is to a live field.
         unsafe {
@@ -169,11 +128,50 @@ impl<'a> Matmul<'a> {
                 )
             )
         };
-        for (which, word, _) in words.into_iter().filter(|&(.., is_needed)| is_needed) {
-            set(which, bytes_of(&word))?;
+        // Only what differs from the default is set, since older releases lack some attributes.
+        if gemm.transposed[0] {
+            set(OfProduct::CUBLASLT_MATMUL_DESC_TRANSA, bytes_of(&op_a.0))?;
         }
-        for (which, address) in addresses.into_iter().filter(|&(_, address)| address != 0) {
-            set(which, bytes_of(&address))?;
+        if gemm.transposed[1] {
+            set(OfProduct::CUBLASLT_MATMUL_DESC_TRANSB, bytes_of(&op_b.0))?;
+        }
+        if epilogue.kind != Epilogue::NONE.kind {
+            set(
+                OfProduct::CUBLASLT_MATMUL_DESC_EPILOGUE,
+                bytes_of(&epilogue.kind.0),
+            )?;
+        }
+        if epilogue.scales_are_vectors {
+            set(
+                OfProduct::CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+                bytes_of(&VECTOR.0),
+            )?;
+            set(
+                OfProduct::CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+                bytes_of(&VECTOR.0),
+            )?;
+        }
+        if let Some((address, element)) = epilogue.bias {
+            if element != output {
+                set(
+                    OfProduct::CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE,
+                    bytes_of(&element.0),
+                )?;
+            }
+            set(
+                OfProduct::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                bytes_of(&address),
+            )?;
+        }
+        if let Some([of_a, of_b]) = epilogue.scales {
+            set(
+                OfProduct::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+                bytes_of(&of_a),
+            )?;
+            set(
+                OfProduct::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+                bytes_of(&of_b),
+            )?;
         }
         Ok(())
     }

@@ -220,7 +220,6 @@ impl Guard {
 }
 
 /// The guards of one call. Calls never exclude each other, and wait only for a replay.
-#[derive(Default)]
 pub(crate) struct CallGuards<'a>(SmallVec<[(&'a Guard, Mode); 8]>);
 
 impl<'a> CallGuards<'a> {

@@ -22,8 +22,9 @@ pub(crate) use self::guard::{CallGuards, Guard, ReplayGuards};
 const SHORT: usize = 4;
 /// A list of up to this many points is searched from end to end, and a longer one is sorted.
 const FEW: usize = 8;
-/// No timeline has this id.
+/// No timeline has one of these ids.
 const NO_STREAM: u64 = 0;
+const SETTLED: u64 = u64::MAX;
 
 /// One stream's progress. Its points are numbered from 1 in the order they were recorded.
 pub(crate) struct Timeline {
@@ -50,6 +51,12 @@ impl Timeline {
         record()?;
         *recorded += 1;
         Ok(*recorded)
+    }
+
+    /// Runs `call` while no point is being appended.
+    pub(crate) fn between_points<T>(&self, call: impl FnOnce() -> T) -> T {
+        let _recorded = lock(&self.recorded);
+        call()
     }
 
     /// Numbers work that has no point of its own, so that the next point is not taken to follow the last directly.
@@ -150,7 +157,14 @@ pub(crate) enum Mode {
 }
 
 /// An allocation's newest read and newest write on each stream.
-pub(crate) struct Ledger<P>(Mutex<State<P>>);
+pub(crate) struct Ledger<P> {
+    state: Mutex<State<P>>,
+    /// Spares most calls the lock, under which it is changed. It is [`SETTLED`] once all entries are known to have
+    /// passed, or else the stream that all are of. With several streams or a failure, it is [`NO_STREAM`].
+    ///
+    /// Whatever conflicts with a call was stamped before that began, so the call sees what the stamp has stored here.
+    summary: AtomicU64,
+}
 
 struct State<P> {
     /// Oldest stamp first.
@@ -161,7 +175,108 @@ struct State<P> {
     is_lost: bool,
 }
 
+impl<P: Point> State<P> {
+    #[inline]
+    fn summary(&self) -> u64 {
+        match (&self.entries[..], &self.failure) {
+            ([], None) => SETTLED,
+            ([(first, _), rest @ ..], None)
+                if rest.iter().all(|it| it.0.stream() == first.stream()) =>
+            {
+                first.stream()
+            }
+            _ => NO_STREAM,
+        }
+    }
+
+    /// Returns entries worth polling if the list has grown long.
+    fn stamp(&mut self, point: &P, mode: Mode, waited: &[P]) -> Points<P> {
+        let (entries, mut stale) = (&mut self.entries, Points::new());
+        if (entries.iter()).any(|(other, earlier)| *earlier >= mode && other.covers(point)) {
+            return stale;
+        }
+        entries.retain(|(other, earlier)| {
+            let behind = point.covers(other) || mode == Mode::Write && any_covers(waited, other);
+            !(behind && mode >= *earlier || other.has_passed())
+        });
+        if entries.len() >= SHORT {
+            // Two for each one added, and in rotation, so one stalled stream hides no other.
+            stale.extend(entries[..2].iter().map(|(point, _)| point.clone()));
+            entries.rotate_left(2);
+        }
+        entries.push((point.clone(), mode));
+        stale
+    }
+
+    /// Leaves only one entry.
+    #[inline]
+    fn restart(&mut self, point: &P, mode: Mode) {
+        self.entries.truncate(1);
+        match self.entries.first_mut() {
+            Some(first) => *first = (point.clone(), mode),
+            None => self.entries.push((point.clone(), mode)),
+        }
+    }
+
+    /// As [`stamp`](Self::stamp), for a point of the only stream. Returns `false` if another thread has stamped a
+    /// newer one.
+    #[inline]
+    fn stamp_newest(&mut self, point: &P, mode: Mode) -> bool {
+        if (self.entries.iter()).any(|(other, _)| other.seq() >= point.seq()) {
+            return false;
+        }
+        match (mode, self.entries.last_mut()) {
+            (Mode::Write, _) => self.restart(point, mode),
+            (Mode::Read, Some((last, Mode::Read))) => *last = point.clone(),
+            (Mode::Read, _) => self.entries.push((point.clone(), mode)),
+        }
+        true
+    }
+}
+
 impl<P: Point> Ledger<P> {
+    #[inline]
+    fn of(entries: SmallVec<[(P, Mode); 2]>) -> Self {
+        let state = State {
+            entries,
+            failure: None,
+            is_lost: false,
+        };
+        Self {
+            summary: AtomicU64::new(state.summary()),
+            state: Mutex::new(state),
+        }
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State<P>) -> T) -> T {
+        let mut state = lock(&self.state);
+        let outcome = change(&mut state);
+        self.summary.store(state.summary(), Ordering::Release);
+        outcome
+    }
+
+    /// Whether somebody has seen all work on the memory pass, so that any access may go ahead.
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        if self.summary.load(Ordering::Acquire) == SETTLED {
+            return true;
+        }
+        let state = lock(&self.state);
+        let is_settled =
+            state.failure.is_none() && state.entries.iter().all(|it| it.0.has_passed());
+        if is_settled {
+            self.summary.store(SETTLED, Ordering::Release);
+        }
+        is_settled
+    }
+
+    /// Whether work on `stream`, which follows its own points anyway, is known to have nothing to wait for.
+    #[inline]
+    pub(crate) fn is_clear_for(&self, stream: u64) -> bool {
+        let summary = self.summary.load(Ordering::Acquire);
+        summary == stream || summary == SETTLED
+    }
+
     /// A ledger that starts with a write at each of `points`.
     #[inline]
     pub(crate) fn after(points: impl IntoIterator<Item = P>) -> Self {
@@ -169,50 +284,48 @@ impl<P: Point> Ledger<P> {
         for point in points {
             entries.push((point, Mode::Write));
         }
-        Self(Mutex::new(State {
-            entries,
-            failure: None,
-            is_lost: false,
-        }))
+        Self::of(entries)
     }
 
     /// Makes every access fail with `error`, for memory that no work has used.
     pub(crate) fn withhold(&self, error: &Error) {
-        lock(&self.0).failure = Some(error.clone());
+        self.change(|state| state.failure = Some(error.clone()));
     }
 
     /// Ends [`withhold`](Self::withhold), with a write at each of `points`.
     pub(crate) fn open_after(&self, points: impl IntoIterator<Item = P>) {
-        let mut state = lock(&self.0);
-        state.failure = None;
-        (state.entries).extend(points.into_iter().map(|point| (point, Mode::Write)));
+        self.change(|state| {
+            state.failure = None;
+            (state.entries).extend(points.into_iter().map(|point| (point, Mode::Write)));
+        });
     }
 
     /// Fails if every access does.
+    #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        lock(&self.0).failure.clone().map_or(Ok(()), Err)
+        match self.summary.load(Ordering::Acquire) {
+            NO_STREAM => lock(&self.state).failure.clone().map_or(Ok(()), Err),
+            _ => Ok(()),
+        }
     }
 
     /// A ledger for part of the same memory, which starts with this one's open entries.
     pub(crate) fn fork(&self) -> Result<Self> {
-        let state = lock(&self.0);
+        let state = lock(&self.state);
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
         let open = state.entries.iter().filter(|(end, _)| !end.has_passed());
-        Ok(Self(Mutex::new(State {
-            entries: open.cloned().collect(),
-            failure: None,
-            is_lost: false,
-        })))
+        Ok(Self::of(open.cloned().collect()))
     }
 
     /// Adds to `points` the end of all work that has been stamped, even if the ledger is lost.
     pub(crate) fn all_known(&self, points: &mut Points<P>) {
-        merge_all(points, lock(&self.0).entries.iter().map(|(end, _)| end));
+        merge_all(points, lock(&self.state).entries.iter().map(|(end, _)| end));
     }
 
     /// Adds to `points` what must pass before an access in `mode`.
+    #[inline]
     pub(crate) fn conflicts(&self, mode: Mode, points: &mut Points<P>) -> Result<()> {
         self.conflicts_for(NO_STREAM, mode, points)?;
         tidy(points);
@@ -221,14 +334,13 @@ impl<P: Point> Ledger<P> {
 
     /// As [`conflicts`](Self::conflicts), for work on `stream`, which follows its own points anyway.
     /// Returns whether anything conflicts, on that stream too. The caller must [`tidy`] the points.
-    #[inline]
     pub(crate) fn conflicts_for(
         &self,
         stream: u64,
         mode: Mode,
         points: &mut Points<P>,
     ) -> Result<bool> {
-        let state = lock(&self.0);
+        let state = lock(&self.state);
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
@@ -248,37 +360,33 @@ impl<P: Point> Ledger<P> {
     ///
     /// Stamps arrive in any order, from threads that share the allocation, so this merges: an entry
     /// goes only if it has passed, or if the new one is ordered behind it and conflicts with
-    /// everything it did. Returns entries worth polling if the list has grown long.
+    /// everything it did. If the list has grown long, it has `poll` look at some entries, outside the lock.
     #[inline]
-    pub(crate) fn stamp(&self, point: &P, mode: Mode, waited: &[P]) -> Points<P> {
-        let entries = &mut lock(&self.0).entries;
-        if (entries.iter()).any(|(other, earlier)| *earlier >= mode && other.covers(point)) {
-            return Points::new();
+    pub(crate) fn stamp(&self, point: &P, mode: Mode, waited: &[P], poll: impl FnMut(&P)) {
+        let mut state = lock(&self.state);
+        match self.summary.load(Ordering::Relaxed) {
+            SETTLED => {
+                state.restart(point, mode);
+                self.summary.store(point.stream(), Ordering::Release);
+            }
+            stream if stream == point.stream() && state.stamp_newest(point, mode) => {}
+            _ => {
+                drop(state);
+                self.stamp_any(point, mode, waited, poll);
+            }
         }
-        let is_spent = |(other, earlier): &(P, Mode)| {
-            let behind = point.covers(other) || mode == Mode::Write && any_covers(waited, other);
-            behind && mode >= *earlier || other.has_passed()
-        };
-        if let [only] = &mut entries[..]
-            && is_spent(only)
-        {
-            *only = (point.clone(), mode);
-            return Points::new();
-        }
-        entries.retain(|entry| !is_spent(entry));
-        let mut stale = Points::new();
-        if entries.len() >= SHORT {
-            // Two for each one added, and in rotation, so one stalled stream hides no other.
-            stale.extend(entries[..2].iter().map(|(point, _)| point.clone()));
-            entries.rotate_left(2);
-        }
-        entries.push((point.clone(), mode));
-        stale
+    }
+
+    #[inline(never)]
+    fn stamp_any(&self, point: &P, mode: Mode, waited: &[P], poll: impl FnMut(&P)) {
+        let stale = self.change(|state| state.stamp(point, mode, waited));
+        stale.iter().for_each(poll);
     }
 
     /// Empties the ledger, and returns what must pass before its memory is reused.
+    #[inline]
     pub(crate) fn close(&mut self) -> Result<Points<P>> {
-        let state = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
         if let Some(failure) = state.failure.take().filter(|_| state.is_lost) {
             return Err(failure);
         }
@@ -296,8 +404,9 @@ impl<P: Point> Ledger<P> {
 
     /// Makes every later access fail with `error`, and keeps the memory from being reused.
     pub(crate) fn fail(&self, error: &Error) {
-        let mut state = lock(&self.0);
-        state.failure.get_or_insert_with(|| error.clone());
-        state.is_lost = true;
+        self.change(|state| {
+            state.failure.get_or_insert_with(|| error.clone());
+            state.is_lost = true;
+        });
     }
 }

@@ -45,9 +45,9 @@ mod rules {
     fn a_late_stamp_does_not_replace_a_newer_one() {
         let (ledger, stream) = (Ledger::after([]), stream());
         let (older, newer) = (record(&stream), record(&stream));
-        ledger.stamp(&newer, Mode::Read, &[]);
-        ledger.stamp(&older, Mode::Write, &[]);
-        ledger.stamp(&older, Mode::Read, &[]);
+        ledger.stamp(&newer, Mode::Read, &[], |_| {});
+        ledger.stamp(&older, Mode::Write, &[], |_| {});
+        ledger.stamp(&older, Mode::Read, &[], |_| {});
         assert!(waits_for(&ledger, Mode::Write, &newer));
         assert!(waits_for(&ledger, Mode::Read, &older));
     }
@@ -56,7 +56,7 @@ mod rules {
     fn a_write_removes_only_what_it_waited_for() {
         let (waited, concurrent, write) = (record(&stream()), record(&stream()), record(&stream()));
         let ledger = Ledger::after([waited.clone(), concurrent.clone()]);
-        ledger.stamp(&write, Mode::Write, std::slice::from_ref(&waited));
+        ledger.stamp(&write, Mode::Write, std::slice::from_ref(&waited), |_| {});
         assert!(waits_for(&ledger, Mode::Read, &concurrent));
         assert!(!waits_for(&ledger, Mode::Read, &waited));
     }
@@ -83,8 +83,8 @@ mod rules {
         let (ledger, mut waited) = (Ledger::after(readers.iter().rev().cloned()), Points::new());
         ledger.conflicts(Mode::Write, &mut waited).unwrap();
         merge_all(&mut waited, &readers);
-        ledger.stamp(&Counted(record(&stream())), Mode::Write, &waited);
-        assert_eq!((waited.len(), lock(&ledger.0).entries.len()), (3000, 1));
+        ledger.stamp(&Counted(record(&stream())), Mode::Write, &waited, |_| {});
+        assert_eq!((waited.len(), lock(&ledger.state).entries.len()), (3000, 1));
         assert!(LOOKS.get() < 100 * readers.len(), "{}", LOOKS.get());
     }
 
@@ -92,9 +92,9 @@ mod rules {
     fn a_fork_starts_with_the_open_entries_and_then_goes_its_own_way() {
         let (read, later) = (record(&stream()), record(&stream()));
         let whole = Ledger::after([]);
-        whole.stamp(&read, Mode::Read, &[]);
+        whole.stamp(&read, Mode::Read, &[], |_| {});
         let parts = [whole.fork().unwrap(), whole.fork().unwrap()];
-        parts[0].stamp(&later, Mode::Write, &[]);
+        parts[0].stamp(&later, Mode::Write, &[], |_| {});
         assert!(waits_for(&parts[1], Mode::Write, &read));
         assert!(conflicts(&parts[1], Mode::Read).is_empty());
     }
@@ -102,7 +102,7 @@ mod rules {
     #[test]
     fn reads_do_not_wait_for_reads() {
         let (ledger, read) = (Ledger::after([]), record(&stream()));
-        ledger.stamp(&read, Mode::Read, &[]);
+        ledger.stamp(&read, Mode::Read, &[], |_| {});
         assert!(conflicts(&ledger, Mode::Read).is_empty());
         assert!(waits_for(&ledger, Mode::Write, &read));
     }
@@ -112,14 +112,68 @@ mod rules {
         let stalled = record(&stream());
         let ledger = Ledger::after([stalled.clone()]);
         for _ in 0..1000 {
-            for stale in ledger.stamp(&record(&stream()), Mode::Read, &[]) {
+            ledger.stamp(&record(&stream()), Mode::Read, &[], |stale| {
                 if !stale.covers(&stalled) {
                     stale.0.advance(stale.1);
                 }
+            });
+        }
+        assert!(lock(&ledger.state).entries.len() <= 2 * SHORT);
+        assert!(waits_for(&ledger, Mode::Read, &stalled));
+    }
+
+    /// Stamps come late and in any order, as from threads. Every one is remembered here, and none in the ledger
+    /// stands for another's wait.
+    #[test]
+    fn the_summary_and_the_entries_forget_no_open_access() {
+        for seed in 0..2000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let streams = Vec::from_iter((0..random.usize(1..4)).map(|_| stream()));
+            let (ledger, mut recorded, mut stamped) = (Ledger::after([]), vec![], vec![]);
+            for _ in 0..40 {
+                let (on, mode) = (
+                    &streams[random.usize(..streams.len())],
+                    [Mode::Read, Mode::Write][random.usize(..2)],
+                );
+                match random.u8(..8) {
+                    0 => on.advance(random.u64(..=on.newest())),
+                    1 => on.advance(on.newest()),
+                    2..5 => recorded.push((record(on), mode)),
+                    _ if recorded.is_empty() => {}
+                    _ => {
+                        let (end, mode) = recorded.swap_remove(random.usize(..recorded.len()));
+                        ledger.stamp(&end, mode, &[], |_| {});
+                        stamped.push((end, mode));
+                    }
+                }
+                let open = || stamped.iter().filter(|(end, _)| !end.has_passed());
+                if random.bool() {
+                    assert_eq!(ledger.is_settled(), open().count() == 0, "{seed}");
+                }
+                for (end, earlier) in open() {
+                    assert!(
+                        end.stream() == on.id || !ledger.is_clear_for(on.id),
+                        "{seed}"
+                    );
+                    let conflicts = mode.max(*earlier) == Mode::Write;
+                    assert!(!conflicts || waits_for(&ledger, mode, end), "{seed}");
+                }
+                assert!(lock(&ledger.state).entries.len() <= 3 * streams.len());
             }
         }
-        assert!(lock(&ledger.0).entries.len() <= 2 * SHORT);
-        assert!(waits_for(&ledger, Mode::Read, &stalled));
+    }
+
+    #[test]
+    fn a_ledger_that_refuses_access_is_clear_for_no_stream() {
+        let (on, error) = (stream(), crate::support::invalid!("no"));
+        for refuse in [Ledger::fail, Ledger::withhold] {
+            let ledger = Ledger::after([record(&on)]);
+            assert!(ledger.is_clear_for(on.id));
+            refuse(&ledger, &error);
+            ledger.stamp(&record(&on), Mode::Write, &[], |_| {});
+            on.advance(on.newest());
+            assert!(!ledger.is_settled() && !ledger.is_clear_for(on.id) && ledger.check().is_err());
+        }
     }
 
     #[test]
@@ -140,9 +194,12 @@ mod loom_models {
 
     /// The three steps of an operation. Returns its end and what it waited for.
     fn operate(ledger: &Ledger<At>, stream: &Arc<Timeline>, mode: Mode) -> (At, Points<At>) {
-        let waited = conflicts(ledger, mode);
+        let waited = match ledger.is_clear_for(stream.id) {
+            true => Points::new(),
+            false => conflicts(ledger, mode),
+        };
         let end = record(stream);
-        ledger.stamp(&end, mode, &waited);
+        ledger.stamp(&end, mode, &waited, |_| {});
         (end, waited)
     }
 
@@ -192,7 +249,7 @@ mod loom_models {
             .iter()
             .flat_map(|(it, mode)| conflicts(&it.1, *mode));
         let (waited, end) = (Points::from_iter(waited), record(&stream()));
-        (touched.iter()).for_each(|(it, mode)| drop(it.1.stamp(&end, *mode, &[])));
+        (touched.iter()).for_each(|(it, mode)| it.1.stamp(&end, *mode, &[], |_| {}));
         (end, waited)
     }
 
@@ -338,6 +395,28 @@ mod loom_models {
             for theirs in others.map(|it| it.join().unwrap()) {
                 assert!(is_behind(&ours, &theirs) != is_behind(&theirs, &ours));
             }
+        });
+    }
+
+    /// Two threads read, and one of them looks at the ledger first. A write comes after both.
+    #[test]
+    fn a_later_call_never_finds_a_stale_summary() {
+        loom::model(|| {
+            let (first, second) = (stream(), stream());
+            let ledger = Arc::new(Ledger::after([record(&first)]));
+            let (shared, other) = (ledger.clone(), second.clone());
+            let theirs = loom::thread::spawn(move || operate(&shared, &other, Mode::Read));
+            first.advance(1);
+            ledger.is_settled();
+            let (ours, _) = operate(&ledger, &first, Mode::Read);
+            let (theirs, _) = theirs.join().unwrap();
+            assert!(!ledger.is_settled());
+            assert!(!ledger.is_clear_for(first.id) && !ledger.is_clear_for(second.id));
+            assert!(
+                [ours, theirs]
+                    .iter()
+                    .all(|it| waits_for(&ledger, Mode::Write, it))
+            );
         });
     }
 

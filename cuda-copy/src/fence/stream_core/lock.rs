@@ -26,6 +26,6 @@ impl StreamCore {
     #[inline]
     pub(crate) fn enqueue_alone<T>(&self, call: impl FnOnce(&CuStream) -> T) -> T {
         let _alone = self.lock.write().unwrap_or_else(PoisonError::into_inner);
-        call(&self.inner)
+        self.track.timeline.between_points(|| call(&self.inner))
     }
 }

@@ -6,15 +6,15 @@ mod lock;
 mod relay;
 mod sentry;
 
-use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use cuda_rt::CuStream;
 
 pub(crate) use self::relay::Relays;
-use crate::Result;
-use crate::fence::{Context, Event, Mark, Point, Timeline, Track};
+use crate::fence::{Context, Event, Mark, Point, Track};
 use crate::support::{capturing, lock};
 use crate::sys::driver::CUstream;
+use crate::{Error, Result};
 
 /// Callers enter the context once, around several of these methods.
 pub(crate) struct StreamCore {
@@ -32,6 +32,12 @@ pub(crate) struct StreamCore {
     awaited: Mutex<[(u64, u64); 4]>,
 }
 
+impl Drop for StreamCore {
+    fn drop(&mut self) {
+        self.track.close();
+    }
+}
+
 impl StreamCore {
     pub(crate) fn create(context: &Arc<Context>, priority: i32) -> Result<Self> {
         Ok(Self::wrap(
@@ -42,15 +48,10 @@ impl StreamCore {
     }
 
     fn wrap(context: &Arc<Context>, inner: CuStream, relays: Option<Arc<Relays>>) -> Self {
-        let track = Arc::new(Track {
-            timeline: Timeline::new(),
-            context: context.clone(),
-            driver_id: OnceLock::new(),
-        });
         Self {
             inner,
             lock: RwLock::default(),
-            track,
+            track: Track::new(context),
             owned: relays.is_none(),
             relays,
             records: false,
@@ -74,26 +75,34 @@ impl StreamCore {
         self.track.timeline.id
     }
 
+    #[inline]
     pub(crate) fn context(&self) -> &Context {
         &self.track.context
     }
 
+    #[inline]
     pub(crate) fn is_legacy(&self) -> bool {
         self.inner.is_legacy()
     }
 
     /// A captured operation runs later, or many times, or never, so no fence could stand for it.
+    #[inline]
     pub(crate) fn refuse_capture(&self) -> Result<()> {
-        if self.records {
-            return Err(capturing!(
-                "the stream only records calls into a graph, so there is no work to wait for or ask about: make this call on the original stream or queue, before the capture or after a replay"
-            ));
-        }
-        match self.inner.is_capturing()? {
+        match self.records || self.inner.is_capturing()? {
             false => Ok(()),
-            true => Err(capturing!(
+            true => Err(self.is_captured()),
+        }
+    }
+
+    #[cold]
+    fn is_captured(&self) -> Error {
+        match self.records {
+            true => capturing!(
+                "the stream only records calls into a graph, so there is no work to wait for or ask about: make this call on the original stream or queue, before the capture or after a replay"
+            ),
+            false => capturing!(
                 "the stream is being captured into a graph, where fences cannot follow the work: end the capture first, or use another stream"
-            )),
+            ),
         }
     }
 
@@ -131,9 +140,10 @@ impl StreamCore {
         self.track.timeline.skip();
     }
 
-    /// Marks the end of everything enqueued so far.
+    /// Marks the end of everything enqueued so far. The timeline's lock keeps that apart from the waits.
+    #[inline]
     pub(crate) fn record(&self, event: Event) -> Result<Mark> {
-        let record = || self.enqueue(|stream| stream.record(event.inner()?));
+        let record = || self.inner.record(event.inner()?);
         let seq = self.track.timeline.append(record)?;
         Ok(event.recorded_as(seq))
     }

@@ -1,9 +1,8 @@
 //! Products of one shape at raw addresses.
 
 use super::GemmShape;
-use super::product::{LONGEST_BATCH, Operand, Product, compute_type};
+use super::product::{LONGEST_BATCH, Product};
 use super::scratch::is_ordinary;
-use crate::element::Sealed;
 use crate::{GemmElement, Output, Result};
 
 /// Products of one shape at raw addresses. Arrays are in the order A, B, C.
@@ -62,32 +61,17 @@ impl<I: GemmElement, O: Output<I>> GemmBatch<I, O> {
 
     /// The batch in cuBLAS's terms, unless it is empty. Fails unless every operand
     /// [suits cuBLAS](GemmShape::suits_cublas).
-    pub(super) fn product(
-        &self,
-        [alpha, beta]: [[f64; 2]; 2],
-        tf32: bool,
-    ) -> Result<Option<Product>> {
+    pub(super) fn product(&self, scalars: [[f64; 2]; 2], tf32: bool) -> Result<Option<Product>> {
         if self.count == 0 || self.shape.is_empty() {
             return Ok(None);
         }
-        let sizes = self.shape.sizes()?;
-        let input = (I::TYPE, size_of::<I>());
-        let elements = [input, input, (<O as Sealed>::TYPE, size_of::<O>())];
-        Ok(Some(Product {
-            sizes,
-            operands: sizes.order().map(|it| Operand {
-                element: elements[it].0,
-                size: elements[it].1 as u64,
-                address: self.addresses[it],
-                stride: self.strides.map_or(0, |strides| strides[it] as u64),
-            }),
-            count: self.count,
-            is_listed: self.strides.is_none(),
-            may_group: self.may_group && sizes.mnk[2] > 0,
-            compute: compute_type(I::TYPE, tf32),
-            alpha,
-            beta,
-            fusion: None,
-        }))
+        let mut product = Product::lone::<I, O>(self.shape.sizes()?, self.addresses, scalars, tf32);
+        let (order, strides) = (product.sizes.order(), self.strides.unwrap_or_default());
+        for (operand, it) in product.operands.iter_mut().zip(order) {
+            operand.stride = strides[it] as u64;
+        }
+        (product.count, product.is_listed) = (self.count, self.strides.is_none());
+        product.may_group = self.may_group && product.sizes.mnk[2] > 0;
+        Ok(Some(product))
     }
 }

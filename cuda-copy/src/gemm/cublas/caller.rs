@@ -1,4 +1,4 @@
-//! The calls that a product becomes: of cuBLAS, or of cuBLASLt where we must see the algorithm.
+//! The calls that a product becomes: of cuBLAS, or of cuBLASLt where we must see the algorithm or gain by keeping it.
 
 use cuda_rt::cublas::{CublasHandle, Gemm};
 
@@ -48,28 +48,46 @@ impl Caller<'_> {
     /// The operation must name its matrices and tables, those of C as written, and no matrix of C may
     /// share an element with another of them.
     pub(super) unsafe fn multiply(&self, product: &Product) -> Result<()> {
-        product.pieces(self.cut(product)).try_for_each(|piece| {
-            // SAFETY: the caller's terms.
-            unsafe { self.multiply_piece(&piece) }.map_err(|error| {
-                let ([m, n, k], count) = (piece.sizes.mnk, piece.count);
-                let (rows, cols) = if piece.sizes.swapped { (n, m) } else { (m, n) };
-                error.context(format_args!(
-                    "multiplying {count} of {rows}×{k} by {k}×{cols}"
-                ))
-            })
+        // SAFETY: the caller's terms.
+        (product.pieces(self.cut(product))).try_for_each(|it| unsafe { self.multiply_piece(&it) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`multiply`](Self::multiply), for a product that needs no [cut](Self::cut).
+    pub(super) unsafe fn multiply_piece(&self, piece: &Product) -> Result<()> {
+        // SAFETY: the caller's terms.
+        unsafe { self.call(piece) }.map_err(|error| {
+            let ([m, n, k], count) = (piece.sizes.mnk, piece.count);
+            let (rows, cols) = if piece.sizes.swapped { (n, m) } else { (m, n) };
+            error.context(format_args!(
+                "multiplying {count} of {rows}×{k} by {k}×{cols}"
+            ))
         })
     }
 
     /// # Safety
     ///
-    /// As for [`multiply`](Self::multiply).
-    unsafe fn multiply_piece(&self, piece: &Product) -> Result<()> {
-        let threaten = |faults: &[Fault]| self.faults.threaten(faults, piece);
-        if threaten(&[Fault::FarStep]) {
+    /// As for [`multiply_piece`](Self::multiply_piece).
+    unsafe fn call(&self, piece: &Product) -> Result<()> {
+        // With its algorithm known, cuBLASLt takes the host a microsecond less than `cublasGemmEx`, which looks it up.
+        if piece.is_lone_halves() {
+            // SAFETY: the caller's terms, and the algorithm is for this piece.
+            match (self.algorithm(piece)).and_then(|it| unsafe { self.matmul(piece, &it) }) {
+                // It has enqueued nothing.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Unsupported | ErrorKind::Unavailable
+                    ) => {}
+                outcome => return outcome,
+            }
+        }
+        if self.faults.threaten(&[Fault::FarStep], piece) {
             // SAFETY: the caller's terms, and the algorithm is for this piece.
             return unsafe { self.matmul(piece, &self.algorithm(piece)?) };
         }
-        if !threaten(&Fault::OF_ALGORITHM_66) {
+        if !self.faults.threaten(&Fault::OF_ALGORITHM_66, piece) {
             // SAFETY: the caller's terms.
             return unsafe { self.gemm_ex(piece, piece.compute) };
         }
@@ -86,7 +104,7 @@ impl Caller<'_> {
         let others = [Fault::FarLines, Fault::TensorMemory, Fault::LargeCluster];
         // SAFETY: the caller's terms.
         unsafe {
-            match threaten(&others) {
+            match self.faults.threaten(&others, piece) {
                 true => self.gemm_ex(piece, cublasComputeType_t::CUBLAS_COMPUTE_32F_PEDANTIC),
                 false => self.without_workspace(|| self.gemm_ex(piece, piece.compute)),
             }

@@ -6,11 +6,11 @@ use cuda_rt::cublas::{self, CublasHandle, ExitGuard};
 
 use super::caller::Caller;
 use super::faults::Faults;
+use super::workspace::{Keeper, graph_workspace};
 use crate::buffer::Recorder;
 use crate::device::{BlasHandle, Claim, Workspace};
-use crate::heap::Request;
 use crate::operation::Author;
-use crate::support::{lock, unless_out_of_memory};
+use crate::support::lock;
 use crate::sys::cublas::cublasHandle_t;
 use crate::{Buffer, Device, Error, ErrorKind, Fence, Operation, Result, Stream, Submission};
 
@@ -27,13 +27,13 @@ pub(in crate::gemm) struct Loan<'a> {
 
 impl<'a> Loan<'a> {
     /// Submits calls of our own, which leave the handle's settings as they were unless they fail.
+    #[inline]
     pub(super) fn multiply(
-        stream: &'a Stream,
-        operation: Operation<'_>,
+        operation: Operation<'a>,
         faults: Faults,
         enqueue: impl FnOnce(&Caller<'_>) -> Result<()>,
     ) -> Result<Fence> {
-        let _inside = ExitGuard::new()?;
+        let (stream, _inside) = (operation.stream(), ExitGuard::new()?);
         let enqueue = |submission: &Submission<'_>, handle: &CublasHandle, workspace| {
             enqueue(&Caller {
                 submission,
@@ -43,8 +43,11 @@ impl<'a> Loan<'a> {
             })
         };
         // Giving way to a replay must not hold up the stream's other products.
-        let _step = operation.step()?;
-        let outcome = Self::in_turn(stream).and_then(|loan| loan.submit(operation, enqueue));
+        let _step;
+        if operation.needs_step() {
+            _step = operation.step()?;
+        }
+        let outcome = Self::in_turn(stream).and_then(|mut loan| loan.submit(operation, enqueue));
         outcome.map_err(|error| name_the_card(stream.device(), error))
     }
 
@@ -89,17 +92,18 @@ impl<'a> Loan<'a> {
     }
 
     /// Submits `operation`, which is of the loan's stream, with the handle bound to that.
+    #[inline]
     fn submit<E: From<Error>>(
-        mut self,
+        &mut self,
         operation: Operation<'_>,
         enqueue: impl FnOnce(&Submission<'_>, &CublasHandle, Workspace) -> Result<(), E>,
     ) -> Result<Fence, E> {
-        let mut own;
+        let (keeper, mut own) = (Keeper::of(self.stream), None);
         let workspace = match &self.shared {
             // SAFETY: only captures name this buffer, and they run nothing. Replays take its guard.
             Some(shared) => Some(unsafe { shared.as_slice_mut_unchecked() }),
             None => {
-                own = workspace(self.stream)?;
+                own = keeper.take(self.stream)?;
                 own.as_mut().map(Buffer::as_slice_mut)
             }
         };
@@ -116,11 +120,16 @@ impl<'a> Loan<'a> {
             Author::User
         };
         let handle = self.handle.as_mut().expect("a loan has its handle");
-        operation.submit_by(author, |submission| {
+        let outcome = operation.submit_by(author, |submission| {
             // SAFETY: the operation is of this stream, and names the workspace.
             let bound = unsafe { handle.bind(stream, place, keeps_settings) }?;
             enqueue(submission, bound, place).inspect_err(|_| handle.forget_settings())
-        })
+        });
+        // After a failure it may be lost.
+        if let (Ok(_), Some(workspace)) = (&outcome, own) {
+            keeper.keep(workspace);
+        }
+        outcome
     }
 }
 
@@ -145,40 +154,6 @@ fn name_the_card(device: &Device, error: Error) -> Error {
     } else {
         error
     }
-}
-
-/// The size that cuBLAS's manual advises. Another could give other bits.
-fn workspace_bytes(stream: &Stream) -> usize {
-    match stream.device().abilities().compute_capability {
-        (9.., _) => 32 << 20,
-        _ => 4 << 20,
-    }
-}
-
-/// A workspace, if the device has room. The pool keeps it as a spare, so a stream's next call gets the
-/// same one with no driver call.
-fn workspace(stream: &Stream) -> Result<Option<Buffer<u8>>> {
-    let bytes = workspace_bytes(stream);
-    unless_out_of_memory(Buffer::request(stream, Request::WORKSPACE, bytes))
-}
-
-/// The workspace that the graphs of one stream share. Without one, cuBLAS would put allocations of its
-/// own into the graph.
-fn graph_workspace(recorder: &Recorder) -> Result<Arc<Buffer<u8>>> {
-    let (origin, request) = (&recorder.origin, Request::GRAPH_WORKSPACE);
-    let slot = &origin.shared().graph_workspace;
-    let known = lock(slot).upgrade();
-    let known = known.and_then(|it| it.downcast::<Buffer<u8>>().ok());
-    let workspace = match known.filter(|it| it.allocation.ledger.check().is_ok()) {
-        Some(workspace) => workspace,
-        None => {
-            let workspace = Arc::new(Buffer::request(origin, request, workspace_bytes(origin))?);
-            *lock(slot) = Arc::<Buffer<u8>>::downgrade(&workspace);
-            workspace
-        }
-    };
-    recorder.keep(workspace.clone());
-    Ok(workspace)
 }
 
 impl Drop for Loan<'_> {

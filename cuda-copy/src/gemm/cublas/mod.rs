@@ -1,9 +1,8 @@
 //! Products through cuBLAS and cuBLASLt, with the ways round their faults.
 //!
-//! A call checks a handle out, binds it to its stream, and gives it a workspace from the device's pool. So
-//! there are as many handles as threads that multiply at once, and as many workspaces as streams with
-//! products in flight. On a full device, the handle's own workspace is used. cuBLASLt gets the same handle
-//! and workspace.
+//! A call checks a handle out, binds it to its stream, and gives it the stream's [workspace]. So there are as many
+//! handles as threads that multiply at once. On a full device, the handle's own workspace is used. cuBLASLt gets the
+//! same handle and workspace.
 
 mod batch;
 mod caller;
@@ -15,6 +14,7 @@ mod lt;
 mod product;
 mod scratch;
 mod shape;
+mod workspace;
 
 use cuda_copy_kernels::gemm::Scaling;
 use smallvec::SmallVec;
@@ -23,15 +23,39 @@ pub(super) use self::batch::GemmBatch;
 use self::faults::{Fault, Faults};
 pub use self::fused::{Activation, Fusion};
 pub(super) use self::loan::Loan;
-use self::product::Product;
+pub(super) use self::product::Product;
 use self::scratch::Scratch;
-pub(super) use self::shape::{GemmShape, batch_size};
+pub(super) use self::shape::{GemmShape, Sizes, batch_size};
 use crate::launch::RawLaunch;
 use crate::{Device, Fence, GemmElement, Operation, Output, Queue, Result, Submission};
 
 /// A line on each published fault of `device`'s cuBLAS, for a diagnosis. Loads cuBLAS.
 pub(crate) fn describe_faults(device: &Device) -> Result<Vec<String>> {
     Faults::of(device).map(Faults::describe)
+}
+
+impl Product {
+    /// The faults to keep clear of, unless there is no cuBLAS, or a way round one takes scratch memory.
+    #[inline]
+    pub(super) fn faults_if_one_call(&self, device: &Device) -> Result<Option<Faults>> {
+        if device.platform().libraries().cublas().is_err() {
+            return Ok(None);
+        }
+        let faults = Faults::of(device)?;
+        Ok((!scratch::needs_addresses(faults, self)).then_some(faults))
+    }
+
+    /// Enqueues a [lone](Self::lone) product as `operation`.
+    ///
+    /// # Safety
+    ///
+    /// `operation` must name the three matrices, C as written, and C may share no element with the others. `faults`
+    /// must be [the product's](Self::faults_if_one_call) on the operation's device.
+    #[inline]
+    pub(super) unsafe fn submit(&self, operation: Operation<'_>, faults: Faults) -> Result<Fence> {
+        // SAFETY: the caller's terms.
+        Loan::multiply(operation, faults, |it| unsafe { it.multiply_piece(self) })
+    }
 }
 
 impl Queue {
@@ -74,7 +98,7 @@ impl Queue {
         // Declared again after the scratch, which it borrows.
         let mut operation = operation;
         let moves = scratch.join(&mut operation)?;
-        Loan::multiply(self.stream(), operation, faults, |caller| {
+        Loan::multiply(operation, faults, |caller| {
             launch(caller.submission, before)?;
             // SAFETY: the caller's terms, and the operation names the scratch too.
             unsafe { moves.around(caller.submission, || caller.multiply_all(&products)) }?;

@@ -4,8 +4,10 @@ use cuda_copy_kernels::gemm::Scaling;
 use cuda_rt::cublas::Gemm;
 
 use super::shape::Sizes;
+use crate::element::Sealed;
 use crate::sys::cublas::{cublasComputeType_t as Compute, cudaDataType as Type};
 use crate::sys::cublas_lt::cublasLtEpilogue_t as Epilogue;
+use crate::{GemmElement, Output};
 
 /// A grid has at most 65,535 layers, so longer batches are split.
 pub(super) const LONGEST_BATCH: usize = 65_528;
@@ -36,7 +38,7 @@ pub(super) struct Fused {
 
 /// Products of one shape, whose C is not empty. Arrays are in the order of cuBLAS's operands.
 #[derive(Clone, Copy)]
-pub(super) struct Product {
+pub(in crate::gemm) struct Product {
     pub(super) sizes: Sizes,
     pub(super) operands: [Operand; 3],
     pub(super) count: usize,
@@ -59,6 +61,43 @@ pub(super) struct Cut {
 }
 
 impl Product {
+    /// One product, whose A, B and C are at `addresses`.
+    #[inline]
+    pub(in crate::gemm) fn lone<I: GemmElement, O: Output<I>>(
+        sizes: Sizes,
+        addresses: [u64; 3],
+        [alpha, beta]: [[f64; 2]; 2],
+        tf32: bool,
+    ) -> Self {
+        let operand = |element, size: usize, index: usize| Operand {
+            element,
+            size: size as u64,
+            address: addresses[index],
+            stride: 0,
+        };
+        let ([first, second, _], size) = (sizes.order(), size_of::<I>());
+        Self {
+            sizes,
+            operands: [
+                operand(I::TYPE, size, first),
+                operand(I::TYPE, size, second),
+                operand(<O as Sealed>::TYPE, size_of::<O>(), 2),
+            ],
+            count: 1,
+            is_listed: false,
+            may_group: false,
+            compute: compute_type(I::TYPE, tf32),
+            alpha,
+            beta,
+            fusion: None,
+        }
+    }
+
+    /// Whether it is one product of 16-bit floats, with something to sum.
+    pub(super) fn is_lone_halves(&self) -> bool {
+        self.count == 1 && !self.is_listed && self.operands[0].size == 2 && self.sizes.mnk[2] > 0
+    }
+
     pub(super) fn reads_c(&self) -> bool {
         self.beta != Scaling::ZERO
     }
@@ -178,6 +217,7 @@ impl Product {
     }
 }
 
+#[inline]
 pub(super) fn compute_type(input: Type, tf32: bool) -> Compute {
     match input {
         Type::CUDA_R_8I => Compute::CUBLAS_COMPUTE_32I,

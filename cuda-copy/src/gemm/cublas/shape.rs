@@ -28,7 +28,7 @@ pub(in crate::gemm) struct GemmShape<I, O> {
 
 /// The product in cuBLAS's column-major terms. Pairs are in the order of the call's operands.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Sizes {
+pub(in crate::gemm) struct Sizes {
     /// A row-major C is computed as Cᵀ = Bᵀ × Aᵀ, with the operands swapped.
     pub(super) swapped: bool,
     pub(super) transposed: [bool; 2],
@@ -55,6 +55,7 @@ impl Sizes {
     }
 
     /// Which of A, B and C each operand of the call is.
+    #[inline]
     pub(super) fn order(&self) -> [usize; 3] {
         if self.swapped { [1, 0, 2] } else { [0, 1, 2] }
     }
@@ -165,7 +166,7 @@ impl<I: GemmElement, O: Output<I>> GemmShape<I, O> {
     }
 
     /// Fails unless every operand [suits cuBLAS](Self::suits_cublas).
-    pub(super) fn sizes(&self) -> Result<Sizes> {
+    pub(in crate::gemm) fn sizes(&self) -> Result<Sizes> {
         let [Some(a), Some(b), Some(c)] = self.lines() else {
             return Err(invalid!("cuBLAS cannot take strides of {:?}", self.strides));
         };
@@ -275,6 +276,7 @@ impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
 ///
 /// C sets it, and A and B each give that many or exactly one; otherwise this fails. A lone empty C
 /// stands for any number, since an empty buffer cannot say how many empty matrices it holds.
+#[inline]
 pub(in crate::gemm) fn batch_size(a: usize, b: usize, c: usize, c_is_empty: bool) -> Result<usize> {
     let size = if c == 1 && c_is_empty {
         if a == 1 { b } else { a }

@@ -75,6 +75,7 @@ impl Account {
 impl<S: Source> Heap<S> {
     /// Returns a block of at least `bytes`, which is between 1 and `isize::MAX`, and the marks that
     /// must pass before anything touches it.
+    #[inline]
     pub(crate) fn allocate(
         &self,
         stream: &Arc<S::Stream>,
@@ -92,7 +93,33 @@ impl<S: Source> Heap<S> {
             space,
             kind,
         };
-        let need = Need::block(request, size, &**stream);
+        // With no retired block to look after, a spare takes one lock.
+        let mut state = self.state();
+        let spare = (pooled && state.retired.is_empty()).then(|| state.take_spare(size, key));
+        drop(state);
+        let Fenced { mut block, marks } = match spare.flatten() {
+            Some(spare) => spare,
+            None => self.find_block(stream, request, size, key)?,
+        };
+        if block.stream_key != stream_key || block.home.is_none() {
+            block.stream_key = stream_key;
+            block.home = (pooled && stream_key & FOREIGN_STREAM == 0).then(|| stream.clone());
+        }
+        Ok((block, marks))
+    }
+
+    #[inline(never)]
+    fn find_block(
+        &self,
+        stream: &S::Stream,
+        request: Request,
+        size: usize,
+        key: ListKey,
+    ) -> Result<Fenced<S>, Refusal> {
+        let (need, pooled) = (
+            Need::block(request, size, stream),
+            self.is_pooled(key.space),
+        );
         let find = || {
             self.reclaiming(&need, |short| {
                 if pooled {
@@ -108,19 +135,13 @@ impl<S: Source> Heap<S> {
                 Ok(Fenced { block, marks })
             })
         };
-        let Fenced { mut block, marks } = if kind == Kind::Workspace {
+        if key.kind == Kind::Workspace {
             let seek = || self.find_workspace(size, key, request.may_wait, find);
-            self.take_spare(size, key).map_or_else(seek, Ok)?
-        } else {
-            self.tend(stream, key, request.may_wait)
-                .map_err(Refusal::Failed)?;
-            find()?
-        };
-        if block.stream_key != stream_key || block.home.is_none() {
-            block.stream_key = stream_key;
-            block.home = (pooled && stream_key & FOREIGN_STREAM == 0).then(|| stream.clone());
+            return self.take_spare(size, key).map_or_else(seek, Ok);
         }
-        Ok((block, marks))
+        self.tend(stream, key, request.may_wait)
+            .map_err(Refusal::Failed)?;
+        find()
     }
 
     /// Makes a pinned block of the caller's own memory, which `register` pins. `size` is all that its
@@ -152,10 +173,7 @@ impl<S: Source> Heap<S> {
     }
 
     fn take_spare(&self, size: usize, key: ListKey) -> Option<Fenced<S>> {
-        let mut state = self.state();
-        let spare = state.spares.take(size, key)?;
-        state.account(key.space, key.kind).hand_out(size);
-        Some(spare)
+        self.state().take_spare(size, key)
     }
 
     /// Another stream's workspace whose work has finished, or else one that `find` gives. Products
@@ -169,14 +187,14 @@ impl<S: Source> Heap<S> {
         insists: bool,
         find: impl FnOnce() -> Result<Fenced<S>, Refusal>,
     ) -> Result<Fenced<S>, Refusal> {
+        self.release_caches(Space::Device);
         let state = self.state();
         let workspaces = (state.spares.iter()).filter(|spare| spare.block.kind == Kind::Workspace);
         let mut marks = Vec::from_iter(workspaces.flat_map(Fenced::open_marks).cloned());
         let (now, refused) = (state.counts(Space::Device), state.no_workspace);
         drop(state);
-        if Self::poll_marks(&mut marks)
-            && let Some(spare) = self.take_spare(size, key)
-        {
+        Self::poll_marks(&mut marks);
+        if let Some(spare) = self.take_spare(size, key) {
             return Ok(spare);
         }
         if !insists && refused.is_some_and(|then| now.live >= then.live && now.held >= then.held) {

@@ -36,7 +36,7 @@ pub(crate) enum Kind {
     Buffer,
     /// Its owner limits how much is in flight, so the retire budget does not.
     Staging,
-    /// cuBLAS's, for one call. It is outside the cap and the budget, and stays as a spare for the next call.
+    /// cuBLAS's. It is outside the cap and the budget, and becomes a spare when it is dropped.
     Workspace,
     /// Another library's memory. Releasing it drops its owner.
     Foreign,

@@ -31,7 +31,7 @@ use self::state::State;
 use crate::Space;
 use crate::support::checked::{Condvar, Mutex, MutexGuard, lock};
 
-/// Pinned buffers that a library keeps for reuse. The pool asks for them back when it runs out.
+/// Buffers that are kept for reuse. The pool asks for them back when it runs out.
 pub(crate) trait Cache: Send + Sync {
     /// Drops the buffers that no call is using. It must not wait, or allocate a buffer.
     fn release(&self);
@@ -45,7 +45,8 @@ pub(crate) struct Heap<S: Source> {
     state: Mutex<State<S>>,
     /// Signalled when a driver call ends, if a thread is waiting for that.
     driver_call_ended: Condvar,
-    caches: Mutex<Vec<Weak<dyn Cache>>>,
+    /// Those of each space.
+    caches: [Mutex<Vec<Weak<dyn Cache>>>; 3],
     family: Family<S>,
     pub(crate) source: S,
 }
@@ -55,7 +56,7 @@ impl<S: Source> Heap<S> {
         let heap = Arc::new(Self {
             state: Mutex::new(State::new()),
             driver_call_ended: Condvar::new(),
-            caches: Mutex::default(),
+            caches: Default::default(),
             family: family.clone(),
             source,
         });
@@ -63,8 +64,8 @@ impl<S: Source> Heap<S> {
         heap
     }
 
-    pub(crate) fn add_cache(&self, cache: Weak<dyn Cache>) {
-        enlist(&self.caches, cache);
+    pub(crate) fn add_cache(&self, space: Space, cache: Weak<dyn Cache>) {
+        enlist(&self.caches[space as usize], cache);
     }
 
     pub(crate) fn set_cap(&self, space: Space, bytes: Option<usize>) {
@@ -95,8 +96,8 @@ impl<S: Source> Heap<S> {
         lock(&self.state)
     }
 
-    fn release_caches(&self) {
-        living(&self.caches).for_each(|cache| cache.release());
+    fn release_caches(&self, space: Space) {
+        living(&self.caches[space as usize]).for_each(|cache| cache.release());
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! It goes from cheap to dear, and tries again after each step:
 //!
-//! 1. Caches, spares, retired blocks that have passed, and what the driver's pool has idle.
+//! 1. Kept staging and workspaces, spares, retired blocks that have passed, and what the driver's pool has idle.
 //! 2. A wait for whichever dropped block passes first, until all have that were dropped before the
 //!    request, and all that their owners held. A request that can never fit has failed by now.
 //! 3. The same for the frees that this has enqueued.

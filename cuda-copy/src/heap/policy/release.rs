@@ -223,6 +223,7 @@ impl<S: Source> Heap<S> {
     /// Gives all that is unused in `space` back to the source.
     pub(crate) fn trim(&self, space: Space) -> Result<()> {
         if space == Space::Device {
+            self.release_caches(space);
             self.flush_spares(None);
             self.state().no_workspace = None;
         }

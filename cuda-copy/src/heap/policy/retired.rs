@@ -93,6 +93,10 @@ impl<S: Source> RetireList<S> {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.lists.is_empty()
+    }
+
     fn list(&mut self, key: ListKey) -> Option<&mut List<S>> {
         self.lists.iter_mut().find(|list| list.key == key)
     }

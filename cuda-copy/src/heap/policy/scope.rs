@@ -101,9 +101,10 @@ impl<'a, S: Source> Scope<'a, S> {
     pub(super) fn empty_caches(&self) {
         for heap in self.heaps() {
             if self.covers(Space::Pinned, Kind::Buffer) {
-                heap.release_caches();
+                heap.release_caches(Space::Pinned);
             }
             if self.covers(Space::Device, Kind::Buffer) {
+                heap.release_caches(Space::Device);
                 heap.flush_spares(self.stream_of(heap));
             }
         }

@@ -2,7 +2,7 @@
 
 use super::Source;
 use super::arena::Arena;
-use super::block::{Fenced, Kind};
+use super::block::{Fenced, Kind, ListKey};
 use super::retired::RetireList;
 use super::spares::Spares;
 use crate::Space;
@@ -122,6 +122,13 @@ impl<S: Source> State<S> {
         let held = self.counts(space).held;
         let peak = &mut self.accounts[space as usize].counts.peak_held;
         (held > *peak).then(|| *peak = held).map(|()| held)
+    }
+
+    #[inline]
+    pub(super) fn take_spare(&mut self, size: usize, key: ListKey) -> Option<Fenced<S>> {
+        let spare = self.spares.take(size, key)?;
+        self.account(key.space, key.kind).hand_out(size);
+        Some(spare)
     }
 
     pub(super) fn retire(&mut self, retired: Fenced<S>) {

@@ -7,8 +7,12 @@ use bytemuck::Pod;
 use super::Route;
 use crate::buffer::resolve;
 use crate::fence::{Mode, StreamCore};
+use crate::operation::Author;
 use crate::support::{check_lengths, invalid};
 use crate::{Buffer, Fence, Result, Slice, SliceMut, Space, Stream};
+
+/// A copy of so many bytes takes some tens of microseconds.
+const BRIEF: usize = 1 << 20;
 
 /// As [`Stream::copy_blocking`], and calls `meanwhile` before it waits.
 #[inline]
@@ -19,15 +23,14 @@ pub(crate) fn copy_and_wait<'a, T: Pod>(
     meanwhile: impl FnOnce(),
 ) -> Result<()> {
     stream.refuse_recording()?;
-    let written = match src.region().bytes {
-        0 => Fence::default(),
-        _ => src.region().allocation.fence(Mode::Read)?,
-    };
     let copied = stream.copy(dst, src)?;
     meanwhile();
-    // The driver's wait after a kernel is slow. Here it overlaps the copy, which a query then settles.
-    written.wait()?;
-    copied.wait()
+    match &copied.0[..] {
+        [end] if src.region().bytes <= BRIEF => {
+            end.wait_behind(&src.region().allocation.fence(Mode::Read)?.0)
+        }
+        _ => copied.wait(),
+    }
 }
 
 impl Stream {
@@ -43,13 +46,31 @@ impl Stream {
     ) -> Result<Fence> {
         let (dst, src) = (dst.into(), src.into());
         check_lengths(dst.len(), src.len())?;
+        self.copy_bytes(dst.into_bytes(), src.into_bytes())
+    }
+
+    fn copy_bytes(&self, dst: SliceMut<'_, u8>, src: Slice<'_, u8>) -> Result<Fence> {
+        self.copy_after(dst, src, || {})
+    }
+
+    /// As [`copy`](Self::copy), for equal lengths. If the copy comes to be enqueued, `first` is called just before.
+    #[inline]
+    pub(crate) fn copy_after(
+        &self,
+        dst: SliceMut<'_, u8>,
+        src: Slice<'_, u8>,
+        first: impl FnOnce(),
+    ) -> Result<Fence> {
         let mut operation = self.operation();
-        let (route, copy) = operation.transfer(dst.into_bytes(), src.into_bytes())?;
+        let (route, copy) = operation.transfer(dst, src)?;
         if copy.len == 0 {
             return Ok(Fence::default());
         }
-        // SAFETY: the copy is the one that `transfer` returned, and `dst` is exclusive.
-        operation.submit_ours(|submission| unsafe { submission.copy(route, &[copy]) })
+        operation.submit_by(Author::Us, |submission| {
+            first();
+            // SAFETY: the copy is the one that `transfer` returned, and `dst` is exclusive.
+            unsafe { submission.copy(route, &[copy]) }
+        })
     }
 
     /// As [`copy`](Self::copy), and blocks until the copy is complete.

@@ -40,30 +40,38 @@ impl Route {
         src: Slice<'_, T>,
         device: &Device,
     ) -> Result<Self> {
-        let ends @ [dst, src] = [dst.region(), src.region()];
-        let mut route = Self {
-            spaces: ends.map(Region::space),
-            peers: None,
-            addressable: true,
+        let (dst, src) = (dst.region(), src.region());
+        let route = Self {
+            spaces: [dst.space(), src.space()],
+            ..Self::LOCAL
         };
-        if dst.device() != device || src.device() != device {
-            let reach = [dst.reach(device)?, src.reach(device)?];
-            route.addressable = !reach.contains(&Reach::CopyOnly);
-            if !route.spaces.contains(&Space::Pinned) {
-                route.peers = Some(ends.map(|end| end.device().as_raw()));
-            } else if !route.addressable {
-                let far = if dst.space() == Space::Pinned {
-                    src
-                } else {
-                    dst
-                };
-                let (here, there) = (device.ordinal(), far.device().ordinal());
-                return Err(invalid!(
-                    "a stream of device {here} cannot copy between the host and device {there}: use a stream of device {there}"
-                ));
-            }
+        match dst.device() == device && src.device() == device {
+            true => Ok(route),
+            false => route.among_devices([dst, src], device),
         }
-        Ok(route)
+    }
+
+    fn among_devices(
+        mut self,
+        ends @ [dst, src]: [Region<'_>; 2],
+        device: &Device,
+    ) -> Result<Self> {
+        let reach = [dst.reach(device)?, src.reach(device)?];
+        self.addressable = !reach.contains(&Reach::CopyOnly);
+        if !self.has_pinned_end() {
+            self.peers = Some(ends.map(|end| end.device().as_raw()));
+        } else if !self.addressable {
+            let far = if dst.space() == Space::Pinned {
+                src
+            } else {
+                dst
+            };
+            let (here, there) = (device.ordinal(), far.device().ordinal());
+            return Err(invalid!(
+                "a stream of device {here} cannot copy between the host and device {there}: use a stream of device {there}"
+            ));
+        }
+        Ok(self)
     }
 
     /// Whether a kernel on the stream's device could address both ends.
@@ -73,7 +81,7 @@ impl Route {
 
     /// Whether both ends are in the memory of the stream's own device.
     pub(crate) fn is_local(&self) -> bool {
-        self.spaces == [Space::Device; 2] && self.peers.is_none()
+        matches!(self.spaces, [Space::Device, Space::Device]) && self.peers.is_none()
     }
 
     pub(crate) fn has_pinned_end(&self) -> bool {
@@ -81,12 +89,12 @@ impl Route {
     }
 
     fn is_upload(&self) -> bool {
-        self.spaces == [Space::Device, Space::Pinned]
+        matches!(self.spaces, [Space::Device, Space::Pinned])
     }
 
     /// Whether the plain calls would treat this as host to host, and hold the host to do it.
     pub(crate) fn is_on_host(&self) -> bool {
-        self.spaces == [Space::Pinned; 2]
+        matches!(self.spaces, [Space::Pinned, Space::Pinned])
     }
 }
 

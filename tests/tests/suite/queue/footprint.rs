@@ -4,7 +4,7 @@ use anyhow::Result;
 use cuda_copy::{Buffer, ErrorKind, Queue, Space};
 use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::{Env, register};
-use cuda_sim::Profile;
+use cuda_sim::{Failure, Profile};
 
 use super::support::*;
 
@@ -111,6 +111,43 @@ fn a_finished_products_workspace_serves_the_next_queue(env: &Env) -> Result<()> 
     Ok(())
 }
 
+fn a_streams_workspace_goes_back_at_a_trim(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
+    let (queue, pool) = (Queue::new(&env.device())?, env.device().pool(Space::Device));
+    for _ in 0..2 {
+        multiply(&queue)?;
+        assert!(pool.usage()?.reserved >= 4 * MIB);
+        pool.trim()?;
+        assert_eq!(pool.usage()?.reserved, 0);
+    }
+    Ok(())
+}
+
+fn a_streams_workspace_goes_back_when_memory_runs_out(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
+    let (idle, busy) = (Queue::new(&env.device())?, Queue::new(&env.device())?);
+    multiply(&idle)?;
+    env.device().pool(Space::Device).trim()?;
+    let room = env.device().free_memory()?;
+    multiply(&idle)?;
+    let all = busy.alloc::<u8>(room - 2 * MIB)?;
+    assert_eq!(all.len(), room - 2 * MIB);
+    drop(all);
+    multiply(&idle)
+}
+
+fn a_workspace_that_is_lost_is_replaced(env: &Env) -> Result<()> {
+    let env = env.through_cublas();
+    let (queue, sim) = (Queue::new(&env.device())?, env.expect_sim());
+    sim.allow_leaks();
+    multiply(&queue)?;
+    let (zeros, mut c) = (queue.zeros::<f32>(64)?, queue.alloc::<f32>(64)?);
+    let zeros = zeros.matrix(8, 8)?;
+    sim.inject(Failure::next("cuEventRecord"));
+    assert!((queue.gemm(1.0, zeros, zeros, 0.0, c.matrix_mut(8, 8)?)).is_err());
+    multiply(&queue)
+}
+
 fn workspaces_take_nothing_from_the_cap(env: &Env) -> Result<()> {
     let env = env.through_cublas();
     let queue = Queue::new(&env.device())?;
@@ -147,6 +184,8 @@ fn without_driver_pools_the_footprint_is_the_same(_: &Env) -> Result<()> {
         products_in_flight_on_two_queues_have_separate_workspaces,
         workspaces_take_nothing_from_the_cap,
         one_trim_gives_back_what_was_idle_when_dropped,
+        a_streams_workspace_goes_back_at_a_trim,
+        a_streams_workspace_goes_back_when_memory_runs_out,
     ]
     .into_iter()
     .try_for_each(|test| on(Profile::NoMemoryPools, |env, _| test(env)))
@@ -192,11 +231,14 @@ register! {
         one_trim_gives_back_what_was_idle_when_dropped,
     ],
     alone: [
+        a_streams_workspace_goes_back_at_a_trim,
         growing_downloads_pin_at_most_four_times_the_largest,
         workspaces_take_nothing_from_the_cap,
         running_out_says_what_the_pool_holds_beyond_the_live_bytes,
     ],
     sim: [
+        a_streams_workspace_goes_back_when_memory_runs_out,
+        a_workspace_that_is_lost_is_replaced,
         a_finished_products_workspace_serves_the_next_queue,
         many_queues_of_one_thread_share_a_cublas_handle,
         warming_up_reserves_a_handle_for_as_long_as_the_queue_lives,

@@ -19,18 +19,17 @@ const LARGE_SHAPE: [usize; 3] = [2, 168, 168];
 
 /// The launches, and the single, strided, table and grouped cuBLAS calls, that `body` makes.
 fn calls(sim: &Sim, body: impl FnOnce() -> Result<()>) -> Result<[u64; 5]> {
-    let names = [
-        "cuLaunchKernel",
-        "cublasGemmEx",
-        "cublasGemmStridedBatchedEx",
-        "cublasGemmBatchedEx",
-        "cublasGemmGroupedBatchedEx",
+    let names: [&[&str]; 5] = [
+        &["cuLaunchKernel"],
+        &["cublasGemmEx", "cublasLtMatmul"],
+        &["cublasGemmStridedBatchedEx"],
+        &["cublasGemmBatchedEx"],
+        &["cublasGemmGroupedBatchedEx"],
     ];
-    let before = names.map(|name| sim.calls_to(name));
+    let count = || names.map(|names| names.iter().map(|it| sim.calls_to(it)).sum::<u64>());
+    let before = count();
     body()?;
-    Ok(std::array::from_fn(|at| {
-        sim.calls_to(names[at]) - before[at]
-    }))
+    Ok(std::array::from_fn(|at| count()[at] - before[at]))
 }
 
 fn route(env: &Env, case: &Case) -> Result<[u64; 5]> {

@@ -35,6 +35,7 @@ pub mod random_transfers;
 mod rows;
 mod rules;
 mod shortage;
+mod small_calls;
 mod staging;
 pub mod support;
 mod transfers;

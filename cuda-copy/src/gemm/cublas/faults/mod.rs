@@ -74,7 +74,7 @@ pub(super) enum Fault {
 
 /// The faults of one cuBLAS on one device.
 #[derive(Clone, Copy)]
-pub(super) struct Faults {
+pub(in crate::gemm) struct Faults {
     version: Version,
     card: Card,
     /// A bit for each [`Fault`].
@@ -83,11 +83,17 @@ pub(super) struct Faults {
 
 impl Faults {
     /// Loads cuBLAS, the first time.
+    #[inline]
     pub(super) fn of(device: &Device) -> Result<Self> {
-        let known = device.local::<OnceLock<Self>>();
-        if let Some(&faults) = known.get() {
-            return Ok(faults);
+        let known = device.local_ref::<OnceLock<Self>>();
+        match known.get() {
+            Some(&faults) => Ok(faults),
+            None => Self::find(device).map(|faults| *known.get_or_init(|| faults)),
         }
+    }
+
+    #[cold]
+    fn find(device: &Device) -> Result<Self> {
         let (major, minor) = device.abilities().compute_capability;
         let mut faults = Self {
             version: cuda_rt::cublas::version(device.platform().libraries())?,
@@ -100,7 +106,7 @@ impl Faults {
         };
         let avoided = faults.published().filter_map(|it| it.fault);
         faults.present = avoided.fold(0, |all, fault| all | 1 << fault as u32);
-        Ok(*known.get_or_init(|| faults))
+        Ok(faults)
     }
 
     fn published(self) -> impl Iterator<Item = &'static Published> {
@@ -140,8 +146,13 @@ impl Faults {
     }
 
     /// Whether any of `faults` is present, and could strike `product`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn threaten(self, faults: &[Fault], product: &Product) -> bool {
+        let wanted = faults.iter().fold(0, |all, &it| all | 1 << it as u32);
+        self.present & wanted != 0 && self.any_triggers(faults, product)
+    }
+
+    fn any_triggers(self, faults: &[Fault], product: &Product) -> bool {
         (faults.iter()).any(|&it| self.present & 1 << it as u32 != 0 && it.triggers(product))
     }
 }
@@ -157,7 +168,8 @@ impl Fault {
     pub(super) const OF_STRIDES: [Self; 2] = [Self::SharedInput, Self::SlidingInput];
     pub(super) const OF_VECTORS: [Self; 3] = [Self::FarVector, Self::LongVector, Self::VectorBias];
 
-    #[inline]
+    // Inlined into a loop, the tests of all faults would be worked out before it.
+    #[inline(never)]
     fn triggers(self, product: &Product) -> bool {
         let ([m, n, k], size) = (product.mnk(), product.operands[0].size);
         let element = product.operands[0].element;

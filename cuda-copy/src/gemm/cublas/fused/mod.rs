@@ -191,7 +191,7 @@ impl Queue {
         let moves = scratch.join(&mut operation)?;
         // SAFETY: the operation names the scratch, the vectors and every matrix, and those of C are
         // disjoint and borrowed exclusively.
-        let outcome = Loan::multiply(self.stream(), operation, faults, |caller| unsafe {
+        let outcome = Loan::multiply(operation, faults, |caller| unsafe {
             caller.fuse(&product, moves)
         });
         // The card is not checked beforehand, since a later cuBLASLt may have them on others.

@@ -1,9 +1,9 @@
 //! A device's bounded cache of the algorithms that cuBLASLt has chosen.
 
-use std::collections::HashMap;
 use std::sync::Mutex;
 
 use cuda_rt::cublas::Algorithm;
+use rustc_hash::FxHashMap;
 
 use super::Problem;
 use crate::Result;
@@ -14,7 +14,7 @@ const GENERATION: usize = 1024;
 
 /// The newer generation, and the older.
 #[derive(Default)]
-pub(super) struct Algorithms(Mutex<[HashMap<Problem, Algorithm>; 2]>);
+pub(super) struct Algorithms(Mutex<[FxHashMap<Problem, Algorithm>; 2]>);
 
 impl Algorithms {
     pub(super) fn get_or_choose(

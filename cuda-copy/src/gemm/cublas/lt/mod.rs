@@ -73,7 +73,7 @@ impl Caller<'_> {
         let problem = Problem::new(piece, self.workspace.map_or(0, |(bytes, _)| bytes));
         stream
             .device()
-            .local::<Algorithms>()
+            .local_ref::<Algorithms>()
             .get_or_choose(&problem, || {
                 let chooser = Chooser {
                     caller: self,
