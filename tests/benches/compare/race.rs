@@ -21,7 +21,6 @@ pub type Step<'a, R> = Box<dyn FnMut(&mut R, usize) -> Result<()> + 'a>;
 
 /// Our calls against a peer's.
 pub struct Race<'a, R> {
-    pub rig: &'a mut R,
     pub peer_name: &'static str,
     /// `None` for cudarc on the simulator.
     pub peer: Option<Step<'a, R>>,
@@ -43,11 +42,12 @@ impl<'b> Bench<'b> {
     /// Runs the race for each setting, and reports its rows. Returns our times with no context current.
     pub fn race<R: Rig>(
         &self,
+        rig: &mut R,
         mut race: Race<'_, R>,
         mut ours: impl FnMut(&Queue, &mut R, usize) -> Result<()>,
     ) -> Result<Ours<'b>> {
         let outcomes =
-            self.ours(|queue| race.run(self, &mut |rig, turn| ours(queue, rig, turn)))?;
+            self.ours(|queue| race.run(self, rig, &mut |rig, turn| ours(queue, rig, turn)))?;
         let report = |(setting, figures): (&'b str, Vec<(Contender, Figure)>)| {
             let of = |wanted| Some(&figures.iter().find(|(who, _)| *who == wanted)?.1);
             let in_context = format!("{setting} with_context");
@@ -80,6 +80,7 @@ impl<R: Rig> Race<'_, R> {
     fn run(
         &mut self,
         b: &Bench,
+        rig: &mut R,
         ours: &mut dyn FnMut(&mut R, usize) -> Result<()>,
     ) -> Result<Vec<(Contender, Figure)>> {
         let mut times = vec![(Contender::Ours, Vec::new())];
@@ -90,12 +91,12 @@ impl<R: Rig> Race<'_, R> {
             fn(&Bench, &mut R, &mut dyn FnMut(&mut R, usize) -> Result<()>) -> Result<f64>;
         let mut play = |who, body: Body<R>| match (who, &mut self.peer) {
             (Contender::Peer, Some(peer)) => (b.raw_calls())
-                .with_context(|| body(b, self.rig, peer))
+                .with_context(|| body(b, rig, peer))
                 .context(self.peer_name),
             (Contender::OursInContext, _) => {
-                (b.setup.device()).with_context(|_| body(b, self.rig, ours))
+                (b.setup.device()).with_context(|_| body(b, rig, ours))
             }
-            _ => body(b, self.rig, ours),
+            _ => body(b, rig, ours),
         };
         for (who, _) in &times {
             play(*who, turn)?;

@@ -131,7 +131,6 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
         Ok(())
     };
     let race = Race {
-        rig: &mut Answer(vec![0; batch], is_right),
         peer_name: if is_replayed { "raw graph" } else { "raw" },
         peer: Some(Box::new(peer)),
         goal: Speed(if is_replayed { 0.97 } else { 0.9 }),
@@ -140,17 +139,21 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
     };
     let captured = (is_replayed.then(|| b.setup.capture(|q| model.step(q, &input, &mut cache))))
         .transpose()?;
-    let outcome = b.race(race, |queue, best, turn| {
-        queue.write(&mut input, &words(turn))?;
-        best.0 = match &captured {
-            Some((graph, prediction)) => {
-                queue.replay(graph)?;
-                queue.to_vec(&prediction.best)?
-            }
-            None => queue.to_vec(&model.step(queue, &input, &mut cache)?.best)?,
-        };
-        Ok(())
-    });
+    let outcome = b.race(
+        &mut Answer(vec![0; batch], is_right),
+        race,
+        |queue, best, turn| {
+            queue.write(&mut input, &words(turn))?;
+            best.0 = match &captured {
+                Some((graph, prediction)) => {
+                    queue.replay(graph)?;
+                    queue.to_vec(&prediction.best)?
+                }
+                None => queue.to_vec(&model.step(queue, &input, &mut cache)?.best)?,
+            };
+            Ok(())
+        },
+    );
     raw.with_context(|| {
         drop(raw_graph);
         // SAFETY: the handle is alive.

@@ -7,8 +7,7 @@ use cuda_copy_tests::raw::check;
 use cudarc::driver::{CudaSlice, PushKernelArg};
 
 use crate::bench::{Bench, Peer};
-use crate::peers::Raw;
-use crate::race::Race;
+use crate::race::{Race, Step};
 use crate::rig::{Answer, Target};
 use crate::row::Goal::{Cost, Record, Speed};
 
@@ -52,75 +51,76 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         }
         add(end, previous.as_ref().unwrap_or(&first))
     };
-    let ours = b.ours(|queue| {
-        if !is_replayed {
-            return b.time(&mut last, |last, _| {
-                Ok(enqueue(queue, &mut last.buffer)?.wait()?)
-            });
-        }
-        let (graph, _) = queue.capture(|q| enqueue(q, &mut last.buffer))?;
-        b.time(&mut last, |_, _| Ok(queue.replay(&graph)?.wait()?))
-    })?;
+    let capture = || b.setup.capture(|q| enqueue(q, &mut last.buffer));
+    let (graph, last_at) = (is_replayed.then(capture).transpose()?, last.address);
+    let mut race = |peer_name, peer, goal| {
+        let race = Race {
+            peer_name,
+            peer,
+            goal,
+            moved: None,
+            is_small: false,
+        };
+        b.race(&mut last, race, |queue, last, _| match &graph {
+            Some((graph, _)) => Ok(queue.replay(graph)?.wait()?),
+            None => Ok(enqueue(queue, &mut last.buffer)?.wait()?),
+        })
+    };
 
+    let raw = b.raw_calls();
     // SAFETY: as for ours.
-    let raw_add = |raw: &Raw<'_>, dst: u64, src: u64| unsafe {
+    let raw_add = |dst: u64, src: u64| unsafe {
         raw.launch(&kernel, [1, 1, LEN as u64, 0], &[dst, src, 1, LEN as u64])
     };
-    let raw = b.raw("raw", |raw| {
-        let (driver, stream) = (raw.driver, raw.stream());
-        // Frees `src` after the launch, unless it is the start of the chain.
-        let add = |dst: u64, src: u64| {
-            raw_add(raw, dst, src)?;
-            if src != first_at {
-                // SAFETY: it is freed in stream order after its last use.
-                check(unsafe { driver.cuMemFreeAsync(src, stream) })?;
-            }
-            anyhow::Ok(dst)
-        };
-        b.time(&mut last, |last, _| {
-            let mut previous = first_at;
-            for _ in 0..links {
-                let mut next = 0;
-                // SAFETY: the pointer is to a local.
-                check(unsafe { driver.cuMemAllocAsync(&mut next, 4 * LEN, stream) })?;
-                previous = add(next, previous)?;
-            }
-            add(last.address, previous)?;
-            raw.synchronize()
-        })
+    // Frees `src` after the launch, unless it is the start of the chain.
+    let add = |dst: u64, src: u64| {
+        raw_add(dst, src)?;
+        if src != first_at {
+            // SAFETY: it is freed in stream order after its last use.
+            check(unsafe { raw.driver.cuMemFreeAsync(src, raw.stream()) })?;
+        }
+        anyhow::Ok(dst)
+    };
+    let peer: Step<_> = Box::new(|_, _| {
+        let mut previous = first_at;
+        for _ in 0..links {
+            let mut next = 0;
+            // SAFETY: the pointer is to a local.
+            check(unsafe { raw.driver.cuMemAllocAsync(&mut next, 4 * LEN, raw.stream()) })?;
+            previous = add(next, previous)?;
+        }
+        add(last_at, previous)?;
+        raw.synchronize()
     });
-    b.compare(&ours, raw, if is_replayed { Record } else { Cost(1.3) });
+    race(
+        "raw",
+        Some(peer),
+        if is_replayed { Record } else { Cost(1.3) },
+    )?;
 
+    let spares = [b.place(Space::Device, data)?, b.place(Space::Device, data)?];
     if is_replayed {
-        let spares = [b.place(Space::Device, data)?, b.place(Space::Device, data)?];
         let middle = spares
             .iter()
             .map(|&(_, address)| address)
             .cycle()
             .take(links);
-        let path = Vec::from_iter([first_at].into_iter().chain(middle).chain([last.address]));
-        let peer = b.raw("raw graph", |raw| {
-            let add = |&[src, dst]: &[u64; 2]| raw_add(raw, dst, src);
-            let graph = raw.capture(|| path.array_windows().try_for_each(add))?;
-            b.time(&mut last, |_, _| {
-                // SAFETY: the buffers outlive the wait.
-                unsafe { graph.launch() }.and_then(|()| raw.synchronize())
-            })
-        });
-        b.compare(&ours, peer, Speed(0.95));
+        let path = Vec::from_iter([first_at].into_iter().chain(middle).chain([last_at]));
+        let add = |&[src, dst]: &[u64; 2]| raw_add(dst, src);
+        let graph = raw.with_context(|| raw.capture(|| path.array_windows().try_for_each(add)))?;
+        // SAFETY: the buffers outlive the wait.
+        let peer: Step<_> =
+            Box::new(move |_, _| unsafe { graph.launch() }.and_then(|()| raw.synchronize()));
+        race("raw graph", Some(peer), Speed(0.95))?;
     }
 
-    let cudarc = b.cudarc(|cudarc| {
+    let peer = b.cudarc_step(|cudarc| {
         let (stream, kernel) = (&cudarc.stream, cudarc.kernel(ADD_U32)?);
         // SAFETY: both buffers hold `LEN` elements, and each side waits for its work on them.
-        let (first, mut end) = unsafe {
-            (
-                cudarc.borrow(first_at, LEN),
-                cudarc.borrow(last.address, LEN),
-            )
-        };
+        let (first, mut end) =
+            unsafe { (cudarc.borrow(first_at, LEN), cudarc.borrow(last_at, LEN)) };
         // SAFETY: as for ours.
-        let add = |dst: &mut CudaSlice<u32>, src: &CudaSlice<u32>| unsafe {
+        let add = move |dst: &mut CudaSlice<u32>, src: &CudaSlice<u32>| unsafe {
             stream
                 .launch_builder(&kernel)
                 .arg(dst)
@@ -129,7 +129,7 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
                 .arg(&(LEN as u64))
                 .launch(CUDARC_BLOCK)
         };
-        b.time(&mut last, |_, _| {
+        Ok(Box::new(move |_, _| {
             let mut previous = None;
             for _ in 0..links {
                 // SAFETY: the kernel writes every element before one is read.
@@ -139,10 +139,9 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
             }
             add(&mut end, previous.as_ref().unwrap_or(&*first))?;
             Ok(stream.synchronize()?)
-        })
-    });
-    b.compare(&ours, cudarc, Speed(if is_replayed { 4.5 } else { 1.0 }));
-    Ok(())
+        }))
+    })?;
+    race("cudarc", peer, Speed(if is_replayed { 4.5 } else { 1.0 })).map(drop)
 }
 
 /// Writes 1 KiB, sums it with a kernel, and reads the sum.
@@ -171,7 +170,6 @@ pub fn round_trip(b: &Bench) -> Result<()> {
         }))
     })?;
     let race = Race {
-        rig: &mut Answer(vec![0], is_right),
         peer_name: "cudarc",
         peer,
         goal: Speed(0.92),
@@ -179,7 +177,7 @@ pub fn round_trip(b: &Bench) -> Result<()> {
         is_small: true,
     };
     let (mut input, mut output) = (b.setup.alloc::<u32>(LEN)?, b.setup.alloc::<u32>(1)?);
-    b.race(race, |queue, sum, turn| {
+    b.race(&mut Answer(vec![0], is_right), race, |queue, sum, turn| {
         queue.write(&mut input, words(b, turn))?;
         let arguments = (&mut output, &input, LEN as u64);
         // SAFETY: the arguments are the kernel's, and the input holds `LEN` elements.

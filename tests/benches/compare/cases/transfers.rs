@@ -113,7 +113,8 @@ pub fn up(b: &Bench, bytes: usize, goal: Goal) -> Result<()> {
         }))
     })?;
     b.race(
-        of_transfer(&mut dst, peer, goal, bytes),
+        &mut dst,
+        of_transfer(peer, goal, bytes),
         |queue, dst, turn| {
             let source = b.host.source(bytes, turn);
             Ok(queue.write(&mut dst.buffer, source)?.wait()?)
@@ -123,14 +124,8 @@ pub fn up(b: &Bench, bytes: usize, goal: Goal) -> Result<()> {
 }
 
 /// A race of one transfer against cudarc's.
-fn of_transfer<'a, R>(
-    rig: &'a mut R,
-    peer: Option<Step<'a, R>>,
-    goal: Goal,
-    bytes: usize,
-) -> Race<'a, R> {
+fn of_transfer<'a, R>(peer: Option<Step<'a, R>>, goal: Goal, bytes: usize) -> Race<'a, R> {
     Race {
-        rig,
         peer_name: "cudarc",
         peer,
         goal,
@@ -167,7 +162,7 @@ impl<'a> Origin<'a> {
                 Ok((cudarc.stream).memcpy_dtoh(&*slice, &mut *b.host.sink(bytes, turn))?)
             }))
         })?;
-        b.race(of_transfer(sink, peer, goal, bytes), |queue, _, turn| {
+        b.race(sink, of_transfer(peer, goal, bytes), |queue, _, turn| {
             Ok(queue.read(&mut b.host.sink(bytes, turn), &self.buffer)?)
         })
     }
