@@ -214,6 +214,7 @@ impl Mark {
     ///
     /// The driver takes over a microsecond to say that work is complete, by a query or by its wait. So this polls
     /// the earlier mark, whose answer comes while the brief work runs, and leaves only that work to the driver's wait.
+    /// That wait spins, also if the work is held up, as a copy is behind another stream's in its engine.
     pub(crate) fn wait_behind(&self, earlier: &[Self]) -> Result<()> {
         let is_just_ahead = |it: &&Self| self.covers(it) && it.seq() + 1 == self.seq();
         let ahead = earlier.iter().find(is_just_ahead);

@@ -4,6 +4,7 @@
 //!    is walked.
 //! 2. Plan. That makes no driver call and times nothing, but goes by [estimates](estimate), so the same
 //!    call gets the same plan. First it folds products that share an operand, with the others end to end, into one.
+//!    A lone product whose shape is remembered to be one plain call of cuBLAS goes straight to that.
 //! 3. Run, as one operation whatever the routes. A route changes the driver call and never the memory
 //!    named, so a strided call may span several allocations.
 //!

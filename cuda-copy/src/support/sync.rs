@@ -13,9 +13,8 @@
 //! | a module's `raising` | a kernel's shared memory | two driver calls |
 //! | a future's waiter | its state | polling its fence |
 //! | a device's link | the transfers in flight | polling their fences |
-//! | a queue's `releasing` | the return of its kept slots | dropping them |
+//! | a `releasing` | the return of a queue's kept slots, or of a device's kept workspaces | dropping them |
 //! | a queue's staging | its slots | |
-//! | a device's workspaces | those that streams keep | dropping them |
 //! | a heap's state | every block that is not live | |
 //! | a ledger, or a storage's open marks | marks | |
 //! | the loading of a device's sentry | trying it once | loading a module, which waits for the device |

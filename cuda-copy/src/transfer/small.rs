@@ -33,12 +33,11 @@ impl Queue {
             return Ok(None);
         };
         let staged = slot.slice_mut()?.into_slice();
-        let room = SliceMut::new(staged).view_mut()?;
-        let mut fill = || room.copy_from_slice(src);
+        let fill = || (SliceMut::new(staged).view_mut()).map(|room| room.copy_from_slice(src));
         if dst.space() == Space::Device && self.detour(stream, dst.as_slice(), staged).is_none() {
             return stream.copy_after(dst, staged, fill).map(Some);
         }
-        fill();
+        fill()?;
         self.cross(stream, dst, staged).map(Some)
     }
 

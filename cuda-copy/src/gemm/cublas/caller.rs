@@ -71,7 +71,7 @@ impl Caller<'_> {
     /// As for [`multiply_piece`](Self::multiply_piece).
     unsafe fn call(&self, piece: &Product) -> Result<()> {
         // With its algorithm known, cuBLASLt takes the host a microsecond less than `cublasGemmEx`, which looks it up.
-        if piece.is_lone_halves() {
+        if piece.is_lone_halves() && self.workspace.is_some() {
             // SAFETY: the caller's terms, and the algorithm is for this piece.
             match (self.algorithm(piece)).and_then(|it| unsafe { self.matmul(piece, &it) }) {
                 // It has enqueued nothing.

@@ -10,14 +10,22 @@ use crate::heap::{Cache, Request};
 use crate::support::{lock, unless_out_of_memory};
 use crate::{Buffer, Result, Space, Stream};
 
-/// The workspaces that a device's streams are keeping, each with its [key](Keeper::key).
+/// The workspaces that a device's streams are keeping.
 #[derive(Default)]
-struct Kept(Mutex<Vec<(usize, Buffer<u8>)>>);
+struct Kept {
+    /// Each with its [key](Keeper::key). None is dropped under this lock, which every product takes.
+    all: Mutex<Vec<(usize, Buffer<u8>)>>,
+    /// Held while they go back to the heap, so that a second thread finds them there.
+    releasing: Mutex<()>,
+}
 
 impl Cache for Kept {
-    /// They are dropped under the lock, so that a second thread finds them in the heap.
     fn release(&self) {
-        lock(&self.0).clear();
+        let releasing = lock(&self.releasing);
+        let all = std::mem::take(&mut *lock(&self.all));
+        // If their streams have just gone, these may be the last to hold the device, which closes after the lock.
+        let _device = all.first().map(|(_, it)| it.device().clone());
+        drop((all, releasing));
     }
 }
 
@@ -44,7 +52,7 @@ impl Keeper {
     }
 
     fn take_kept(&self) -> Option<Buffer<u8>> {
-        let mut kept = lock(&self.0.0);
+        let mut kept = lock(&self.0.all);
         let index = kept.iter().position(|(key, _)| *key == self.key())?;
         Some(kept.swap_remove(index).1)
     }
@@ -61,7 +69,7 @@ impl Keeper {
 
     /// Keeps `workspace`, unless a second one was made meanwhile.
     pub(super) fn keep(&self, workspace: Buffer<u8>) {
-        let mut kept = lock(&self.0.0);
+        let mut kept = lock(&self.0.all);
         if kept.iter().all(|(key, _)| *key != self.key()) {
             kept.push((self.key(), workspace));
         }

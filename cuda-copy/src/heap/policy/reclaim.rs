@@ -154,6 +154,8 @@ impl<S: Source> Round<'_, S> {
         self.try_again()?;
 
         self.scope.await_driver_calls();
+        // One that a product has put back meanwhile then counts as dropped.
+        self.scope.release_workspaces();
         let (_, at_end) = self.scope.dropped();
         let coming = before_frees.max(after_frees.saturating_add(at_end.wrapping_sub(ever)));
         let is_first_upset = at_end != at_start && !has_precedence;

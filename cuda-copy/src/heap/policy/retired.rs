@@ -94,7 +94,7 @@ impl<S: Source> RetireList<S> {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.lists.is_empty()
+        self.lists.iter().all(|list| list.blocks.is_empty())
     }
 
     fn list(&mut self, key: ListKey) -> Option<&mut List<S>> {

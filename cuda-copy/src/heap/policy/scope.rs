@@ -98,13 +98,19 @@ impl<'a, S: Source> Scope<'a, S> {
         self.need.stream.filter(|_| std::ptr::eq(heap, self.heap))
     }
 
+    pub(super) fn release_workspaces(&self) {
+        if self.covers(Space::Device, Kind::Buffer) {
+            (self.heaps()).for_each(|heap| heap.release_caches(Space::Device));
+        }
+    }
+
     pub(super) fn empty_caches(&self) {
+        self.release_workspaces();
         for heap in self.heaps() {
             if self.covers(Space::Pinned, Kind::Buffer) {
                 heap.release_caches(Space::Pinned);
             }
             if self.covers(Space::Device, Kind::Buffer) {
-                heap.release_caches(Space::Device);
                 heap.flush_spares(self.stream_of(heap));
             }
         }

@@ -50,16 +50,17 @@ impl Stream {
     }
 
     fn copy_bytes(&self, dst: SliceMut<'_, u8>, src: Slice<'_, u8>) -> Result<Fence> {
-        self.copy_after(dst, src, || {})
+        self.copy_after(dst, src, || Ok(()))
     }
 
-    /// As [`copy`](Self::copy), for equal lengths. If the copy comes to be enqueued, `first` is called just before.
+    /// As [`copy`](Self::copy), for equal lengths. If the copy comes to be enqueued, `first` is called just
+    /// before, and must enqueue nothing.
     #[inline]
     pub(crate) fn copy_after(
         &self,
         dst: SliceMut<'_, u8>,
         src: Slice<'_, u8>,
-        first: impl FnOnce(),
+        first: impl FnOnce() -> Result<()>,
     ) -> Result<Fence> {
         let mut operation = self.operation();
         let (route, copy) = operation.transfer(dst, src)?;
@@ -67,7 +68,7 @@ impl Stream {
             return Ok(Fence::default());
         }
         operation.submit_by(Author::Us, |submission| {
-            first();
+            first()?;
             // SAFETY: the copy is the one that `transfer` returned, and `dst` is exclusive.
             unsafe { submission.copy(route, &[copy]) }
         })

@@ -160,7 +160,7 @@ impl Submission<'_> {
     /// Each copy must go between borrowed slices of two allocations that the operation names, the
     /// destination's as written, and `route` must be the one that [`Operation::transfer`]
     /// gives for them. No destination may overlap a source or another destination, and
-    /// no source in pinned memory that goes to the device may be written earlier in the same operation.
+    /// no source in pinned memory that goes to the device may be written by earlier work of the same operation.
     pub(crate) unsafe fn copy(&self, route: Route, copies: &[Memcpy]) -> Result<()> {
         let mut by_batch_call = self.stream.takes_batches()
             && route.peers.is_none()
