@@ -32,6 +32,8 @@ struct Row {
     ours: Option<Figure>,
     peer: Option<Figure>,
     ratio: Option<f64>,
+    /// Its quartiles, where the contenders took turns.
+    spread: Option<[f64; 2]>,
     target: String,
     verdict: String,
 }
@@ -88,6 +90,7 @@ mod tests {
             serde_json::json!({
                 "case": "gemm-experts", "setting": "", "point": "", "peer_name": "raw grouped",
                 "ours": figure, "peer": figure, "ratio": ratio, "target": "≥ 1", "verdict": "MISS",
+                "spread": [0.4, 0.95],
             })
         };
         serde_json::from_value(
@@ -100,7 +103,7 @@ mod tests {
     fn only_the_text_between_the_markers_is_replaced() {
         let page = with_table(&format!("top\n{OPEN}\nold\n{CLOSE}\nend\n"), &run()).unwrap();
         let table = "A card\n\n| What | Case | Ours | Peer | Its figure | Ratio | Target |\n|---|---|---|---|---|---|---|\n\
-                     | 64 `bf16` experts | `gemm-experts` | 2 µs | raw grouped | 2 µs | 0.50 | ≥ 1, missed |";
+                     | 64 `bf16` experts | `gemm-experts` | 2 µs | raw grouped | 2 µs | 0.50 (0.40–0.95) | ≥ 1, missed |";
         assert_eq!(page, format!("top\n{OPEN}\n\n{table}\n\n{CLOSE}\nend\n"));
         assert_eq!(with_table(&page, &run()).unwrap(), page);
     }

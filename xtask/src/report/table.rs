@@ -221,9 +221,10 @@ pub(super) fn markdown(run: &Run) -> Option<String> {
         let (row, ratio) = rows.min_by(|a, b| a.1.total_cmp(&b.1))?;
         let (ours, theirs) = (&row.ours.as_ref()?.text, &row.peer.as_ref()?.text);
         let (peer, target) = (&row.peer_name, &row.target);
-        let miss = miss(row);
+        let spread = (row.spread).map(|[low, high]| format!(" ({low:.2}–{high:.2})"));
+        let (spread, miss) = (spread.unwrap_or_default(), miss(row));
         Some(format!(
-            "| {name} | `{case}` | {ours} | {peer} | {theirs} | {ratio:.2} | {target}{miss} |\n"
+            "| {name} | `{case}` | {ours} | {peer} | {theirs} | {ratio:.2}{spread} | {target}{miss} |\n"
         ))
     };
     let lines: String = SHOWN.into_iter().filter_map(line).collect();

@@ -4,7 +4,7 @@ use anyhow::Result;
 use cuda_copy::{Buffer, ErrorKind, Queue, Space};
 use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::{Env, register};
-use cuda_sim::{Failure, Profile};
+use cuda_sim::{Failure, Profile, Sim};
 
 use super::support::*;
 
@@ -136,6 +136,14 @@ fn a_streams_workspace_goes_back_when_memory_runs_out(env: &Env) -> Result<()> {
     multiply(&idle)
 }
 
+fn a_streams_workspace_does_not_keep_the_device_open(_: &Env) -> Result<()> {
+    let sim = Sim::new();
+    Queue::new(&sim.device(0)?)?.blas().warm_up()?;
+    assert_eq!(sim.calls_to("cublasSetWorkspace_v2"), 1);
+    assert_eq!(sim.usage().blas_handles() + sim.usage().streams(), 0);
+    Ok(())
+}
+
 fn a_workspace_that_is_lost_is_replaced(env: &Env) -> Result<()> {
     let env = env.through_cublas();
     let (queue, sim) = (Queue::new(&env.device())?, env.expect_sim());
@@ -238,6 +246,7 @@ register! {
     ],
     sim: [
         a_streams_workspace_goes_back_when_memory_runs_out,
+        a_streams_workspace_does_not_keep_the_device_open,
         a_workspace_that_is_lost_is_replaced,
         a_finished_products_workspace_serves_the_next_queue,
         many_queues_of_one_thread_share_a_cublas_handle,

@@ -89,6 +89,7 @@ fn a_read_behind_long_work_stays_out_of_the_drivers_wait(env: &Env) -> Result<()
         let [src, mut dst, mut other] = [(); 3].map(|()| queue.zeros::<u32>(64).unwrap());
         let mut hold = (slow == "writer").then(|| env.hold(queue.stream()));
         add(queue, &mut dst, &src, 1)?;
+        sim.run_queued();
         hold.get_or_insert_with(|| env.hold(queue.stream()));
         if slow == "neighbour" {
             add(queue, &mut other, &src, 1)?;

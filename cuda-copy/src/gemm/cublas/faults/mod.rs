@@ -1,7 +1,7 @@
 //! Which of cuBLAS's published faults a device has, and which products they would strike.
 //!
 //! Each product is tested against the triggers of the faults that its device has. One that meets none goes
-//! to cuBLAS as it is.
+//! to cuBLAS or cuBLASLt as it is.
 //!
 //! | Fault | Way round |
 //! |---|---|
