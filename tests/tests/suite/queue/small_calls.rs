@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use cuda_copy::sys::Library;
-use cuda_copy::{Buffer, Queue, Stream, bf16};
+use cuda_copy::{Buffer, Queue, Space, Stream, bf16};
 use cuda_copy_tests::heap::allocations;
 use cuda_copy_tests::{Env, register};
 use cuda_sim::{Failure, Sim};
@@ -87,6 +87,7 @@ fn a_read_behind_long_work_stays_out_of_the_drivers_wait(env: &Env) -> Result<()
     load_kernels(&own)?;
     for (queue, slow) in [(&own, "writer"), (&own, "neighbour"), (&adopted, "theirs")] {
         let [src, mut dst, mut other] = [(); 3].map(|()| queue.zeros::<u32>(64).unwrap());
+        let mut found = Buffer::new(queue.stream(), Space::Pinned, 64)?;
         let mut hold = (slow == "writer").then(|| env.hold(queue.stream()));
         add(queue, &mut dst, &src, 1)?;
         sim.run_queued();
@@ -96,15 +97,16 @@ fn a_read_behind_long_work_stays_out_of_the_drivers_wait(env: &Env) -> Result<()
         }
         let [polls, waits] = ["cuEventQuery", "cuEventSynchronize"].map(|it| sim.calls_to(it));
         let has_waited = || sim.calls_to("cuEventSynchronize") > waits;
-        let (found, has_waited) = std::thread::scope(|scope| {
-            let reader = scope.spawn(|| queue.to_vec(&dst));
+        let (copied, has_waited) = std::thread::scope(|scope| {
+            let reader = scope.spawn(|| queue.stream().copy_blocking(&mut found, &dst));
             until(|| has_waited() || sim.calls_to("cuEventQuery") > polls + 100);
             let has_waited = has_waited();
             drop(hold);
             (reader.join().unwrap(), has_waited)
         });
         assert!(!has_waited, "{slow}");
-        same(&found?, &[1; 64]);
+        copied?;
+        same(found.view()?, &[1; 64]);
     }
     Ok(())
 }
