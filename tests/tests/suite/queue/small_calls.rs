@@ -49,13 +49,8 @@ fn a_warm_product_allocates_nothing(env: &Env) -> Result<()> {
     let (ones, mut c) = (queue.upload(&[1.0_f32; 64 * 64])?, queue.alloc::<f32>(64)?);
     let (x, weights) = (ones.slice(..64)?.matrix(1, 64)?, ones.matrix(64, 64)?);
     let product = || {
-        Ok(drop(queue.gemm(
-            1.0,
-            x,
-            weights,
-            0.0,
-            c.matrix_mut(1, 64)?,
-        )?))
+        queue.gemm(1.0, x, weights, 0.0, c.matrix_mut(1, 64)?)?;
+        Ok(())
     };
     assert_eq!(costs(sim, product)?, [8, 0]);
     same(&queue.to_vec(&c)?, &[64.0; 64]);
@@ -129,20 +124,20 @@ fn three_layers(env: &Env) -> Result<[u64; 3]> {
 }
 
 fn a_layer_of_16_bit_floats_has_its_algorithm_chosen_once(env: &Env) -> Result<()> {
-    assert_eq!(three_layers(&env.through_cublas())?, [1, 3, 0]);
+    assert_eq!(three_layers(env.through_cublas())?, [1, 3, 0]);
     Ok(())
 }
 
 fn such_a_layer_does_without_cublaslt(env: &Env) -> Result<()> {
     env.expect_sim().uninstall(Library::CublasLt);
-    assert_eq!(three_layers(&env.through_cublas())?, [0, 0, 3]);
+    assert_eq!(three_layers(env.through_cublas())?, [0, 0, 3]);
     Ok(())
 }
 
 fn such_a_layer_goes_to_cublas_if_cublaslt_refuses_it(env: &Env) -> Result<()> {
     const NOT_SUPPORTED: u32 = 15;
     (env.expect_sim()).inject(Failure::every("cublasLtMatmul").code(NOT_SUPPORTED));
-    assert_eq!(three_layers(&env.through_cublas())?, [1, 3, 3]);
+    assert_eq!(three_layers(env.through_cublas())?, [1, 3, 3]);
     Ok(())
 }
 
