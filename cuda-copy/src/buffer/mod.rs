@@ -27,7 +27,7 @@ pub(crate) use self::allocation::{Allocation, AllocationId, BlankUse, Held};
 pub(crate) use self::matrix::{Layout, Lines, Spacing};
 pub use self::matrix::{MatMut, MatRef, Matrices, MatricesMut};
 pub use self::owned::Buffer;
-pub(crate) use self::owned::{bytes_of, staging};
+pub(crate) use self::owned::{bytes_of, release_kept, staging};
 pub(crate) use self::recorder::{Contents, Recorder, check_space, stream_beside};
 pub(crate) use self::recording::{Recording, Survivor};
 pub(crate) use self::region::{Reach, Region};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 
@@ -11,7 +11,7 @@ use super::recorder::check_space;
 use super::{Allocation, Recorder, Region};
 use crate::fence::{Marks, Mode};
 use crate::heap::{ALIGNMENT, Block, Request};
-use crate::support::invalid;
+use crate::support::{invalid, lock};
 use crate::{Device, Fence, Rejected, Result, Slice, SliceMut, Space, Stream};
 
 /// Elements in device, pinned or managed memory: the GPU's `Box<[T]>`.
@@ -51,6 +51,19 @@ pub(super) fn allocate(stream: &Stream, request: Request, bytes: usize) -> Resul
 /// The retire budget does not apply. Unless it `may_wait`, it fails where that would wait for room.
 pub(crate) fn staging(stream: &Stream, bytes: usize, may_wait: bool) -> Result<Buffer<u8>> {
     Buffer::request(stream, Request::staging(may_wait), bytes)
+}
+
+/// Drops the buffers that `take` gets out of a [cache](crate::heap::Cache). All of that is under `releasing`, so that
+/// a second thread that empties the cache finds them in the heap.
+pub(crate) fn release_kept<K: IntoIterator<Item = Buffer<u8>>>(
+    releasing: &Mutex<()>,
+    take: impl FnOnce() -> K,
+) {
+    let releasing = lock(releasing);
+    let mut kept = take().into_iter().peekable();
+    // If their keeper has just gone, these may be the last to hold the device, which closes after the lock.
+    let _device = kept.peek().map(|it| it.device().clone());
+    drop((kept, releasing));
 }
 
 impl<T: Pod> Buffer<T> {

@@ -58,9 +58,7 @@ impl Fence {
 
     #[inline]
     pub(crate) fn at(mark: Mark) -> Self {
-        let mut marks = Marks::new();
-        marks.push(mark);
-        Self(marks)
+        Self(smallvec::smallvec![mark])
     }
 }
 

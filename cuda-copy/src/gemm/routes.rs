@@ -15,7 +15,6 @@ use rustc_hash::FxBuildHasher;
 use super::cublas::{GemmShape, Sizes};
 use super::estimate::Work;
 use super::group::{Addresses, Group, Places};
-use super::obstacles::Obstacles;
 use super::plan::{Planner, is_tiny};
 use super::{cut, element_bytes, tables};
 use crate::{GemmElement, Output, Result};
@@ -32,7 +31,7 @@ pub(super) struct Routes {
     pub(super) uniform: Option<(f32, Geometry<Uniform>)>,
     pub(super) panels: Option<(f32, PanelGeometry)>,
     pub(super) cublas: f32,
-    /// The sizes for cuBLAS, if that is the fastest and takes the operands as they are.
+    /// The sizes for cuBLAS, if that is the fastest and takes the strides as they are. A lone product needs no more.
     plain_call: Option<Sizes>,
 }
 
@@ -122,15 +121,15 @@ impl Planner {
         // No other kernel could gain enough to pay for its estimate.
         let is_settled = uniform.is_some_and(|(time, _)| time <= 1.1 * self.card.least(&work));
         let panels = (!is_settled).then(|| self.panels(group, true)).flatten();
+        let shape = GemmShape::<I, O>::of(&group.shape)?;
         let is_plain_call = uniform.is_none_or(|(time, _)| time > cublas)
             && panels.is_none_or(|(time, _)| time > cublas)
-            && !Obstacles::of::<I, O>(group)?.any().contains(&true);
-        let sizes = || GemmShape::<I, O>::of(&group.shape)?.sizes();
+            && shape.suits_cublas() == [true; 3];
         Ok(Routes {
             uniform,
             panels,
             cublas,
-            plain_call: is_plain_call.then(sizes).transpose()?,
+            plain_call: is_plain_call.then(|| shape.sizes()).transpose()?,
         })
     }
 

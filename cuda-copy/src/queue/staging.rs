@@ -12,6 +12,7 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::holders::{Holders, Holding};
+use crate::buffer::release_kept;
 use crate::heap::Cache;
 use crate::support::{lock, unless_out_of_memory};
 use crate::{Buffer, Device, Fence, Result, Slice, SliceMut, Space, Stream};
@@ -33,7 +34,7 @@ const KEPT_SLOTS: usize = 4;
 pub(crate) struct Staging {
     /// No fence is polled, and no buffer made or dropped, under this lock.
     state: Mutex<InFlight>,
-    /// Held while the kept slots go back to the pool, so that a second thread finds them there.
+    /// Held while the kept slots [go back](release_kept) to the pool.
     releasing: Mutex<()>,
     largest_kept: usize,
     pub(crate) holders: Holders,
@@ -265,14 +266,11 @@ impl Staging {
 
 impl Cache for Staging {
     fn release(&self) {
-        let releasing = lock(&self.releasing);
-        let mut state = lock(&self.state);
-        let kept = std::mem::take(&mut state.kept);
-        state.kept_count -= kept.len();
-        drop(state);
-        // If the queue has just gone, these may be the last to hold the device, which closes after the lock.
-        let _device = kept.front().map(|slot| slot.device().clone());
-        drop((kept, releasing));
+        release_kept(&self.releasing, || {
+            let mut state = lock(&self.state);
+            state.kept_count -= state.kept.len();
+            std::mem::take(&mut state.kept)
+        });
     }
 }
 

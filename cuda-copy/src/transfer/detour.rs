@@ -23,14 +23,7 @@ impl Queue {
         mut dst: SliceMut<'_, T>,
         src: Slice<'_, T>,
     ) -> Result<Fence> {
-        if let Some(kernel) = self.detour(stream, dst.as_slice().into_bytes(), src.into_bytes())
-            && let Some(fence) = self.copy_by(
-                kernel,
-                stream,
-                dst.reborrow().into_bytes(),
-                src.into_bytes(),
-            )?
-        {
+        if let Some(fence) = self.overtake(stream, dst.reborrow().into_bytes(), src.into_bytes())? {
             return Ok(fence);
         }
         let direction = Direction::of(dst.space(), src.space());
@@ -41,6 +34,20 @@ impl Queue {
             self.link().note(direction, stream, &fence);
         }
         Ok(fence)
+    }
+
+    /// Enqueues a copy by the kernel, if it has a [detour](Self::detour).
+    #[inline]
+    pub(super) fn overtake(
+        &self,
+        stream: &Stream,
+        dst: SliceMut<'_, u8>,
+        src: Slice<'_, u8>,
+    ) -> Result<Option<Fence>> {
+        match self.detour(stream, dst.as_slice(), src) {
+            Some(kernel) => self.copy_by(kernel, stream, dst, src),
+            None => Ok(None),
+        }
     }
 
     /// The kernel, if this is a small copy over the link and the engine is busy.
@@ -64,9 +71,9 @@ impl Queue {
         suits.then(|| self.link().detour(direction, stream))?
     }
 
-    /// Enqueues such a copy. It gives up rather than wait for staging.
+    /// Gives up rather than wait for staging.
     #[cold]
-    pub(super) fn copy_by(
+    fn copy_by(
         &self,
         kernel: &Kernel,
         stream: &Stream,

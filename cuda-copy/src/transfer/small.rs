@@ -50,12 +50,9 @@ impl Queue {
             return Ok(false);
         };
         let mut staged = slot.slice_mut()?;
-        if let Some(kernel) = self.detour(stream, staged.as_slice(), src)
-            && let Some(fence) = self.copy_by(kernel, stream, staged.reborrow(), src)?
-        {
-            fence.wait()?;
-        } else {
-            copy_and_wait(stream, staged.reborrow(), src, || wide::fetch(dst))?;
+        match self.overtake(stream, staged.reborrow(), src)? {
+            Some(fence) => fence.wait()?,
+            None => copy_and_wait(stream, staged.reborrow(), src, || wide::fetch(dst))?,
         }
         dst.copy_from_slice(staged.as_slice().view()?);
         Ok(true)

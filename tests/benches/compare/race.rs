@@ -65,7 +65,7 @@ impl<'b> Bench<'b> {
                         peer: Some(peer.clone()),
                         ..self.row(setting, ours)
                     };
-                    row.judge_turns(&ours.samples, &peer.samples, goal);
+                    row.judge_turns(ours, peer, goal);
                     Message::Row(Box::new(row)).send();
                 }
             }

@@ -128,11 +128,10 @@ impl Row {
     }
 
     /// As [`judge`](Self::judge), by the median of the ratios in each round of turns.
-    pub fn judge_turns(&mut self, ours: &[f64], peer: &[f64], goal: Goal) {
-        let ratios = ours.iter().zip(peer).map(|(ours, peer)| peer / ours);
+    pub fn judge_turns(&mut self, ours: &Figure, peer: &Figure, goal: Goal) {
+        let ratios = (ours.samples.iter().zip(&peer.samples)).map(|(ours, peer)| peer / ours);
         let [low, median, high] = quartiles(ratios.collect());
-        let [_, time, _] = quartiles(ours.to_vec());
-        self.judge(time, median * time, goal);
+        self.judge(ours.value, median * ours.value, goal);
         self.spread = Some([low, high]);
     }
 

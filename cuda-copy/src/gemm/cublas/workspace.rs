@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::buffer::Recorder;
+use crate::buffer::{Recorder, release_kept};
 use crate::heap::{Cache, Request};
 use crate::support::{lock, unless_out_of_memory};
 use crate::{Buffer, Result, Space, Stream};
@@ -15,17 +15,16 @@ use crate::{Buffer, Result, Space, Stream};
 struct Kept {
     /// Each with its [key](Keeper::key). None is dropped under this lock, which every product takes.
     all: Mutex<Vec<(usize, Buffer<u8>)>>,
-    /// Held while they go back to the heap, so that a second thread finds them there.
+    /// Held while they [go back](release_kept) to the heap.
     releasing: Mutex<()>,
 }
 
 impl Cache for Kept {
     fn release(&self) {
-        let releasing = lock(&self.releasing);
-        let all = std::mem::take(&mut *lock(&self.all));
-        // If their streams have just gone, these may be the last to hold the device, which closes after the lock.
-        let _device = all.first().map(|(_, it)| it.device().clone());
-        drop((all, releasing));
+        release_kept(&self.releasing, || {
+            let all = std::mem::take(&mut *lock(&self.all));
+            all.into_iter().map(|(_, workspace)| workspace)
+        });
     }
 }
 

@@ -94,10 +94,10 @@ impl<S: Source> Heap<S> {
             kind,
         };
         // With no retired block to look after, a spare takes one lock.
-        let mut state = self.state();
-        let spare = (pooled && state.retired.is_empty()).then(|| state.take_spare(size, key));
-        drop(state);
-        let Fenced { mut block, marks } = match spare.flatten() {
+        let spare = (pooled.then(|| self.state()))
+            .filter(|state| state.retired.is_empty())
+            .and_then(|mut state| state.take_spare(size, key));
+        let Fenced { mut block, marks } = match spare {
             Some(spare) => spare,
             None => self.find_block(stream, request, size, key)?,
         };

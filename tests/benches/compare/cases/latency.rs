@@ -98,8 +98,8 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         if is_replayed { Record } else { Cost(1.3) },
     )?;
 
-    let spares = [b.place(Space::Device, data)?, b.place(Space::Device, data)?];
     if is_replayed {
+        let spares = [b.place(Space::Device, data)?, b.place(Space::Device, data)?];
         let middle = spares
             .iter()
             .map(|&(_, address)| address)
