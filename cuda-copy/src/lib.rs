@@ -25,9 +25,9 @@
 //!
 //! | To | Call | Blocks |
 //! |---|---|---|
-//! | send ordinary memory | [`upload`](Queue::upload), [`write`](Queue::write) | while it copies the bytes out |
+//! | send pageable memory | [`upload`](Queue::upload), [`write`](Queue::write) | while it copies the bytes out |
 //! | send a file, or computed values | [`upload_with`](Queue::upload_with), [`write_with`](Queue::write_with) | while it fills |
-//! | fetch into ordinary memory | [`read`](Queue::read), [`to_vec`](Queue::to_vec) | until complete |
+//! | fetch into pageable memory | [`read`](Queue::read), [`to_vec`](Queue::to_vec) | until complete |
 //! | fetch into a file, or a checksum | [`read_with`](Queue::read_with) | until complete |
 //! | convert on the way | [`upload_as`](Queue::upload_as), [`write_as`](Queue::write_as), [`read_as`](Queue::read_as), [`to_vec_as`](Queue::to_vec_as), [`copy_as`](Queue::copy_as) | as the plain forms |
 //! | move a window | [`write_pitched`](Queue::write_pitched), [`read_pitched`](Queue::read_pitched), [`copy_pitched`](Queue::copy_pitched) | as the plain forms |
@@ -47,7 +47,7 @@
 //! | [`Buffer<T>`] | `Box<[T]>` | `cudaMalloc`, `cudaMallocHost`, `cudaMallocManaged` |
 //! | [`Slice`], [`SliceMut`] | `&[T]`, `&mut [T]` | a pointer and a count |
 //! | [`MatRef`], [`MatMut`] | a strided view | a pointer, `lda` and `transa` |
-//! | [`Queue`], [`Stream`] | | three `cudaStream_t`, and one |
+//! | [`Queue`], [`Stream`] | | up to four `cudaStream_t`, and one |
 //! | [`Fence`] | a join handle | `cudaEvent_t` |
 //! | [`Module`], [`Kernel`] | a shared library, a function | `CUmodule`, `CUfunction` |
 //! | [`Graph`] | a closure | `cudaGraphExec_t` |
@@ -96,7 +96,7 @@ mod setup;
 
 pub use buffer::{Buffer, MatMut, MatRef, Matrices, MatricesMut, Slice, SliceMut};
 pub use bytemuck::{self, Pod};
-pub use cuda_rt::{Error, ErrorKind, Result, sys};
+pub use cuda_rt::{Error, ErrorKind, Result, Space, sys};
 pub use device::{Abilities, Device, Platform, Pool, PoolUsage, Stream, Timestamp};
 pub use element::{Convertible, Dtype, Element, F8E4M3, F8E5M2, FusedOutput, GemmElement, Output};
 pub use fence::{Fence, FenceFuture};
@@ -113,7 +113,7 @@ pub use num_complex::{self, Complex};
 pub use operation::{Operation, Submission};
 pub use queue::{Queue, QueueFuture, QueueOptions};
 pub use setup::{Diagnosis, diagnose};
-pub use support::{Rejected, Space};
+pub use support::Rejected;
 pub use transfer::{Download, DownloadFuture, Downloaded, Extent, Pitch, PointerArray, convert};
 
 /// Checking the result of a raw call of [`sys`].

@@ -68,7 +68,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     for (index, ((left, right), result)) in host_a.iter().zip(&host_b).zip(&c).enumerate() {
         let mut found = vec![0.0_f32; M * N];
-        result.read(0, &mut found)?;
+        result.read(&mut found, 0)?;
         // cuBLAS's matrices are column-major.
         let element = |at: usize| {
             (0..K)

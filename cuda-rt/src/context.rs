@@ -190,6 +190,7 @@ impl CuContext {
 
     /// Lets this context's kernels address `peer`'s memory, unless they already may. Memory from a pool
     /// needs [`CuMemPool::set_access`](crate::CuMemPool::set_access) instead. Blocks while the driver maps it.
+    /// Fails unless the device [can access](CuDevice::can_access_peer) the other.
     #[doc(alias = "cuCtxEnablePeerAccess")]
     pub fn enable_peer_access(&self, peer: &Self) -> Result<()> {
         self.device().check_same_driver(peer.device())?;

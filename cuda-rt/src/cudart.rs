@@ -14,9 +14,9 @@ const ANY_DIRECTION: cudaMemcpyKind = cudaMemcpyKind::cudaMemcpyDefault;
 /// A handle to libcudart, which uses the same primary contexts as the rest of this crate. A call acts on its
 /// stream's device, or else on the thread's current one, and fails for a stream of other [`Libraries`].
 #[derive(Clone, Debug)]
-pub struct CudaRuntime(Libraries);
+pub struct Cudart(Libraries);
 
-impl CudaRuntime {
+impl Cudart {
     /// Blocks to load libcudart, or fails with what was tried.
     pub fn load(libraries: &Libraries) -> Result<Self> {
         libraries.runtime()?;
@@ -50,7 +50,7 @@ impl CudaRuntime {
         unsafe { call!(self.0.runtime()?, cudaSetDevice(index)) }
     }
 
-    /// Allocates device memory. May block.
+    /// Allocates device memory. Blocks while the driver maps it, and is `OutOfMemory` if there is no room.
     #[doc(alias = "cudaMalloc")]
     pub fn malloc(&self, len: usize) -> Result<*mut c_void> {
         let mut pointer = null_mut();

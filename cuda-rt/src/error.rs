@@ -49,6 +49,14 @@ struct Details {
 
 impl Error {
     /// Makes an error, for libraries built on this one.
+    ///
+    /// ```
+    /// use cuda_rt::{Error, ErrorKind};
+    ///
+    /// let error = Error::new(ErrorKind::Driver, "no kernel").with_kind(ErrorKind::Unsupported);
+    /// let error = error.context("resizing an image").note("try a width of 4");
+    /// assert_eq!(error.to_string(), "resizing an image: no kernel\ntry a width of 4");
+    /// ```
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details {
@@ -102,7 +110,7 @@ impl Error {
 
     /// Whether the C function returned the number of `status`.
     #[inline]
-    pub fn is(&self, status: CUresult) -> bool {
+    pub(crate) fn is(&self, status: CUresult) -> bool {
         self.code() == Some(status.0)
     }
 }

@@ -25,7 +25,7 @@ impl CuEvent {
         Self::create(context, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    /// An event for [`elapsed_since`](Self::elapsed_since). Does not block.
+    /// An event for [`duration_since`](Self::duration_since). Does not block.
     pub fn with_timing(context: &CuContext) -> Result<Self> {
         Self::create(context, CUevent_flags::CU_EVENT_DEFAULT)
     }
@@ -77,7 +77,7 @@ impl CuEvent {
     ///
     /// Does not block. Fails unless both are of one context, have timing, were recorded and are complete.
     #[doc(alias = "cuEventElapsedTime")]
-    pub fn elapsed_since(&self, earlier: &Self) -> Result<Duration> {
+    pub fn duration_since(&self, earlier: &Self) -> Result<Duration> {
         (self.context.device()).check_same_driver(earlier.context.device())?;
         let (start, end, mut millis) = (earlier.as_raw(), self.as_raw(), 0.0_f32);
         self.context.run(|driver| {

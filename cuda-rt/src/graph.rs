@@ -8,7 +8,7 @@ use crate::context::Handle;
 use crate::error::call;
 use crate::{CuContext, CuStream, Result};
 
-/// The description of some captured work.
+/// The description of some captured work. Dropping it does not wait, and leaves its executable graphs valid.
 #[derive(Debug)]
 #[doc(alias = "CUgraph", alias = "cudaGraph_t")]
 pub struct CuGraph {

@@ -14,7 +14,7 @@
 //! drop(first); // `cuMemFreeAsync`, behind the copy
 //!
 //! let mut found = [0.0_f32; 3];
-//! second.read(0, &mut found)?; // waits for the stream
+//! second.read(&mut found, 0)?; // waits for the stream
 //! assert_eq!(found, [1.0, 2.0, 3.0]);
 //! # Ok::<(), cuda_rt::Error>(())
 //! ```
@@ -36,7 +36,7 @@
 //! | [`CuModule`], [`CuFunction`] | `CUmodule`, `CUfunction` |
 //! | [`CuGraph`], [`CuGraphExec`] | `CUgraph`, `CUgraphExec` |
 //! | [`cublas::CublasHandle`] | `cublasHandle_t` |
-//! | [`CudaRuntime`] | the `cuda…` functions of libcudart |
+//! | [`Cudart`] | the `cuda…` functions of libcudart |
 //!
 //! Sizes are in bytes, addresses are `u64`, and a copy's destination comes first. [`sys`] has the functions
 //! that are not wrapped, and [`check`] turns their results into ours.
@@ -45,6 +45,8 @@
 mod process;
 
 mod error;
+
+mod space;
 
 mod device;
 
@@ -66,30 +68,24 @@ pub mod cublas;
 
 mod cudart;
 
-pub use alloc::{CuAddressRange, CuMemPool, CuMemory, CuPhysicalMemory, MemoryKind};
+pub use alloc::{CuAddressRange, CuMemPool, CuMemory, CuPhysicalMemory};
 pub use context::{CuContext, Scope};
 pub use cuda_sys as sys;
-pub use cudart::CudaRuntime;
+pub use cudart::Cudart;
 pub use device::{CuDevice, driver_version};
 pub use error::{Error, ErrorKind, Result, Status, check};
 pub use event::CuEvent;
 pub use graph::{CuGraph, CuGraphExec};
 pub use memcpy::{BatchHints, Memcpy, Pitched};
-pub use module::{CuFunction, CuModule, LaunchShape};
+pub use module::{CuFunction, CuLaunchConfig, CuModule};
+pub use space::Space;
 pub use stream::CuStream;
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
     const fn movable<T: Send>() {}
     shareable::<(CuDevice, CuContext, CuStream, CuEvent, CuMemory, CuMemPool)>();
-    shareable::<(
-        CuModule,
-        CuFunction,
-        CuGraph,
-        CuGraphExec,
-        CudaRuntime,
-        Error,
-    )>();
+    shareable::<(CuModule, CuFunction, CuGraph, CuGraphExec, Cudart, Error)>();
     shareable::<(CuAddressRange, CuPhysicalMemory)>();
     movable::<cublas::CublasHandle>();
 };

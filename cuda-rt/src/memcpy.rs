@@ -2,8 +2,8 @@
 
 use cuda_sys::driver::*;
 
-use crate::error::{call, check_call};
-use crate::{CuContext, CuStream, Result};
+use crate::error::{call, check_call, invalid};
+use crate::{CuContext, CuStream, Result, Space};
 
 /// Longer batches are split: one driver has crashed near 50,000 entries.
 const LONGEST_BATCH: usize = 8192;
@@ -295,23 +295,28 @@ impl CuStream {
         self.run(|driver, raw| unsafe { call!(driver, cuMemsetD32Async(dst, value, count, raw)) })
     }
 
-    /// Enqueues the migration of managed memory to the stream's device, or else to the host. Does not block.
-    /// Fails on a device without concurrent managed access.
+    /// Enqueues the migration of managed memory: to the stream's device for [`Space::Device`], and to the host for
+    /// [`Space::Pinned`]. Does not block. Fails for `Space::Managed`, and on a device without concurrent managed access.
     ///
     /// # Safety
     ///
     /// - The range must be managed memory until the migration has run.
     /// - No other thread may meanwhile give this stream a wait that memory safety depends on.
     #[doc(alias = "cuMemPrefetchAsync", alias = "cudaMemPrefetchAsync")]
-    pub unsafe fn prefetch_async(&self, address: u64, len: usize, to_device: bool) -> Result<()> {
+    pub unsafe fn prefetch_async(&self, address: u64, len: usize, to: Space) -> Result<()> {
         let device = self.context().device();
         let host = CUmemLocation {
             type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST,
             id: 0,
         };
-        let (location, ordinal) = match to_device {
-            true => (device.location(), device.as_raw()),
-            false => (host, CU_DEVICE_CPU),
+        let (location, ordinal) = match to {
+            Space::Device => (device.location(), device.as_raw()),
+            Space::Pinned => (host, CU_DEVICE_CPU),
+            Space::Managed => {
+                return Err(invalid!(
+                    "a prefetch goes to device or to pinned memory, not to managed memory"
+                ));
+            }
         };
         // SAFETY: the caller's terms.
         self.run(|driver, raw| unsafe {

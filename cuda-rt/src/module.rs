@@ -192,7 +192,7 @@ impl CuFunction {
 /// What CUDA C puts between `<<<` and `>>>`, and the two launch attributes that change a kernel's meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct LaunchShape {
+pub struct CuLaunchConfig {
     /// The blocks along x, y and z.
     pub grid: [u32; 3],
     /// The threads of a block along x, y and z.
@@ -205,7 +205,7 @@ pub struct LaunchShape {
     pub is_cooperative: bool,
 }
 
-impl LaunchShape {
+impl CuLaunchConfig {
     /// A plain launch with no dynamic shared memory.
     #[inline]
     pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
@@ -220,7 +220,7 @@ impl LaunchShape {
 
     /// Whether blocks are grouped into clusters.
     #[inline]
-    pub fn has_clusters(&self) -> bool {
+    fn has_clusters(&self) -> bool {
         self.cluster != [1; 3]
     }
 }
@@ -245,7 +245,7 @@ impl CuStream {
     pub unsafe fn launch(
         &self,
         function: &CuFunction,
-        shape: &LaunchShape,
+        shape: &CuLaunchConfig,
         parameters: &mut [*mut c_void],
     ) -> Result<()> {
         (self.context().device()).check_same_driver(function.module.0.context.device())?;
@@ -292,7 +292,7 @@ impl CuStream {
     }
 }
 
-fn attributes_of(shape: &LaunchShape) -> Vec<CUlaunchAttribute> {
+fn attributes_of(shape: &CuLaunchConfig) -> Vec<CUlaunchAttribute> {
     let blank = |id| CUlaunchAttribute {
         id,
         ..Default::default()

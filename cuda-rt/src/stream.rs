@@ -159,7 +159,8 @@ impl CuStream {
         }
     }
 
-    /// Whether all that was enqueued is complete. Does not block. Fails if that work has failed.
+    /// Whether all that was enqueued is complete. Does not block. Fails if that work has failed. On a stream that is
+    /// being captured it fails too, and invalidates the capture.
     #[doc(alias = "cuStreamQuery")]
     #[inline]
     pub fn query(&self) -> Result<bool> {
@@ -167,7 +168,7 @@ impl CuStream {
         self.run(|driver, raw| is_complete("cuStreamQuery", unsafe { driver.cuStreamQuery(raw) }))
     }
 
-    /// Blocks, spinning, until all that was enqueued is complete. Fails if that work has failed.
+    /// Blocks, spinning, until all that was enqueued is complete. Fails as [`query`](Self::query) does.
     #[doc(alias = "cuStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.

@@ -65,7 +65,7 @@ pub use kernel::Launch;
 pub use profile::Profile;
 pub use report::{Report, ReportKind};
 pub use sim::Sim;
-pub use usage::{MemoryKind, Usage};
+pub use usage::Usage;
 
 const _: () = {
     const fn is_send_and_sync<T: Send + Sync>() {}

@@ -107,8 +107,9 @@ impl Profile {
     pub(crate) fn cublas_version(self) -> [i32; 3] {
         match self {
             Self::FaultyCublas { version, .. } => version.map(i32::from),
-            Self::Pascal => [12, 8, 0],
-            _ => [self.version() / 1000, self.version() % 1000 / 10, 0],
+            Self::Pascal | Self::Cuda12_8 => [12, 8, 0],
+            Self::Cuda12_0 => [12, 0, 0],
+            _ => [13, 0, 2],
         }
     }
 

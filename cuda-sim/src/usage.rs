@@ -1,16 +1,6 @@
 //! A snapshot of what a program is using.
 
-/// A kind of memory that the driver allocates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum MemoryKind {
-    /// Memory of a GPU, from a pool or not.
-    Device,
-    /// Page-locked host memory.
-    Pinned,
-    /// Managed memory.
-    Managed,
-}
+use cuda_rt::Space;
 
 /// What a program is using at one moment, over all GPUs. Made by [`Sim::usage`](crate::Sim::usage).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,14 +19,14 @@ pub struct Usage {
 impl Usage {
     /// The bytes that were asked for and have not been given to a call that frees them. Once a
     /// program has dropped everything, this is what it leaked.
-    pub fn live_bytes(&self, kind: MemoryKind) -> usize {
-        self.live[kind as usize] as usize
+    pub fn live_bytes(&self, space: Space) -> usize {
+        self.live[space as usize] as usize
     }
 
     /// The most memory that was ever taken at once. Each allocation is rounded up to 256 bytes,
     /// and counts until its free has run or its stream has reused it.
-    pub fn peak_bytes(&self, kind: MemoryKind) -> usize {
-        self.peak[kind as usize] as usize
+    pub fn peak_bytes(&self, space: Space) -> usize {
+        self.peak[space as usize] as usize
     }
 
     /// The streams that were created and not destroyed.

@@ -12,6 +12,42 @@ use crate::Library;
 ///
 /// Give one to [`Libraries::from_resolver`](crate::Libraries::from_resolver), whose safety section
 /// says what it must uphold.
+///
+/// ```
+/// use std::ffi::{CStr, c_int, c_void};
+/// use std::{ptr::NonNull, sync::Arc};
+///
+/// use cuda_sys::{Libraries, Library, Resolver, current_instance, driver::CUresult};
+///
+/// /// A driver that knows only its version.
+/// struct Version(c_int);
+///
+/// unsafe extern "C" fn get_version(out: *mut c_int) -> CUresult {
+///     // SAFETY: the token is the resolver, and the caller gives room for an integer.
+///     unsafe { *out = (*current_instance().cast::<Version>()).0 };
+///     CUresult::CUDA_SUCCESS
+/// }
+///
+/// impl Resolver for Version {
+///     fn resolve(&self, _: Library, symbol: &CStr) -> Option<NonNull<c_void>> {
+///         NonNull::new(get_version as *mut c_void).filter(|_| symbol == c"cuDriverGetVersion")
+///     }
+///
+///     fn name(&self) -> Option<&'static str> {
+///         Some("the mock")
+///     }
+///
+///     fn instance(&self) -> *const c_void {
+///         std::ptr::from_ref(self).cast()
+///     }
+/// }
+///
+/// let mut found = 0;
+/// // SAFETY: the one function has its symbol's signature, and writes one integer.
+/// unsafe { Libraries::from_resolver(Arc::new(Version(12_080))).driver()?.cuDriverGetVersion(&mut found) }?;
+/// assert_eq!(found, 12_080);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub trait Resolver: Send + Sync + 'static {
     /// Called when `library` is first asked for, and again on later requests until it succeeds.
     /// It must not ask for the same library itself.

@@ -15,6 +15,17 @@
 //! The table and both sides of each copy may be in any memory that the device can address, mapped
 //! pinned memory included. The segments of one launch have no order among themselves: no
 //! destination may overlap another destination, a source or the table.
+//!
+//! ```
+//! use cuda_copy_kernels::{ENTRY, PTX, Segment, THREADS};
+//!
+//! // The table and the grid for one copy of 1 MiB, in segments of 4 KiB.
+//! let (dst, src, len) = (0x7000_0000, 0x7100_0000, 4096);
+//! let table = Vec::from_iter((0..256).map(|at| Segment { dst: dst + at * len, src: src + at * len, len }));
+//! let blocks = table.len().div_ceil(THREADS as usize / 32);
+//! assert_eq!(blocks, 32);
+//! assert!(PTX.to_string_lossy().contains(ENTRY));
+//! ```
 
 #![no_std]
 

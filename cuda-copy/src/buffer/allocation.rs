@@ -1,15 +1,14 @@
 //! A ledger over all or part of a storage.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::{fmt, ptr};
 
-use super::Gates;
-use super::scratch::{Lease, join};
+use super::scratch::Lease;
 use super::storage::Storage;
+use super::{Gates, Runs};
 use crate::fence::{Guard, Ledger, Mark, Marks, Mode};
 use crate::heap::{Block, Kind};
 use crate::support::{capturing, invalid};
@@ -247,17 +246,18 @@ pub(crate) struct BlankUse<'a> {
     /// Whether the operation got an address that only the allocation's own capture can use.
     pub(crate) is_early: bool,
     pub(crate) reads: bool,
-    /// The bytes that it writes, from the allocation's base.
-    pub(crate) writes: Option<Range<usize>>,
+    pub(crate) writes: bool,
+    /// Which bytes, if the address is early.
+    pub(crate) bytes: Vec<Runs>,
 }
 
 impl BlankUse<'_> {
     /// Takes `other` in, if one entry can stand for both.
     pub(crate) fn absorb(&mut self, other: &Self) -> bool {
-        let fits = Arc::ptr_eq(self.allocation, other.allocation)
-            && (other.writes.as_ref())
-                .is_none_or(|more| join(self.writes.get_or_insert(more.clone()), more));
+        let fits =
+            Arc::ptr_eq(self.allocation, other.allocation) && !self.is_early && !other.is_early;
         self.reads |= fits && other.reads;
+        self.writes |= fits && other.writes;
         fits
     }
 

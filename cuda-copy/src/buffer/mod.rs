@@ -23,6 +23,7 @@ mod slabs;
 mod slice;
 mod slice_mut;
 mod storage;
+mod touches;
 
 pub(crate) use self::allocation::{Allocation, AllocationId, BlankUse, Held};
 pub(crate) use self::gates::{Gates, KeptOpen};
@@ -37,3 +38,4 @@ pub(crate) use self::slabs::Slab;
 pub use self::slice::Slice;
 pub(crate) use self::slice::{Start, resolve};
 pub use self::slice_mut::SliceMut;
+pub(crate) use self::touches::Runs;

@@ -20,7 +20,7 @@ use crate::{Device, Fence, Rejected, Result, Slice, SliceMut, Space, Stream};
 /// This is per allocation and not per range: two halves of one buffer take turns, unless it is cut
 /// [into parts](Self::into_parts).
 ///
-/// Dropping a buffer never waits. Its memory is reused once the GPU has finished with it.
+/// Dropping a buffer does not wait, unless the owner given to [`from_raw`](Self::from_raw) does. Its memory is reused once the GPU has finished with it.
 pub struct Buffer<T> {
     pub(crate) allocation: Arc<Allocation>,
     /// From the allocation's [base](Allocation::base).

@@ -233,10 +233,11 @@ impl Recorder {
         }
         drop(contents);
         enqueue()?;
-        for blank in blanks {
-            if let Some((lease, bytes)) = self.lease_of(blank.allocation).zip(blank.writes.clone())
-            {
-                lease.note_written(bytes);
+        // What a call reads, it reads before it writes.
+        for writes in [false, true] {
+            for blank in blanks.iter().filter(|it| it.writes == writes) {
+                self.lease_of(blank.allocation)
+                    .inspect(|lease| lease.note(blank));
             }
         }
         Ok(())

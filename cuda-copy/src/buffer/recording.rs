@@ -30,13 +30,17 @@ impl Survivor {
         self.lease().span.size
     }
 
-    /// For each piece that a recorded call writes, its place in the home and among the temporaries.
-    pub(crate) fn copies(&mut self) -> Vec<(SliceMut<'_, u8>, Slice<'_, u8>)> {
+    /// For each piece that a recorded call writes, its place in the home and among the temporaries. Fails if a call
+    /// reads any other piece, which it would not find there.
+    pub(crate) fn copies(&mut self) -> Result<Vec<(SliceMut<'_, u8>, Slice<'_, u8>)>> {
         let Some(home) = &self.home else {
-            return Vec::new();
+            return Ok(Vec::new());
         };
-        let pair = |range: Range<usize>| {
-            let (offset, bytes) = (range.start as u64, range.len());
+        let pair = |range: Range<u64>| {
+            let (offset, bytes) = (
+                range.start - self.lease().address,
+                (range.end - range.start) as usize,
+            );
             let [to, from] = [&home.allocation, &self.allocation].map(|allocation| Region {
                 allocation,
                 offset,
@@ -47,7 +51,7 @@ impl Survivor {
                 Slice::new(from, bytes),
             )
         };
-        self.lease().written().into_iter().map(pair).collect()
+        Ok(self.lease().written()?.into_iter().map(pair).collect())
     }
 }
 

@@ -2,9 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::BlankUse;
 use super::storage::Storage;
+use super::touches::{Touch, written};
+use crate::Result;
 use crate::support::lock;
 
 /// In a slab that was made for a request of this size or more, a smaller one does not cut up a range of
@@ -116,8 +121,10 @@ pub(super) struct Lease {
     pub(super) address: u64,
     /// Whether it gets other memory if it outlives the capture.
     pub(super) may_move: bool,
-    /// The bytes that calls of its capture have borrowed to write, in no order.
-    written: Mutex<Vec<Range<usize>>>,
+    /// Whether a call of its capture has written any of it.
+    is_written: AtomicBool,
+    /// What those calls do to it, in their order, if it may move.
+    touches: Mutex<Vec<Touch>>,
     /// If it has outlived the capture, the storage that it then got, and its address there.
     pub(super) home: OnceLock<(Arc<Storage>, u64)>,
 }
@@ -134,25 +141,30 @@ impl Lease {
             span,
             address,
             may_move,
-            written: Mutex::default(),
+            is_written: AtomicBool::new(false),
+            touches: Mutex::default(),
             home: OnceLock::new(),
         }
     }
 
-    pub(super) fn note_written(&self, bytes: Range<usize>) {
-        lock(&self.written).push(bytes);
+    pub(super) fn note(&self, call: &BlankUse<'_>) {
+        let &BlankUse { reads, writes, .. } = call;
+        self.is_written.fetch_or(writes, Relaxed);
+        let touch = |bytes| Touch {
+            bytes,
+            reads,
+            writes,
+        };
+        lock(&self.touches).extend(call.bytes.iter().cloned().map(touch));
     }
 
     pub(super) fn is_written(&self) -> bool {
-        !lock(&self.written).is_empty()
+        self.is_written.load(Relaxed)
     }
 
-    /// What its capture writes, as ascending ranges that do not touch.
-    pub(super) fn written(&self) -> Vec<Range<usize>> {
-        let mut ranges = lock(&self.written).clone();
-        ranges.sort_unstable_by_key(|it| it.start);
-        ranges.dedup_by(|next, kept| join(kept, next));
-        ranges
+    /// The addresses that its capture has written so far, as ascending ranges. Fails if it has read others.
+    pub(super) fn written(&self) -> Result<Vec<Range<u64>>> {
+        written(&lock(&self.touches))
     }
 
     pub(super) fn is_from(&self, scratch: &Arc<Mutex<Scratch>>) -> bool {
@@ -162,15 +174,6 @@ impl Lease {
     pub(super) fn is_of_open_capture(&self) -> bool {
         self.scratch.strong_count() > 0
     }
-}
-
-/// Extends `range` over `other`, if they touch.
-pub(super) fn join(range: &mut Range<usize>, other: &Range<usize>) -> bool {
-    let touches = other.start <= range.end && range.start <= other.end;
-    if touches {
-        *range = range.start.min(other.start)..range.end.max(other.end);
-    }
-    touches
 }
 
 impl Drop for Lease {

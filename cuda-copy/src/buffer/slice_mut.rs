@@ -30,7 +30,7 @@ impl<'a, T: Pod> SliceMut<'a, T> {
     }
 
     /// Gives up writing, and keeps the lifetime.
-    pub fn into_slice(self) -> Slice<'a, T> {
+    pub(crate) fn into_slice(self) -> Slice<'a, T> {
         self.0
     }
 

@@ -42,7 +42,7 @@ impl<'a> Pick<'a> {
     }
 
     /// Converted to `dtype`, as by [`convert`](crate::convert). Unless it is of that type already, `dtype`
-    /// must be [one of the four floats](Dtype::is_convertible), and the tensor's type [`Convertible`](crate::Convertible).
+    /// must be `F16`, `Bf16`, `F32` or `F64`, and the tensor's type [`Convertible`](crate::Convertible).
     /// An 8-bit tensor's scales are tensors of their own, and are not applied.
     pub fn convert(self, dtype: Dtype) -> Self {
         Self {
@@ -105,7 +105,7 @@ impl<'a> Part<'a> {
         let entry =
             entry.ok_or_else(|| invalid(format!("the checkpoint has no tensor `{name}`")))?;
         let (from, dtype, shape) = (entry.dtype(), dtype.unwrap_or(entry.dtype()), entry.shape());
-        if dtype != from && !(dtype.is_convertible() && format_named(from).is_some()) {
+        if dtype != from && !(dtype.is_element() && format_named(from).is_some()) {
             return Err(invalid(format!(
                 "tensor `{name}` is {from}, and cannot become {dtype}: F16, BF16, F32 and F64 convert to each other, and F8_E4M3, F8_E5M2, U8, I8, U16 and I16 to those"
             )));

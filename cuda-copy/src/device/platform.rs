@@ -67,7 +67,7 @@ impl Platform {
 
     /// The newest CUDA version that the driver supports, as 1000 × major + 10 × minor.
     ///
-    /// Loads the driver without initializing it, so the process may still fork. Fails with
+    /// Blocks to load the driver, and does not initialize it, so the process may still fork. Fails with
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver.
     pub fn driver_version(&self) -> Result<u32> {
         cuda_rt::driver_version(self.libraries())

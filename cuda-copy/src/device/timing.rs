@@ -52,7 +52,7 @@ impl Timestamp {
         let _scope = self.context.enter()?;
         wait_for_event(&self.context, &earlier.event, || false)?;
         wait_for_event(&self.context, &self.event, || false)?;
-        self.event.elapsed_since(&earlier.event)
+        self.event.duration_since(&earlier.event)
     }
 }
 

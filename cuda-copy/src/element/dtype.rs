@@ -60,7 +60,8 @@ dtypes! {
 impl Dtype {
     /// Whether it is `F16`, `Bf16`, `F32` or `F64`, among which transfers convert both ways. The other
     /// [`Convertible`](crate::Convertible) types only convert to these.
-    pub fn is_convertible(self) -> bool {
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn is_element(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 }

@@ -106,27 +106,15 @@ macro_rules! float {
             pub const MIN_POSITIVE: Self = Self(1 << Self::FORMAT.fraction_bits);
             /// The smallest positive value.
             pub const MIN_POSITIVE_SUBNORMAL: Self = Self(1);
-            /// The largest subnormal value.
-            pub const MAX_SUBNORMAL: Self = Self(Self::MIN_POSITIVE.0 - 1);
             /// The distance from 1 to the next larger value.
             pub const EPSILON: Self = Self::from_f64(power_of_two(Self::FORMAT.step_at(0)));
             /// Not a number.
             pub const NAN: Self = Self(NAN);
             /// 0.
             pub const ZERO: Self = Self(0);
-            /// -0.
-            pub const NEG_ZERO: Self = Self(SIGN);
             /// 1.
             pub const ONE: Self = Self::from_f64(1.0);
-            /// -1.
-            pub const NEG_ONE: Self = Self::from_f64(-1.0);
-            /// The significant binary digits. As for `f32`, the leading one counts.
-            pub const MANTISSA_DIGITS: u32 = Self::FORMAT.fraction_bits + 1;
-            /// One more than the power of two of the smallest normal value, as for `f32`.
-            pub const MIN_EXP: i32 = Self::FORMAT.least_exponent + 1;
-            /// One more than the power of two of the largest finite value, as for `f32`.
-            pub const MAX_EXP: i32 =
-                Self::FORMAT.least_exponent + (Self::FORMAT.max >> Self::FORMAT.fraction_bits) as i32;
+
 
             /// The value that has these bits.
             #[inline]
@@ -166,22 +154,16 @@ macro_rules! float {
                 Self::FORMAT.decode(self.0)
             }
 
-            /// Which kind of value it is.
-            #[inline]
-            pub const fn classify(self) -> FpCategory {
-                Self::FORMAT.classify(self.0)
-            }
-
             /// Whether it is not a number.
             #[inline]
             pub const fn is_nan(self) -> bool {
-                matches!(self.classify(), FpCategory::Nan)
+                matches!(Self::FORMAT.classify(self.0), FpCategory::Nan)
             }
 
             /// Whether it is an infinity, which only [`F8E5M2`] has.
             #[inline]
             pub const fn is_infinite(self) -> bool {
-                matches!(self.classify(), FpCategory::Infinite)
+                matches!(Self::FORMAT.classify(self.0), FpCategory::Infinite)
             }
 
             /// Whether it is neither an infinity nor NaN.
@@ -190,49 +172,6 @@ macro_rules! float {
                 !self.is_nan() && !self.is_infinite()
             }
 
-            /// Whether it is finite, and neither zero nor subnormal.
-            #[inline]
-            pub const fn is_normal(self) -> bool {
-                matches!(self.classify(), FpCategory::Normal)
-            }
-
-            /// Whether the sign bit is set, as it is in -0.
-            #[inline]
-            pub const fn is_sign_negative(self) -> bool {
-                self.0 & SIGN != 0
-            }
-
-            /// Whether the sign bit is clear.
-            #[inline]
-            pub const fn is_sign_positive(self) -> bool {
-                !self.is_sign_negative()
-            }
-
-            /// The value with its sign bit cleared.
-            #[inline]
-            pub const fn abs(self) -> Self {
-                Self(self.0 & !SIGN)
-            }
-
-            /// The larger of the two. If one is NaN, it is the other.
-            #[inline]
-            pub fn max(self, other: Self) -> Self {
-                if self.is_nan() || other > self { other } else { self }
-            }
-
-            /// The smaller of the two. If one is NaN, it is the other.
-            #[inline]
-            pub fn min(self, other: Self) -> Self {
-                if self.is_nan() || other < self { other } else { self }
-            }
-
-            /// An order of all 256 values, as [`f32::total_cmp`] is: -0 is below 0, and NaNs are at the
-            /// end that their sign says.
-            #[inline]
-            pub fn total_cmp(&self, other: &Self) -> Ordering {
-                let rank = |it: &Self| if it.is_sign_negative() { !it.0 } else { it.0 | SIGN };
-                rank(self).cmp(&rank(other))
-            }
         }
 
         impl Neg for $name {
@@ -294,6 +233,17 @@ float! {
 
 float! {
     /// An 8-bit float with 5 bits of exponent and 2 of fraction. It reaches ±57,344, and has infinities.
+    ///
+    /// Both types have these constants and methods, apart from the infinities:
+    ///
+    /// ```
+    /// # use cuda_copy::F8E5M2;
+    /// let limits = [F8E5M2::MIN, F8E5M2::MIN_POSITIVE, F8E5M2::MIN_POSITIVE_SUBNORMAL, F8E5M2::EPSILON];
+    /// assert_eq!(limits.map(|it| it.to_f64()), [-57_344.0, 1.0 / 16_384.0, 1.0 / 65_536.0, 0.25]);
+    /// assert_eq!([F8E5M2::ZERO, F8E5M2::ONE].map(|it| it.to_bits()), [0, 0x3c]);
+    /// assert_eq!([F8E5M2::INFINITY, F8E5M2::NEG_INFINITY], [0x7c, 0xfc].map(F8E5M2::from_bits));
+    /// assert!(F8E5M2::from_f64(1e9).is_finite() && F8E5M2::INFINITY.is_infinite() && F8E5M2::NAN.is_nan());
+    /// ```
     #[doc(alias = "__nv_fp8_e5m2", alias = "float8_e5m2")]
     F8E5M2 = Format { fraction_bits: 2, least_exponent: -14, max: 0x7b, infinity: Some(Self::INFINITY.0) }
 }

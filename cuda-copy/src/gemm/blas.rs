@@ -5,10 +5,7 @@ use cuda_copy_kernels::gemm::Scaling;
 use super::cublas::{GemmBatch, GemmShape, Loan};
 use crate::support::{invalid, lock};
 use crate::sys::cublas::cublasHandle_t;
-use crate::{
-    Error, Fence, FusedOutput, Fusion, Matrices, MatricesMut, Operation, Pod, Queue, Result,
-    Stream, Submission,
-};
+use crate::{Error, Fence, Operation, Queue, Result, Submission};
 
 /// cuBLAS on one stream, as a [queue's](Queue::blas) products use it.
 ///
@@ -30,16 +27,6 @@ impl Queue {
 }
 
 impl Blas {
-    /// That of [`Queue::from_stream`]. Does not block.
-    pub fn new(stream: &Stream) -> Self {
-        Self(Queue::from_stream(stream))
-    }
-
-    /// The stream that the handle is bound to.
-    pub fn stream(&self) -> &Stream {
-        self.0.stream()
-    }
-
     /// Loads cuBLAS and our own product kernels, reserves a handle for as long as this stream lives, and runs one
     /// small product. Blocks until that is done. Fails inside a capture.
     pub fn warm_up(&self) -> Result<()> {
@@ -62,34 +49,6 @@ impl Blas {
         .wait()
     }
 
-    /// Calls [`Queue::gemm_fused`], and blocks and fails as that does.
-    ///
-    /// ```
-    /// # use cuda_copy::*;
-    /// # let device = cuda_sim::Sim::new().device(0)?;
-    /// # let stream = Stream::new(&device)?;
-    /// let mut ones = Buffer::new(&stream, Space::Device, 16 * 16)?;
-    /// stream.fill(&mut ones, F8E4M3::from_f32(1.0))?;
-    /// let mut scale = Buffer::new(&stream, Space::Device, 1)?;
-    /// stream.fill(&mut scale, 0.5)?;
-    /// let (x, mut y) = (ones.matrix(16, 16)?, Buffer::<f32>::new(&stream, Space::Pinned, 16 * 16)?);
-    /// let fusion = Fusion::new().scales(&scale, &scale);
-    /// Blas::new(&stream).gemm_fused(1.0, x, x.transpose(), 0.0, y.matrix_mut(16, 16)?, fusion)?;
-    /// assert_eq!(y.view()?, [4.0; 256]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn gemm_fused<'a, A: Pod, B: Pod, O: FusedOutput<A, B>>(
-        &self,
-        alpha: O::Scalar,
-        a: impl Into<Matrices<'a, A>>,
-        b: impl Into<Matrices<'a, B>>,
-        beta: O::Scalar,
-        c: impl Into<MatricesMut<'a, O>>,
-        fusion: Fusion<'a, O::Bias>,
-    ) -> Result<Fence> {
-        self.0.gemm_fused(alpha, a, b, beta, c, fusion)
-    }
-
     /// As [`Operation::submit`], and also lends `enqueue` a cuBLAS handle bound to the stream, for any
     /// other cuBLAS call. Its stream, workspace, pointer mode and math mode are reset afterwards; anything else
     /// that `enqueue` sets it must restore, and it must not keep or destroy the handle. A product on
@@ -101,12 +60,12 @@ impl Blas {
         operation: Operation<'_>,
         enqueue: impl FnOnce(&Submission<'_>, cublasHandle_t) -> Result<(), E>,
     ) -> Result<Fence, E> {
-        if operation.stream().core().id() != self.stream().core().id() {
+        if operation.stream().core().id() != self.0.stream().core().id() {
             return Err(invalid!(
                 "the operation was started on another stream than this cuBLAS handle's"
             )
             .into());
         }
-        Loan::lend(self.stream(), operation, enqueue)
+        Loan::lend(self.0.stream(), operation, enqueue)
     }
 }

@@ -10,7 +10,7 @@ use crate::buffer::{Reach, Region, Spacing};
 use crate::fence::Mode;
 use crate::gemm::cublas::{GemmShape, batch_size};
 use crate::support::invalid;
-use crate::{Device, GemmElement, MatMut, MatRef, Operation, Output, Result, Space};
+use crate::{Device, GemmElement, MatMut, MatRef, Operation, Output, Pod, Result, Space};
 
 /// Checks every product, and names its matrices in `operation`. If all three operands are
 /// `Matrices` or one matrix, it looks at one product, however many there are.
@@ -20,7 +20,7 @@ pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: GemmElement, O: Output<I>>
     b: impl Iterator<Item = MatRef<'b, I>>,
     c: impl Iterator<Item = MatMut<'c, O>>,
 ) -> Result<Description> {
-    let (a, b, mut c) = (Operand::input(a), Operand::input(b), Operand::output(c));
+    let (a, b, c) = (Operand::input(a), Operand::input(b), Operand::output(c));
     let (Some(of_a), Some(of_b), Some(of_c)) = (a.spacing, b.spacing, c.spacing) else {
         return walk(operation, a, b, c);
     };
@@ -30,8 +30,7 @@ pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: GemmElement, O: Output<I>>
         return walk(operation, a, b, c);
     }
     let count = batch_size(of_a.count, of_b.count, of_c.count, c.first_is_empty());
-    let ([Some(left), _], [Some(right), _], [Some(output), second]) = (a.ahead, b.ahead, c.ahead)
-    else {
+    let ([Some(left), _], [Some(right), _], [Some(output), _]) = (a.ahead, b.ahead, c.ahead) else {
         // With no product to look at, only the numbers can be wrong.
         return count.map(|_| Description::Nothing);
     };
@@ -40,18 +39,7 @@ pub(super) fn describe<'o, 'a: 'o, 'b: 'o, 'c: 'o, I: GemmElement, O: Output<I>>
     if shape.is_empty() {
         return Ok(Description::Nothing);
     }
-    // For fences, one matrix stands for its whole allocation. But a capture keeps only what is named as written.
-    if let Some(last) = count
-        .checked_sub(3)
-        .map_or(second, |between| c.rest.nth(between))
-    {
-        operation.operand(
-            "a matrix of C",
-            output.0.span_through(last.0).region(),
-            Mode::Write,
-        )?;
-    }
-    let first = operation.product(left, right, output)?;
+    let first = operation.products((left, right, output), spacings)?;
     let places = match count {
         1 => Places::one(first),
         _ => Places::of_levels(
@@ -153,11 +141,35 @@ impl<'a> Operation<'a> {
         b: MatRef<'a, I>,
         c: MatMut<'a, O>,
     ) -> Result<[u64; 3]> {
+        self.products((a, b, c), [Spacing::ONE; 3])
+    }
+
+    /// As [`product`](Self::product), for the batch that starts with these matrices.
+    #[inline]
+    pub(super) fn products<A: Pod, B: Pod, O: Pod>(
+        &mut self,
+        (a, b, c): (MatRef<'a, A>, MatRef<'a, B>, MatMut<'a, O>),
+        [of_a, of_b, of_c]: [Spacing; 3],
+    ) -> Result<[u64; 3]> {
         Ok([
-            self.operand("a matrix of A", a.span().region(), Mode::Read)?,
-            self.operand("a matrix of B", b.span().region(), Mode::Read)?,
-            self.operand("a matrix of C", c.0.span().region(), Mode::Write)?,
+            self.matrices("a matrix of A", a, of_a, Mode::Read)?,
+            self.matrices("a matrix of B", b, of_b, Mode::Read)?,
+            self.matrices("a matrix of C", c.0, of_c, Mode::Write)?,
         ])
+    }
+
+    /// Names the matrices that start with `first`, and returns its address. It stands for their whole allocation.
+    #[inline]
+    pub(super) fn matrices<T: Pod>(
+        &mut self,
+        name: &str,
+        first: MatRef<'a, T>,
+        spacing: Spacing,
+        mode: Mode,
+    ) -> Result<u64> {
+        let address = self.operand(name, first.span().region(), mode)?;
+        self.narrow_to_matrices(address, mode, first, spacing);
+        Ok(address)
     }
 
     #[inline]

@@ -159,13 +159,13 @@ impl Queue {
     /// 16-bit floats are summed in `f32`, and complex numbers never as TF32. With a beta of zero C is not read, with an alpha of zero A and B do not
     /// count, and what lies between the lines of C is never written. The same
     /// call, with the same options, spacing and alignment, gives the same bits every time and on any
-    /// queue, unless its usual route fails for want of memory.
+    /// queue. With another cuBLAS, or if its usual route lacks memory or a kernel, it may add in another order.
     ///
     /// Does not block, apart from the first use of each of our kernels, which
     /// [`warm_up`](Self::warm_up) pays for, and cuBLAS's [first-use costs](crate::Blas). Fails,
     /// before any product is enqueued, if the counts or shapes do not fit together, if a size or stride
     /// is past `i32::MAX`, if a matrix is on another device, if a complex one does not start at a multiple of its element's size, if the batch needs cuBLAS or a kernel
-    /// that cannot be loaded, or if there is no room for the scratch that its strides need.
+    /// that cannot be loaded, or if there is no room for the scratch that its strides or a fault of cuBLAS need.
     ///
     /// ```
     /// # use cuda_copy::*;
@@ -231,11 +231,11 @@ impl Queue {
         if let Description::Uniform(group) = &description
             && let Some((sizes, addresses)) = planner.plain_call::<I, O>(group)?
         {
-            let product = Product::lone::<I, O>(sizes, addresses, [alpha, beta], planner.tf32);
+            let mut product = Product::lone::<I, O>(sizes, addresses, [alpha, beta], planner.tf32);
             if let Some(faults) = product.faults_if_one_call(self.device())? {
                 crate::support::event!(DEBUG, cublas_calls = 1, "route of a batch of products");
                 // SAFETY: the caller's terms.
-                return unsafe { product.submit(operation, faults) };
+                return unsafe { product.submit(self, operation, faults) };
             }
         }
         // SAFETY: the caller's terms.

@@ -42,7 +42,7 @@ impl Means for Supplies<'_> {
 
     fn grouped_call(&mut self) -> Option<bool> {
         // If the plan needs cuBLAS after all, running it reports why there is none.
-        cuda_rt::cublas::has_grouped_gemm(self.queue.device().platform().libraries()).ok()
+        cuda_rt::cublas::has_gemm_grouped_batched(self.queue.device().platform().libraries()).ok()
     }
 
     fn scratch(&mut self, bytes: u64) -> Result<u64> {

@@ -181,8 +181,8 @@ struct Found {
     /// The bases of those allocations, as the operation gave them.
     bases: Addresses,
     last_was_empty: bool,
-    /// Whether a matrix of C is in a buffer that a capture has made. That keeps only what is named as written, so
-    /// each product is named from then on.
+    /// Whether a matrix is in a buffer that an open capture has made. That must know which bytes are used, so each
+    /// product is named from then on.
     names_each: bool,
     uniform_shape: Option<Shape>,
     uniform: Vec<Addresses>,
@@ -247,7 +247,8 @@ impl Found {
             c.as_matrix().identify().0[0],
         ];
         if self.named.lacks(allocations, shape) | self.names_each {
-            self.names_each |= c.0.span().region().allocation.is_blank();
+            let regions = [a.span().region(), b.span().region(), c.0.span().region()];
+            self.names_each |= regions.iter().any(|it| it.allocation.is_moving());
             let own = [a.identify().1, b.identify().1, c.as_matrix().identify().1];
             let named = operation.product(a, b, c)?;
             self.bases = std::array::from_fn(|it| named[it] - own[it]);

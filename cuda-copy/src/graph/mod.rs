@@ -126,18 +126,20 @@ impl Stream {
     /// |---|---|
     /// | a buffer from outside, or a kernel | held by the graph, even if you drop it |
     /// | a new buffer | a temporary, whose memory the capture reuses once it is dropped. All graphs of this stream share that memory, so their replays take turns. Until the capture ends, no other stream can use the buffer |
-    /// | a new buffer that outlives `record` | an output, with memory of its own. Each replay ends by copying there every slice that a recorded call has borrowed to write. A matrix, or a [`MatricesMut`](crate::MatricesMut), is one slice from its first element to its last. What such a call skips within its slice, such as padding, is unspecified, unless the buffer came from `zeros`. An [`Operation`](crate::Operation) or a pointer array that took its earlier address fails from then on |
+    /// | a new buffer that outlives `record` | an output, with memory of its own. It starts as zeros. Each replay ends by copying there the bytes that the recorded calls write, and leaves the others alone. Your own kernel counts as writing all of each slice or matrix that it gets to write. An [`Operation`](crate::Operation) or a pointer array that took the buffer's earlier address fails from then on |
     /// | a product | run with a workspace that this stream's graphs share, so their replays take turns |
     /// | pinned, managed or borrowed memory, or that of a device without peer access; a wait, a query or a fence; another capture, or a replay | an error of kind [`Capturing`](crate::ErrorKind::Capturing). The capture goes on |
     ///
     /// The stream takes calls only from this thread, and only until `record` returns.
     ///
-    /// Three uses of a buffer would meet bytes that nobody meant, and fail. They look at whole allocations, and a
-    /// product with a beta other than zero reads C.
+    /// These uses of a buffer would read stale or uninitialized memory, and fail. A product with a beta other than zero
+    /// reads C.
     ///
     /// | Use | Error |
     /// |---|---|
     /// | a recorded call reads a new buffer that none has written | `InvalidInput`: make inputs outside |
+    /// | a recorded call reads a part of an output that no earlier one has written | the same, from `capture` itself |
+    /// | a recorded call uses over 2²⁰ separate runs of an output, and no earlier one has written the gaps | the same |
     /// | a call or a replay reads an output before anything has really written it | `InvalidInput`: replay first |
     /// | this thread uses another stream on a buffer that a recorded call has used, and either call writes it | `Capturing` |
     ///
@@ -197,7 +199,8 @@ impl Stream {
         for survivor in survivors.iter_mut() {
             survivor.home = Some(Buffer::zeros(self, Space::Device, survivor.size())?);
         }
-        let copies = survivors.iter_mut().flat_map(Survivor::copies);
+        let copies = survivors.iter_mut().map(Survivor::copies);
+        let copies = copies.collect::<Result<Vec<_>>>()?.into_iter().flatten();
         // A few outputs are not worth loading a kernel, which waits for the device.
         let queue = QueueOptions::new().kernel_from(64).over(recording);
         queue.copy_many(copies).map(drop)

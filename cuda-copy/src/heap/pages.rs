@@ -78,7 +78,11 @@ pub(super) unsafe fn register(context: &Context, address: u64, size: usize) -> R
             Ok(false)
         }
         // A neighbour in the same page may have been registered.
-        Err(error) if error.is(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) => Ok(false),
+        Err(error)
+            if error.code() == Some(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED.0) =>
+        {
+            Ok(false)
+        }
         outcome => outcome.map(|()| true),
     }
 }

@@ -1,21 +1,13 @@
 //! The driver's plain allocations, whose release stalls the whole process.
 
-use cuda_rt::{CuMemory, MemoryKind};
+use cuda_rt::CuMemory;
 
 use crate::fence::Context;
 use crate::support::quietly;
 use crate::{ErrorKind, Result, Space};
 
-fn kind_of(space: Space) -> MemoryKind {
-    match space {
-        Space::Device => MemoryKind::Device,
-        Space::Pinned => MemoryKind::Pinned,
-        Space::Managed => MemoryKind::Managed,
-    }
-}
-
 pub(crate) fn allocate(context: &Context, space: Space, size: usize) -> Result<u64> {
-    context.malloc(kind_of(space), size).map(CuMemory::into_raw)
+    context.malloc(space, size).map(CuMemory::into_raw)
 }
 
 /// # Safety
@@ -23,7 +15,7 @@ pub(crate) fn allocate(context: &Context, space: Space, size: usize) -> Result<u
 /// `address` must come from [`allocate`] for this space, and nothing may use it afterwards.
 pub(crate) unsafe fn free(context: &Context, space: Space, address: u64) {
     // SAFETY: the caller's terms.
-    quietly(|| unsafe { context.free(kind_of(space), address) });
+    quietly(|| unsafe { context.free(space, address) });
 }
 
 /// Waits for all work on the device by freeing a byte. Unlike synchronizing, that spoils no capture. The
@@ -36,7 +28,7 @@ pub(crate) fn wait_for_device(context: &Context) -> Result<()> {
         address => (Space::Device, address?),
     };
     // SAFETY: the byte was just allocated, and nothing else knows of it.
-    unsafe { context.free(kind_of(space), address) }.inspect_err(|_| {
+    unsafe { context.free(space, address) }.inspect_err(|_| {
         // SAFETY: as above, and it is not freed yet.
         unsafe { free(context, space, address) }
     })

@@ -3,10 +3,25 @@
 //! Nothing here is fenced. The runtime uses the same primary contexts as the rest of this crate, so
 //! its pointers can be adopted with [`Buffer::from_raw`](crate::Buffer::from_raw). Its copies can block, so
 //! they take no lock of ours.
+//!
+//! ```
+//! use cuda_copy::cudart::Cudart;
+//!
+//! # let device = cuda_sim::Sim::new().device(0)?;
+//! let cudart = Cudart::of(device.platform())?; // or `Cudart::load()`
+//! cudart.set_device(0)?;
+//! let (pointer, mut word) = (cudart.malloc(4)?, 0_u32);
+//! // SAFETY: each range has four bytes, and the allocation is not used after its free.
+//! unsafe {
+//!     cudart.memcpy(pointer, std::ptr::from_ref(&7_u32).cast(), 4)?;
+//!     cudart.memcpy((&raw mut word).cast(), pointer, 4)?;
+//!     cudart.free(pointer)?;
+//! }
+//! assert_eq!(word, 7);
+//! # Ok::<(), cuda_copy::Error>(())
+//! ```
 
 use std::ffi::c_void;
-
-use cuda_rt::CudaRuntime;
 
 use crate::support::Bytes;
 use crate::{Error, Platform, Result, Stream};
@@ -14,17 +29,17 @@ use crate::{Error, Platform, Result, Stream};
 /// A handle to libcudart. Its calls act on their stream's device, or else on the thread's current one. Each fails with
 /// the runtime's own error.
 #[derive(Clone, Debug)]
-pub struct Cudart(CudaRuntime);
+pub struct Cudart(cuda_rt::Cudart);
 
 impl Cudart {
-    /// Loads this machine's libcudart, or fails with what was tried.
+    /// Loads this machine's libcudart. Blocks while it does, and fails with what was tried.
     pub fn load() -> Result<Self> {
         Self::of(&Platform::system())
     }
 
-    /// Loads a platform's libcudart, or fails with what was tried.
+    /// As [`load`](Self::load), for a platform's libcudart.
     pub fn of(platform: &Platform) -> Result<Self> {
-        CudaRuntime::load(platform.libraries()).map(Self)
+        cuda_rt::Cudart::load(platform.libraries()).map(Self)
     }
 
     /// The ordinal of the thread's current device. Does not block.
@@ -40,7 +55,7 @@ impl Cudart {
             .map_err(|error| error.context(format_args!("selecting device {ordinal}")))
     }
 
-    /// Allocates device memory. May block.
+    /// Allocates device memory. Blocks while the driver maps it, and is `OutOfMemory` if there is no room.
     #[doc(alias = "cudaMalloc")]
     pub fn malloc(&self, bytes: usize) -> Result<*mut c_void> {
         self.0.malloc(bytes).map_err(allocating(bytes))

@@ -19,7 +19,34 @@ use crate::{Buffer, MatMut, MatRef, Operation, Result, Slice, SliceMut};
 /// | an `Option` of one of those | the pointer, or null | the same |
 /// | a tuple or `Vec` of arguments | each in turn | each its own way |
 ///
-/// Implement it to pass your own tensor type, as any number of parameters.
+/// Implement it to pass your own tensor type, as any number of parameters:
+///
+/// ```
+/// use cuda_copy::{Argument, Arguments, Buffer, ByValue, Dim3, Kernel, LaunchConfig, Queue, Result};
+///
+/// struct Image {
+///     pixels: Buffer<f32>,
+///     size: [u32; 2],
+/// }
+///
+/// impl<'a> Argument<'a> for &'a mut Image {
+///     fn append(self, arguments: &mut Arguments<'a>) -> Result<()> {
+///         let address = arguments.write(&mut self.pixels)?;
+///         arguments.push(address);
+///         ByValue(self.size).append(arguments)
+///     }
+/// }
+///
+/// /// # Safety
+/// ///
+/// /// `kernel` must be `blur(float *pixels, Size size)`, and `image` must have as many pixels as its size says.
+/// unsafe fn blur(queue: &Queue, kernel: &Kernel, image: &mut Image) -> Result<()> {
+///     let grid = Dim3::from(image.size.map(|side| side.div_ceil(16)));
+///     let config = LaunchConfig::new(grid, [16, 16]).shared_memory(18 * 18 * 4);
+///     // SAFETY: the caller's terms.
+///     unsafe { queue.launch(kernel, config, image) }.map(drop)
+/// }
+/// ```
 pub trait Argument<'a> {
     /// Appends this argument's parameters. Fails if the device cannot address its memory.
     fn append(self, arguments: &mut Arguments<'a>) -> Result<()>;

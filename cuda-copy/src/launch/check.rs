@@ -1,6 +1,6 @@
 //! What a kernel takes, and checking a launch against that and the device's limits.
 
-use cuda_rt::{CuFunction, LaunchShape};
+use cuda_rt::{CuFunction, CuLaunchConfig};
 
 use super::Kernel;
 use crate::support::invalid;
@@ -90,7 +90,7 @@ impl Kernel {
     pub(super) fn prepare(
         &self,
         stream: &Stream,
-        config: &LaunchShape,
+        config: &CuLaunchConfig,
         parameters: impl ExactSizeIterator<Item = usize>,
     ) -> Result<()> {
         let (signature, limits) = (self.signature(), &stream.device().abilities().launches);
@@ -110,7 +110,7 @@ impl Kernel {
             ));
         }
         self.allow_shared_memory(config.shared_bytes)?;
-        if config.has_clusters() {
+        if config.cluster != [1; 3] {
             self.check_clusters(stream, config)?;
         }
         if config.is_cooperative {
@@ -119,7 +119,7 @@ impl Kernel {
         Ok(())
     }
 
-    fn check_clusters(&self, stream: &Stream, config: &LaunchShape) -> Result<()> {
+    fn check_clusters(&self, stream: &Stream, config: &CuLaunchConfig) -> Result<()> {
         let (grid, cluster) = (config.grid, config.cluster);
         if !stream.device().abilities().launches.clusters {
             return Err(lacking(stream, "clusters, which need 9.0"));
@@ -143,7 +143,7 @@ impl Kernel {
         }
     }
 
-    fn check_residence(&self, stream: &Stream, config: &LaunchShape) -> Result<()> {
+    fn check_residence(&self, stream: &Stream, config: &CuLaunchConfig) -> Result<()> {
         let abilities = stream.device().abilities();
         if !abilities.launches.cooperative {
             return Err(lacking(stream, "cooperative launches"));

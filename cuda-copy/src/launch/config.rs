@@ -1,6 +1,6 @@
 //! The shape of a launch.
 
-use cuda_rt::LaunchShape;
+use cuda_rt::CuLaunchConfig;
 
 /// The size of a grid, a block or a cluster. It converts from a `u32`, or an array of two or three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,12 +26,12 @@ impl From<[u32; 3]> for Dim3 {
 
 /// The shape of a launch: what CUDA C puts between `<<<` and `>>>`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaunchConfig(pub(super) LaunchShape);
+pub struct LaunchConfig(pub(super) CuLaunchConfig);
 
 impl LaunchConfig {
     /// `grid` blocks of `block` threads, with no dynamic shared memory.
     pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
-        Self(LaunchShape::new(grid.into().0, block.into().0))
+        Self(CuLaunchConfig::new(grid.into().0, block.into().0))
     }
 
     /// Gives each block `bytes` of dynamic shared memory. Above 48 KiB, the launch opts the kernel in.

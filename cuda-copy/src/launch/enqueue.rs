@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use bytemuck::Pod;
-use cuda_rt::LaunchShape;
+use cuda_rt::CuLaunchConfig;
 use smallvec::SmallVec;
 
 use super::{Argument, Arguments, Kernel, LaunchConfig};
@@ -79,7 +79,7 @@ impl Stream {
     unsafe fn launch_collected(
         &self,
         kernel: &Kernel,
-        config: &LaunchShape,
+        config: &CuLaunchConfig,
         collected: &mut Arguments<'_>,
     ) -> Result<Fence> {
         if config.grid.contains(&0) {
@@ -125,7 +125,7 @@ impl Submission<'_> {
     unsafe fn start(
         &self,
         kernel: &Kernel,
-        config: &LaunchShape,
+        config: &CuLaunchConfig,
         parameters: &mut [*mut c_void],
     ) -> Result<()> {
         if let Some(recorder) = Recorder::of(self.stream)? {
@@ -138,10 +138,10 @@ impl Submission<'_> {
 }
 
 #[cold]
-fn failed(error: Error, kernel: &Kernel, config: &LaunchShape) -> Error {
+fn failed(error: Error, kernel: &Kernel, config: &CuLaunchConfig) -> Error {
     // With clusters, only the driver knows exactly what fits.
-    let is_too_large = error.is(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE)
-        || error.is(CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
+    let is_too_large = error.code() == Some(CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE.0)
+        || error.code() == Some(CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE.0);
     let error = match is_too_large {
         true => error.with_kind(ErrorKind::InvalidInput),
         false => error,

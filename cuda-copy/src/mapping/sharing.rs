@@ -36,7 +36,7 @@ fn read_only() -> Error {
 
 /// Blames the caller's argument, if that is what the status means.
 fn blame(error: Error, cause: impl std::fmt::Display) -> Error {
-    match MISMATCHES.into_iter().any(|it| error.is(it)) {
+    match MISMATCHES.into_iter().any(|it| error.code() == Some(it.0)) {
         true => error.with_kind(ErrorKind::InvalidInput).context(cause),
         false => error,
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::buffer::{Allocation, BlankUse, Region};
+use crate::buffer::{Allocation, BlankUse, Region, Runs};
 use crate::fence::Mode;
 use crate::{Device, Result, Slice, SliceMut};
 
@@ -134,16 +134,34 @@ impl<'a> Accesses<'a> {
 
     #[cold]
     fn track_blank(&mut self, region: Region<'a>, mode: Mode) {
-        let start = region.offset as usize;
+        let is_early = region.allocation.is_moving();
         let new = BlankUse {
             allocation: region.allocation,
-            is_early: region.allocation.is_moving(),
+            is_early,
             reads: mode == Mode::Read,
-            writes: (mode == Mode::Write).then_some(start..start + region.bytes),
+            writes: mode == Mode::Write,
+            bytes: Vec::from_iter(is_early.then(|| Runs::dense(region.address(), region.bytes))),
         };
         let mut recent = self.blanks.iter_mut().rev().take(RECENT);
         if !recent.any(|known| known.absorb(&new)) {
             self.blanks.push(new);
+        }
+    }
+
+    /// Replaces the bytes of the latest region that was added with this address and mode, if its capture needs them.
+    #[cold]
+    pub(super) fn narrow<I: Iterator<Item = Runs>>(
+        &mut self,
+        address: u64,
+        mode: Mode,
+        bytes: impl FnOnce() -> I,
+    ) {
+        let is_it = |it: &&mut BlankUse<'_>| {
+            it.writes == (mode == Mode::Write)
+                && it.bytes.first().is_some_and(|it| it.start() == address)
+        };
+        if let Some(latest) = self.blanks.iter_mut().rev().take(2).find(is_it) {
+            latest.bytes = bytes().collect();
         }
     }
 

@@ -15,7 +15,7 @@ use self::accesses::Accesses;
 pub(crate) use self::accesses::Targets;
 pub(crate) use self::fencing::{Author, fenced};
 pub(crate) use self::step::{Holding, Step};
-use crate::buffer::{Recorder, Region};
+use crate::buffer::{Recorder, Region, Runs, Spacing};
 use crate::fence::{Mark, Mode, StreamCore};
 use crate::support::invalid;
 use crate::sys::driver::CUstream;
@@ -85,14 +85,18 @@ impl<'a> Operation<'a> {
                 "only a product takes a conjugated matrix: pass the matrix itself, and conjugate in the kernel"
             ));
         }
-        self.read(matrix.span())
+        let address = self.read(matrix.span())?;
+        self.narrow_to_matrices(address, Mode::Read, matrix, Spacing::ONE);
+        Ok(address)
     }
 
     /// As [`write`](Self::write), for a matrix. Returns the address of its first element. Neither of its
     /// [`strides`](MatMut::strides) need be 1.
     #[inline]
     pub fn write_matrix<T: Pod>(&mut self, matrix: MatMut<'a, T>) -> Result<u64> {
-        self.address(matrix.0.span().region(), Mode::Write)
+        let address = self.address(matrix.0.span().region(), Mode::Write)?;
+        self.narrow_to_matrices(address, Mode::Write, matrix.0, Spacing::ONE);
+        Ok(address)
     }
 
     pub(crate) fn include_targets(&mut self, targets: &Targets<'a>) -> Result<()> {
@@ -116,6 +120,35 @@ impl<'a> Operation<'a> {
     #[inline]
     pub(crate) fn track(&mut self, region: Region<'a>, mode: Mode) -> u64 {
         self.touched.track(region, mode)
+    }
+
+    /// Notes that the work uses exactly these `bytes` of the allocation that it has just been said to use at `address`,
+    /// as one of its last two regions. The output of a capture keeps the others.
+    #[inline]
+    pub(crate) fn narrow<I: Iterator<Item = Runs>>(
+        &mut self,
+        address: u64,
+        mode: Mode,
+        bytes: impl FnOnce() -> I,
+    ) {
+        if !self.touched.blanks.is_empty() {
+            self.touched.narrow(address, mode, bytes);
+        }
+    }
+
+    /// As [`narrow`](Self::narrow), for the matrices that start with `first`.
+    #[inline]
+    pub(crate) fn narrow_to_matrices<T: Pod>(
+        &mut self,
+        address: u64,
+        mode: Mode,
+        first: MatRef<'_, T>,
+        spacing: Spacing,
+    ) {
+        if !self.touched.blanks.is_empty() && !first.layout.is_empty() {
+            self.touched
+                .narrow(address, mode, || [spacing.runs(address, first)].into_iter());
+        }
     }
 
     /// Notes that the work first reads all that it has been said to write so far.
@@ -203,8 +236,7 @@ impl<'a> Operation<'a> {
             _step = self.step()?;
         }
         let fence = fenced(stream, touched, author, enqueue)?;
-        (blanks.iter().filter(|it| it.writes.is_some()))
-            .for_each(|it| it.allocation.note_written());
+        (blanks.iter().filter(|it| it.writes)).for_each(|it| it.allocation.note_written());
         Ok(fence)
     }
 }

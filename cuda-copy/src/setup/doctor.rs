@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use cuda_rt::{CudaRuntime, cublas};
+use cuda_rt::{Cudart, cublas};
 
 use crate::launch::kernels;
 use crate::{Abilities, Device, ErrorKind, Platform, Result};
@@ -110,7 +110,7 @@ impl Library {
 
     fn runtime(platform: &Platform) -> Result<Self> {
         let path = platform.libraries().runtime()?.path();
-        let version = CudaRuntime::load(platform.libraries())?.version();
+        let version = Cudart::load(platform.libraries())?.version();
         Ok(Self::new(version.ok().map(cuda_version), path))
     }
 }

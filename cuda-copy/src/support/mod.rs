@@ -2,7 +2,6 @@
 
 mod error;
 mod process;
-mod space;
 mod sync;
 mod trace;
 
@@ -11,7 +10,6 @@ use std::sync::Mutex;
 pub use self::error::Rejected;
 pub(crate) use self::error::{Bytes, capturing, invalid, quietly, unless_out_of_memory};
 pub(crate) use self::process::{is_sanitized, page_size};
-pub use self::space::Space;
 pub(crate) use self::sync::{checked, lock};
 pub(crate) use self::trace::event;
 use crate::Result;

@@ -7,7 +7,7 @@ use crate::queue::Direction;
 use crate::{Buffer, Fence, Queue, Result, Slice, SliceMut, Space};
 
 impl Queue {
-    /// As [`alloc`](Self::alloc), filled with zeros.
+    /// As [`alloc`](Self::alloc), filled with zeros. It also blocks and fails as [`fill`](Self::fill) does.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         Buffer::zeros(self.stream(), Space::Device, len)
     }

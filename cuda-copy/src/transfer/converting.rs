@@ -9,7 +9,7 @@ use crate::transfer::host::pages;
 use crate::{Buffer, Convertible, Element, Fence, Queue, Result, Slice, SliceMut, Space};
 
 impl Queue {
-    /// As [`upload`](Self::upload), converted as by [`write_as`](Self::write_as).
+    /// As [`upload`](Self::upload), converted as by [`write_as`](Self::write_as). It may load the same kernel.
     ///
     /// ```
     /// # let queue = cuda_copy::Queue::new(&cuda_sim::Sim::new().device(0)?)?;
@@ -39,7 +39,7 @@ impl Queue {
         self.write_converted(Conversion::of::<D, S>(), dst.into_bytes(), cast_slice(src))
     }
 
-    /// As [`upload`](Self::upload), converted as by [`write_scaled`](Self::write_scaled).
+    /// As [`upload`](Self::upload), converted as by [`write_scaled`](Self::write_scaled). It may load the same kernel.
     ///
     /// ```
     /// # let queue = cuda_copy::Queue::new(&cuda_sim::Sim::new().device(0)?)?;
@@ -75,7 +75,7 @@ impl Queue {
         self.write_converted(conversion, dst.into_bytes(), cast_slice(src))
     }
 
-    /// As [`read`](Self::read), converted as by [`write_as`](Self::write_as).
+    /// As [`read`](Self::read), converted as by [`write_as`](Self::write_as). It may load the same kernel.
     pub fn read_as<'a, D: Element, S: Convertible>(
         &self,
         dst: &mut [D],

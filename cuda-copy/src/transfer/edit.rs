@@ -12,6 +12,9 @@ impl Queue {
     /// Blocks until the work on the buffer has finished, and not for the way back. A [replay](Self::replay) that
     /// uses the buffer waits for the whole call, so `edit` must not wait for a thread that makes one.
     ///
+    /// Fails as [`to_vec`](Self::to_vec) does before `edit` runs, and as [`write`](Self::write) does afterwards. The
+    /// buffer may then have only a part of the change.
+    ///
     /// ```
     /// # use cuda_copy::*;
     /// # let queue = Queue::new(&cuda_sim::Sim::new().device(0)?)?;

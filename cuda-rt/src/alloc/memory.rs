@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 
-use super::MemoryKind;
+use super::Space;
 use crate::error::{call, invalid, quietly};
 use crate::{CuContext, CuStream, Error, ErrorKind, Result};
 
@@ -19,7 +19,7 @@ pub struct CuMemory {
     /// Zero if there is nothing to free.
     address: u64,
     len: usize,
-    kind: MemoryKind,
+    kind: Space,
     context: CuContext,
     /// The stream that it was allocated on, if any.
     stream: Option<CuStream>,
@@ -28,7 +28,7 @@ pub struct CuMemory {
 }
 
 impl CuMemory {
-    pub(super) fn plain(context: &CuContext, kind: MemoryKind, address: u64, len: usize) -> Self {
+    pub(super) fn plain(context: &CuContext, kind: Space, address: u64, len: usize) -> Self {
         Self {
             address,
             len,
@@ -40,7 +40,7 @@ impl CuMemory {
     }
 
     pub(super) fn stream_ordered(stream: &CuStream, address: u64, len: usize) -> Self {
-        let mut memory = Self::plain(stream.context(), MemoryKind::Device, address, len);
+        let mut memory = Self::plain(stream.context(), Space::Device, address, len);
         memory.stream = Some(stream.clone());
         memory
     }
@@ -82,7 +82,7 @@ impl CuMemory {
 
     /// Fills `dst` with the bytes from `offset` on. Blocks and fails as [`write`](Self::write) does.
     #[doc(alias = "cuMemcpyDtoH", alias = "cudaMemcpyDeviceToHost")]
-    pub fn read<T: Pod>(&self, offset: usize, dst: &mut [T]) -> Result<()> {
+    pub fn read<T: Pod>(&self, dst: &mut [T], offset: usize) -> Result<()> {
         let (len, dst) = (
             size_of_val(dst),
             dst.as_mut_ptr().expose_provenance() as u64,

@@ -12,18 +12,7 @@ pub use self::mapped::{CuAddressRange, CuPhysicalMemory};
 pub use self::memory::CuMemory;
 pub use self::pool::CuMemPool;
 use crate::error::call;
-use crate::{CuContext, CuStream, Error, ErrorKind, Result};
-
-/// Where an allocation is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum MemoryKind {
-    /// On the GPU.
-    Device,
-    /// Page-locked host memory, which every GPU reaches at the host's address.
-    Pinned,
-    /// Memory that the driver migrates to whoever touches it.
-    Managed,
-}
+use crate::{CuContext, CuStream, Error, ErrorKind, Result, Space};
 
 impl CuContext {
     /// Allocates `len` bytes with unspecified contents, aligned to 256 bytes. A length of zero makes no call.
@@ -36,17 +25,17 @@ impl CuContext {
         alias = "cuMemAllocManaged",
         alias = "cudaMalloc"
     )]
-    pub fn malloc(&self, kind: MemoryKind, len: usize) -> Result<CuMemory> {
+    pub fn malloc(&self, space: Space, len: usize) -> Result<CuMemory> {
         let (mut address, mut pointer) = (0, null_mut());
         // SAFETY: the pointers are to live locals.
         let allocate = |driver: &Driver| unsafe {
-            match kind {
-                MemoryKind::Device => call!(driver, cuMemAlloc_v2(&mut address, len)),
-                MemoryKind::Managed => {
+            match space {
+                Space::Device => call!(driver, cuMemAlloc_v2(&mut address, len)),
+                Space::Managed => {
                     let flags = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0;
                     call!(driver, cuMemAllocManaged(&mut address, len, flags))
                 }
-                MemoryKind::Pinned => {
+                Space::Pinned => {
                     let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
                     call!(driver, cuMemHostAlloc(&mut pointer, len, flags))
                         .map_err(pinning_failure)?;
@@ -58,7 +47,7 @@ impl CuContext {
         if len > 0 {
             self.run_checked(allocate)?;
         }
-        Ok(CuMemory::plain(self, kind, address, len))
+        Ok(CuMemory::plain(self, space, address, len))
     }
 
     /// Frees memory that [`CuMemory::into_raw`] has given up. For memory from [`malloc`](Self::malloc), it blocks
@@ -66,18 +55,18 @@ impl CuContext {
     ///
     /// # Safety
     ///
-    /// `address` must be of a live allocation of this context and kind, which nothing uses afterwards.
+    /// `address` must be of a live allocation of this context and space, which nothing uses afterwards.
     /// Work on memory from a stream-ordered allocation must be complete, since the driver does not wait for it.
     #[doc(alias = "cuMemFree", alias = "cuMemFreeHost", alias = "cudaFree")]
-    pub unsafe fn free(&self, kind: MemoryKind, address: u64) -> Result<()> {
+    pub unsafe fn free(&self, space: Space, address: u64) -> Result<()> {
         // SAFETY: the caller's terms.
         self.run_checked(|driver| unsafe {
-            match kind {
-                MemoryKind::Pinned => call!(
+            match space {
+                Space::Pinned => call!(
                     driver,
                     cuMemFreeHost(with_exposed_provenance_mut(address as usize))
                 ),
-                MemoryKind::Device | MemoryKind::Managed => call!(driver, cuMemFree_v2(address)),
+                Space::Device | Space::Managed => call!(driver, cuMemFree_v2(address)),
             }
         })
     }

@@ -75,6 +75,7 @@ impl CuMemPool {
     }
 
     /// Lets the kernels of `peer`, which is another device, read and write the pool's memory, or stops them.
+    /// Blocks while the driver maps it. Fails unless `peer` [can access](CuDevice::can_access_peer) the pool's device.
     #[doc(alias = "cuMemPoolSetAccess")]
     pub fn set_access(&self, peer: &CuDevice, allow: bool) -> Result<()> {
         self.context.device().check_same_driver(peer)?;

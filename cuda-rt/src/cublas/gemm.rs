@@ -33,6 +33,10 @@ pub struct Gemm {
     pub alpha: [f64; 2],
     /// The same for the old C. With zero, of either sign, C is not read.
     pub beta: [f64; 2],
+    /// Device addresses to read alpha and beta from when the GEMM runs, in place of those two fields. With a beta of 1
+    /// from the host, cuBLAS may round the product to C's type before it adds C, and with one from here it does not.
+    #[doc(alias = "CUBLAS_POINTER_MODE_DEVICE")]
+    pub scalars_at: Option<[u64; 2]>,
 }
 
 /// A [`Gemm`] that has been checked, as the C functions take it.
@@ -42,6 +46,7 @@ pub(super) struct Arguments {
     pub(super) leading: [i32; 3],
     pub(super) scalar: Type,
     scalars: [Scalar; 2],
+    scalars_at: Option<[u64; 2]>,
 }
 
 /// An alpha or a beta in its first bytes, aligned as a `cuDoubleComplex` is.
@@ -68,12 +73,13 @@ impl Gemm {
             },
             alpha: [1.0, 0.0],
             beta: [0.0; 2],
+            scalars_at: None,
         }
     }
 
     /// The rows and columns of A, B and C as they are stored.
     #[inline]
-    pub fn stored(&self) -> [[u32; 2]; 3] {
+    pub(super) fn stored(&self) -> [[u32; 2]; 3] {
         let ([m, n, k], [a, b]) = (self.mnk, self.transposed);
         [
             if a { [k, m] } else { [m, k] },
@@ -129,6 +135,7 @@ impl Gemm {
             leading: self.leading.map(u32::cast_signed),
             scalar: scalar[usize::from(is_complex)],
             scalars: [Scalar(words(self.alpha)), Scalar(words(self.beta))],
+            scalars_at: self.scalars_at,
         })
     }
 
@@ -165,9 +172,10 @@ impl Arguments {
     /// Pointers to alpha and beta, for as long as this does not move.
     #[inline]
     pub(super) fn scalars(&self) -> [*const c_void; 2] {
-        self.scalars
-            .each_ref()
-            .map(|word| std::ptr::from_ref(word).cast())
+        match self.scalars_at {
+            Some(addresses) => pointers(addresses).map(<*mut c_void>::cast_const),
+            None => (self.scalars.each_ref()).map(|word| std::ptr::from_ref(word).cast()),
+        }
     }
 }
 
@@ -213,15 +221,16 @@ impl CublasHandle {
     ///   [`reset_modes`](Self::reset_modes) leaves them.
     /// - Each address must be of a matrix with this layout, aligned for its type, that the device can address.
     /// - The matrices must meet the terms of [`memcpy_async`](crate::CuStream::memcpy_async) on that stream, A and
-    ///   B as sources and C as the destination.
+    ///   B as sources and C as the destination. [Scalars on the device](Gemm::scalars_at) are sources too, and must
+    ///   have the type that [`compute`](Gemm::compute) sets.
     #[doc(alias = "cublasGemmEx", alias = "cublasSgemm")]
     pub unsafe fn gemm(&self, gemm: &Gemm, matrices: [u64; 3]) -> Result<()> {
         let it = gemm.check()?;
         let ([m, n, k], [op_a, op_b], [lda, ldb, ldc]) = (it.mnk, it.operations, it.leading);
         let ([alpha, beta], [a, b, c], [of_a, of_b, of_c]) =
             (it.scalars(), pointers(matrices), gemm.types);
-        // SAFETY: the caller's terms. cuBLAS reads the scalars before it returns.
-        self.run(|cublas, raw| unsafe {
+        // SAFETY: the caller's terms. cuBLAS reads scalars on the host before it returns.
+        self.run_gemm(gemm, |cublas, raw| unsafe {
             call!(
                 cublas,
                 cublasGemmEx(
@@ -271,7 +280,7 @@ impl CublasHandle {
         let ([alpha, beta], [a, b, c], [of_a, of_b, of_c]) =
             (it.scalars(), pointers(matrices), gemm.types);
         // SAFETY: as in `gemm`.
-        self.run(|cublas, raw| unsafe {
+        self.run_gemm(gemm, |cublas, raw| unsafe {
             call!(
                 cublas,
                 cublasGemmStridedBatchedEx(
@@ -318,7 +327,7 @@ impl CublasHandle {
         let ([alpha, beta], [of_a, of_b, of_c]) = (it.scalars(), gemm.types);
         let (a, b, c) = (a.cast(), b.cast(), c.cast());
         // SAFETY: as in `gemm`.
-        self.run(|cublas, raw| unsafe {
+        self.run_gemm(gemm, |cublas, raw| unsafe {
             call!(
                 cublas,
                 cublasGemmBatchedEx(
@@ -351,8 +360,8 @@ impl CublasHandle {
     /// lists the matrices of one group after another.
     ///
     /// It also fails unless all groups have the same types, and is [`Unsupported`](crate::ErrorKind::Unsupported)
-    /// for complex types, and where cuBLAS [lacks the call](super::has_grouped_gemm). cuBLAS holds the host once a few MB of sizes wait
-    /// for the device.
+    /// for complex types, for scalars on the device, and where cuBLAS [lacks the call](super::has_gemm_grouped_batched).
+    /// cuBLAS holds the host once a few MB of sizes wait for the device.
     ///
     /// # Safety
     ///
@@ -438,8 +447,8 @@ impl Columns {
                 ));
             }
             let it = gemm.check()?;
-            if COMPLEX_TYPES.contains(&gemm.types[0]) {
-                let message = "the grouped call takes no complex type: make a call for each shape";
+            if COMPLEX_TYPES.contains(&gemm.types[0]) || gemm.scalars_at.is_some() {
+                let message = "the grouped call takes no complex type, and no scalars on the device: make a call for each shape";
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
             let ([m, n, k], [lda, ldb, ldc]) = (it.mnk, it.leading);

@@ -6,7 +6,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 
 use cuda_sys::cublas::{Cublas, cublasHandle_t, cublasMath_t, cublasPointerMode_t};
 
-use super::ExitGuard;
+use super::{ExitGuard, Gemm};
 use crate::context::Handle;
 use crate::error::call;
 use crate::{CuContext, CuStream, Result};
@@ -57,13 +57,10 @@ impl CublasHandle {
     /// by default.
     #[doc(alias = "cublasSetPointerMode", alias = "cublasSetMathMode")]
     pub fn reset_modes(&self) -> Result<()> {
-        let on_host = cublasPointerMode_t::CUBLAS_POINTER_MODE_HOST;
+        self.set_pointer_mode(cublasPointerMode_t::CUBLAS_POINTER_MODE_HOST)?;
         let exact = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle is alive, and this thread's alone.
-        self.run(|cublas, raw| unsafe {
-            call!(cublas, cublasSetPointerMode_v2(raw, on_host))?;
-            call!(cublas, cublasSetMathMode(raw, exact))
-        })
+        self.run(|cublas, raw| unsafe { call!(cublas, cublasSetMathMode(raw, exact)) })
     }
 
     /// Puts later GEMMs on `stream`, and the handle back on its own workspace. It does not keep the stream.
@@ -85,6 +82,26 @@ impl CublasHandle {
         let address = without_provenance_mut(address as usize);
         // SAFETY: the caller's terms.
         self.run(|cublas, raw| unsafe { call!(cublas, cublasSetWorkspace_v2(raw, address, len)) })
+    }
+
+    /// As [`run`](Self::run), in the pointer mode that `gemm` needs.
+    #[inline]
+    pub(super) fn run_gemm(
+        &self,
+        gemm: &Gemm,
+        call: impl FnOnce(&Cublas, cublasHandle_t) -> Result<()>,
+    ) -> Result<()> {
+        if gemm.scalars_at.is_none() {
+            return self.run(call);
+        }
+        self.set_pointer_mode(cublasPointerMode_t::CUBLAS_POINTER_MODE_DEVICE)?;
+        let outcome = self.run(call);
+        outcome.and(self.set_pointer_mode(cublasPointerMode_t::CUBLAS_POINTER_MODE_HOST))
+    }
+
+    fn set_pointer_mode(&self, mode: cublasPointerMode_t) -> Result<()> {
+        // SAFETY: the handle is alive, and this thread's alone.
+        self.run(|cublas, raw| unsafe { call!(cublas, cublasSetPointerMode_v2(raw, mode)) })
     }
 
     /// Makes a call on the handle, with its context current and an exit held off.

@@ -18,10 +18,18 @@ use crate::{CuStream, Result};
 /// How the matrices of a [`Matmul`] are found.
 #[derive(Clone, Copy, Debug)]
 pub enum Batch {
-    /// So many of each, the given numbers of elements apart.
-    Strided(usize, [i64; 3]),
-    /// So many of each, through pointer tables. cuBLASLt takes those from version 12.9.
-    Tables(usize),
+    /// They are evenly spaced.
+    Strided {
+        /// The elements from one matrix to the next, for A, B and C.
+        strides: [i64; 3],
+        /// The number of GEMMs.
+        count: usize,
+    },
+    /// They are listed in pointer tables, which cuBLASLt takes from version 12.9.
+    Tables {
+        /// The number of GEMMs.
+        count: usize,
+    },
 }
 
 /// What a [`Matmul`] does besides multiplying.
@@ -70,6 +78,30 @@ impl fmt::Debug for Algorithm {
 
 /// cuBLASLt's descriptors of a batch of GEMMs. They are the host's alone, so enqueued work does not need them.
 /// It holds an [`ExitGuard`], and is meant to be dropped soon. Its methods block as the handle's do.
+///
+/// ```
+/// use cuda_rt::cublas::{Algorithm, Batch, CublasHandle, Epilogue, Gemm, Matmul, Preference};
+/// use cuda_rt::sys::cublas_lt::{cublasLtEpilogue_t, cudaDataType};
+///
+/// # let context = cuda_sim::Sim::new().context(0)?;
+/// let (stream, handle) = (cuda_rt::CuStream::new(&context)?, CublasHandle::new(&context)?);
+/// let (mut a, c) = (stream.malloc_async(16)?, stream.malloc_async(16)?);
+/// a.write(0, &[1.0_f32, -2.0, 3.0, 4.0])?;
+///
+/// let gemm = Gemm::new(cudaDataType::CUDA_R_32F, [2, 2, 2]);
+/// let relu = Epilogue { kind: cublasLtEpilogue_t::CUBLASLT_EPILOGUE_RELU, ..Epilogue::NONE };
+/// let matmul = Matmul::new(&handle, &gemm, Batch::Strided { strides: [0; 3], count: 1 }, &relu)?;
+/// let best: Algorithm = matmul.heuristic(&Preference { workspace: 0, alignments: [256; 4] }, 1)?[0];
+/// assert_eq!(matmul.workspace_for(&best)?, 0);
+/// let matrices = [&a, &a, &c, &c].map(|it| it.address());
+/// // SAFETY: each matrix is 2 × 2, and is used and freed in this stream's order. The algorithm is for this GEMM.
+/// unsafe { matmul.enqueue(&stream, &best, matrices, (0, 0)) }?;
+///
+/// let mut found = [0.0_f32; 4];
+/// c.read(&mut found, 0)?;
+/// assert_eq!(found, [0.0, 0.0, 15.0, 10.0]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
 #[doc(alias = "cublasLtMatmulDesc_t", alias = "cublasLtMatrixLayout_t")]
 pub struct Matmul<'a> {
     handle: &'a CublasHandle,
@@ -102,7 +134,7 @@ impl<'a> Matmul<'a> {
         Ok(this)
     }
 
-    /// Only what differs from the defaults is set, since each attribute costs a call.
+    /// Only what differs from the defaults is set, since each attribute costs a call, and older releases lack some.
     fn describe_product(&mut self, gemm: &Gemm, epilogue: &Epilogue) -> Result<()> {
         const VECTOR: cublasLtMatmulMatrixScale_t =
             cublasLtMatmulMatrixScale_t::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
@@ -128,7 +160,13 @@ impl<'a> Matmul<'a> {
                 )
             )
         };
-        // Only what differs from the default is set, since older releases lack some attributes.
+        if gemm.scalars_at.is_some() {
+            let on_device = cublasLtPointerMode_t::CUBLASLT_POINTER_MODE_DEVICE;
+            set(
+                OfProduct::CUBLASLT_MATMUL_DESC_POINTER_MODE,
+                bytes_of(&on_device.0),
+            )?;
+        }
         if gemm.transposed[0] {
             set(OfProduct::CUBLASLT_MATMUL_DESC_TRANSA, bytes_of(&op_a.0))?;
         }
@@ -183,7 +221,7 @@ impl<'a> Matmul<'a> {
             gemm.leading[index].into(),
         );
         let ([rows, cols], element) = (gemm.stored()[index].map(u64::from), gemm.types[index]);
-        let (Batch::Strided(count, _) | Batch::Tables(count)) = batch;
+        let (Batch::Strided { count, .. } | Batch::Tables { count }) = batch;
         let count = batch_count(count)?;
         // SAFETY: the pointer is to a live field.
         unsafe {
@@ -211,12 +249,12 @@ impl<'a> Matmul<'a> {
             )?;
         }
         match batch {
-            Batch::Strided(1, _) => Ok(()),
-            Batch::Strided(_, strides) => set(
+            Batch::Strided { count: 1, .. } => Ok(()),
+            Batch::Strided { strides, .. } => set(
                 OfMatrix::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
                 bytes_of(&strides[index]),
             ),
-            Batch::Tables(_) => set(
+            Batch::Tables { .. } => set(
                 OfMatrix::CUBLASLT_MATRIX_LAYOUT_BATCH_MODE,
                 bytes_of(&cublasLtBatchMode_t::CUBLASLT_BATCH_MODE_POINTER_ARRAY.0),
             ),
@@ -283,9 +321,9 @@ impl<'a> Matmul<'a> {
         Ok(needs.workspaceSize)
     }
 
-    /// One of an algorithm's settings. `T` must have the setting's size, or cuBLASLt refuses it.
+    /// One of an algorithm's attributes. `T` must have its size, or cuBLASLt refuses it.
     #[doc(alias = "cublasLtMatmulAlgoConfigGetAttribute")]
-    pub fn setting<T: Pod>(&self, algorithm: &Algorithm, which: Setting) -> Result<T> {
+    pub fn attribute<T: Pod>(&self, algorithm: &Algorithm, which: Setting) -> Result<T> {
         let (mut value, mut written) = (T::zeroed(), 0);
         let (room, len) = (ptr::from_mut(&mut value).cast(), size_of::<T>());
         // SAFETY: the call writes at most `len` bytes, and any bytes are a `T`.
@@ -298,9 +336,9 @@ impl<'a> Matmul<'a> {
         Ok(value)
     }
 
-    /// Changes one of an algorithm's settings. `T` must have the setting's size, or cuBLASLt refuses it.
+    /// Changes one of an algorithm's attributes. `T` must have its size, or cuBLASLt refuses it.
     #[doc(alias = "cublasLtMatmulAlgoConfigSetAttribute")]
-    pub fn change<T: Pod>(
+    pub fn set_attribute<T: Pod>(
         &self,
         algorithm: &mut Algorithm,
         which: Setting,
@@ -338,7 +376,7 @@ impl<'a> Matmul<'a> {
         let ([alpha, beta], [a, b, c, d], [of_a, of_b, of_c]) =
             (self.arguments.scalars(), pointers(matrices), self.layouts);
         let ([scratch], len, stream) = (pointers([workspace.0]), workspace.1, stream.as_raw());
-        // SAFETY: the caller's terms. The scalars are read before the call returns.
+        // SAFETY: the caller's terms. Scalars on the host are read before the call returns.
         self.handle.run(|_, handle| unsafe {
             call!(
                 self.lt,

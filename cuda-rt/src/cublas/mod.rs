@@ -64,7 +64,7 @@ pub fn lt_version(libraries: &Libraries) -> Result<[u32; 3]> {
 
 /// Whether cuBLAS has [the grouped call](CublasHandle::gemm_grouped_batched), as it does from CUDA 12.5. Blocks
 /// and fails as [`version`] does.
-pub fn has_grouped_gemm(libraries: &Libraries) -> Result<bool> {
+pub fn has_gemm_grouped_batched(libraries: &Libraries) -> Result<bool> {
     Ok(libraries.cublas()?.has(c"cublasGemmGroupedBatchedEx"))
 }
 

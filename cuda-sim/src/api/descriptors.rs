@@ -20,6 +20,7 @@ pub const PRODUCT: Kind = Kind(
     &[
         (Product::CUBLASLT_MATMUL_DESC_COMPUTE_TYPE.0, 4, 0),
         (Product::CUBLASLT_MATMUL_DESC_SCALE_TYPE.0, 4, 0),
+        (Product::CUBLASLT_MATMUL_DESC_POINTER_MODE.0, 4, 0),
         (Product::CUBLASLT_MATMUL_DESC_TRANSA.0, 4, 0),
         (Product::CUBLASLT_MATMUL_DESC_TRANSB.0, 4, 0),
         (Product::CUBLASLT_MATMUL_DESC_EPILOGUE.0, 4, 1),

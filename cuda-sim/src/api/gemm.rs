@@ -62,6 +62,17 @@ pub fn types(
     Some(([input, output, scalar], precision))
 }
 
+/// An alpha or a beta. One on the host is read now.
+pub fn scalar_at(pointer: In<u8>, element: Element, on_device: bool) -> BlasOutcome<Scalar> {
+    check(pointer.address() != 0)?;
+    Ok(match on_device {
+        true => Scalar::At(pointer.address(), element),
+        false => {
+            Scalar::Value(element.decode_parts(argument(pointer.slice(element.size() as usize))?))
+        }
+    })
+}
+
 /// Checks the arguments for products of one shape, and gives them unless there are none. Each operand
 /// is where its matrices are, their type and their leading dimension.
 fn checked(
@@ -90,14 +101,6 @@ fn checked(
     }
     let ([input, output, scalar], precision) =
         types([a.1, b.1, c.1], compute, blas.math).ok_or(Status::CUBLAS_STATUS_NOT_SUPPORTED)?;
-    let scalar = |pointer: In<u8>| -> BlasOutcome<_> {
-        check(pointer.address() != 0)?;
-        Ok(if on_device {
-            Scalar::At(pointer.address(), scalar)
-        } else {
-            Scalar::Value(scalar.decode_parts(argument(pointer.slice(scalar.size() as usize))?))
-        })
-    };
     let operand = |(matrices, _, leading): (Matrices, Type, i32), element, op| Operand {
         matrices,
         element,
@@ -110,8 +113,8 @@ fn checked(
         n,
         k,
         batch,
-        alpha: scalar(alpha)?,
-        beta: scalar(beta)?,
+        alpha: scalar_at(alpha, scalar, on_device)?,
+        beta: scalar_at(beta, scalar, on_device)?,
         a: operand(a, input, op_a),
         b: operand(b, input, op_b),
         c: operand(c, output, Op::CUBLAS_OP_N),

@@ -8,8 +8,8 @@ use cuda_sys::driver::{
 };
 
 use super::args::{In, Out};
-use crate::MemoryKind;
 use crate::machine::{Call, Export, GRANULE, Origin, Outcome, code, require};
+use cuda_rt::Space;
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 const ON_DEVICE: CUmemLocationType = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
@@ -77,7 +77,7 @@ export!(
         require(flags == 0)?;
         let (device, is_exportable) = read_properties(call, properties)?;
         let origin = Origin {
-            kind: MemoryKind::Device,
+            kind: Space::Device,
             context: Origin::NO_CONTEXT,
             device,
             pool: None,

@@ -13,7 +13,7 @@ use super::args::{In, Out};
 use super::cublas::{BlasOutcome, argument, check, execution};
 use super::descriptors::{HANDLE, LAYOUT, PREFERENCE, PRODUCT};
 use super::faults::{Algorithm, Library};
-use super::gemm::{launch, require_card, types};
+use super::gemm::{launch, require_card, scalar_at, types};
 use crate::machine::Element::{self, Bf16, E4M3, E5M2, F16, F32, I8, I32};
 use crate::machine::{Activation, Call, Fusion, Gemm, Matrices, Operand, Precision, Scalar};
 
@@ -61,6 +61,7 @@ impl Matrix {
 struct Problem {
     gemm: Gemm,
     scalar: Element,
+    scalars_are_on_device: bool,
     /// What the address of every matrix must be a multiple of.
     alignment: u64,
 }
@@ -208,9 +209,13 @@ impl Problem {
             flaw: None,
         };
         supported(!Library::of(call.settings.profile).is_some_and(|it| it.refuses(&gemm)))?;
+        // The further modes are for vectors of alphas.
+        let pointer_mode = get(Product::CUBLASLT_MATMUL_DESC_POINTER_MODE);
+        supported(pointer_mode <= 1)?;
         Ok(Self {
             gemm,
             scalar,
+            scalars_are_on_device: pointer_mode == 1,
             alignment,
         })
     }
@@ -269,13 +274,13 @@ export! {
         beta: In<u8>, c: u64, c_layout: usize, d: u64, d_layout: usize,
         algorithm: In<cublasLtMatmulAlgo_t>, workspace: u64, workspace_bytes: u64, stream: usize,
     ) -> BlasOutcome {
-        let Problem { mut gemm, scalar, alignment } =
+        let Problem { mut gemm, scalar, scalars_are_on_device, alignment } =
             Problem::of(call, handle, product, [a_layout, b_layout, c_layout, d_layout])?;
-        let value = |it: In<u8>| argument(it.slice(scalar.size() as usize).map(|it| scalar.decode_parts(it)));
-        let (alpha, beta) = (value(alpha)?, value(beta)?);
-        (gemm.alpha, gemm.beta) = (Scalar::Value(alpha), Scalar::Value(beta));
+        let [alpha, beta] = [alpha, beta].map(|it| scalar_at(it, scalar, scalars_are_on_device));
+        (gemm.alpha, gemm.beta) = (alpha?, beta?);
+        let [zero, one] = [0.0, 1.0].map(|it| Scalar::Value([it, 0.0]));
         let is_listed = matches!(gemm.c.matrices, Matrices::Table(_));
-        supported((c == d || beta == [0.0; 2] || !is_listed) && (a | b | d).is_multiple_of(alignment))?;
+        supported((c == d || gemm.beta == zero || !is_listed) && (a | b | d).is_multiple_of(alignment))?;
         let any = Choice { alignments: [1; 3], workspace: 0, algorithm: Algorithm::PLAIN };
         let choice = algorithm.get().map_or(any, Choice::from);
         check(workspace.is_multiple_of(256) && workspace_bytes >= choice.workspace)?;
@@ -292,7 +297,7 @@ export! {
         fusion.to_addend = c.wrapping_sub(d);
         gemm.flaw = Library::of(call.settings.profile).and_then(|it| it.flaw(&gemm, choice.algorithm));
         // The real library takes this product to change nothing, whatever its epilogue.
-        if alpha == [0.0; 2] && beta == [1.0, 0.0] {
+        if [gemm.alpha, gemm.beta] == [zero, one] {
             (gemm.fusion.bias, gemm.fusion.activation) = (None, None);
         }
         let context = execution(call.runtime_context())?;

@@ -3,10 +3,10 @@
 use cuda_sys::driver::{CU_DEVICE_CPU, CUmemLocation, CUmemLocationType};
 
 use super::args::Out;
-use crate::MemoryKind;
 use crate::machine::{Call, Expect, Extent, Origin, Outcome, Place, Step, code, require};
+use cuda_rt::Space;
 
-fn origin(call: &mut Call, kind: MemoryKind) -> Outcome<Origin> {
+fn origin(call: &mut Call, kind: Space) -> Outcome<Origin> {
     let context = call.context()?;
     call.refuse_during_capture()?;
     Ok(Origin {
@@ -18,7 +18,7 @@ fn origin(call: &mut Call, kind: MemoryKind) -> Outcome<Origin> {
     })
 }
 
-fn allocate(call: &mut Call, out: Out<u64>, kind: MemoryKind, len: u64) -> Outcome {
+fn allocate(call: &mut Call, out: Out<u64>, kind: Space, len: u64) -> Outcome {
     let (origin, out) = (origin(call, kind)?, out.required()?);
     let block = call.memory.allocate(origin, len)?;
     block.map(len);
@@ -34,15 +34,10 @@ fn free(call: &mut Call, address: u64, pinned: bool, registered: bool) -> Outcom
     }
     let block = call.block_to_free(address)?;
     let (id, origin) = (block.id, block.origin);
-    require(
-        (
-            origin.kind == MemoryKind::Pinned,
-            block.backing.is_borrowed(),
-        ) == (pinned, registered),
-    )?;
+    require((origin.kind == Space::Pinned, block.backing.is_borrowed()) == (pinned, registered))?;
     // By the manual, freeing stream-ordered memory this way waits for nothing.
     if origin.pool.is_none() {
-        call.stall((origin.kind == MemoryKind::Device).then_some(origin.device))?;
+        call.stall((origin.kind == Space::Device).then_some(origin.device))?;
     }
     // Another thread may have freed it during the wait.
     require(call.block_to_free(address)?.id == id)?;
@@ -61,12 +56,12 @@ export!(
     }
 
     fn cuMemAlloc_v2(call: &mut Call, out: Out<u64>, len: u64) -> Outcome {
-        allocate(call, out, MemoryKind::Device, len)
+        allocate(call, out, Space::Device, len)
     }
 
     fn cuMemAllocManaged(call: &mut Call, out: Out<u64>, len: u64, flags: u32) -> Outcome {
         require(matches!(flags, 1 | 2))?;
-        allocate(call, out, MemoryKind::Managed, len)
+        allocate(call, out, Space::Managed, len)
     }
 
     fn cuMemHostAlloc(call: &mut Call, out: Out<u64>, len: u64, flags: u32) -> Outcome {
@@ -74,7 +69,7 @@ export!(
         if len == 0 {
             return out.set(0);
         }
-        allocate(call, out, MemoryKind::Pinned, len)
+        allocate(call, out, Space::Pinned, len)
     }
 
     fn cuMemAllocHost_v2(call: &mut Call, out: Out<u64>, len: u64) -> Outcome {
@@ -90,7 +85,7 @@ export!(
     }
 
     fn cuMemHostRegister_v2(call: &mut Call, address: u64, len: u64, flags: u32) -> Outcome {
-        let origin = origin(call, MemoryKind::Pinned)?;
+        let origin = origin(call, Space::Pinned)?;
         require(address != 0 && len > 0 && flags < 16)?;
         // Device memory and read-only pages are not simulated.
         if !call.settings.profile.registers_memory() || flags >= 4 {
@@ -123,7 +118,7 @@ export!(
         }
         require(len > 0)?;
         let place = Place::linear(address, Expect::Anything);
-        require(call.check_place(lane, place, Extent::linear(len))? == Some(MemoryKind::Managed))?;
+        require(call.check_place(lane, place, Extent::linear(len))? == Some(Space::Managed))?;
         // Moving pages changes no byte, so it races with nothing.
         call.enqueue(lane, Step::Copy(Box::new(|_| {}), Vec::new()))
     }

@@ -3,8 +3,8 @@
 use cuda_sys::driver::{CUmemorytype, CUpointer_attribute as Attribute};
 
 use super::args::{In, Out};
-use crate::MemoryKind;
 use crate::machine::{Block, Call, Origin, Outcome, code, require};
+use cuda_rt::Space;
 
 /// The device ordinal of an address that the driver does not know.
 const NO_DEVICE: i32 = -2;
@@ -23,12 +23,12 @@ fn describe(call: &Call, out: Out<u64>, which: Attribute, address: u64) -> Outco
         Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE => {
             return out.cast().set(match kind {
                 None => CUmemorytype(0),
-                Some(MemoryKind::Pinned) => CUmemorytype::CU_MEMORYTYPE_HOST,
+                Some(Space::Pinned) => CUmemorytype::CU_MEMORYTYPE_HOST,
                 Some(_) => CUmemorytype::CU_MEMORYTYPE_DEVICE,
             });
         }
         Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED => {
-            return out.cast().set(u32::from(kind == Some(MemoryKind::Managed)));
+            return out.cast().set(u32::from(kind == Some(Space::Managed)));
         }
         Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => {
             return out
@@ -48,7 +48,7 @@ fn describe(call: &Call, out: Out<u64>, which: Attribute, address: u64) -> Outco
             .map(|(slot, _)| call.pools.handle(slot) as u64),
         Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER => block.map(|_| address),
         Attribute::CU_POINTER_ATTRIBUTE_HOST_POINTER => {
-            (kind != Some(MemoryKind::Device)).then_some(address)
+            (kind != Some(Space::Device)).then_some(address)
         }
         Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID => block.map(|block| block.id),
         Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => block.map(start),
@@ -108,7 +108,7 @@ export!(
             .memory
             .allocation_at(address)
             .map(|block| block.origin.kind);
-        require(flags == 0 && kind == Some(MemoryKind::Pinned))?;
+        require(flags == 0 && kind == Some(Space::Pinned))?;
         out.set(address)
     }
 );

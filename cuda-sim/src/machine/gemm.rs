@@ -43,7 +43,7 @@ pub enum Precision {
     Full,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Scalar {
     Value([f64; 2]),
     /// Read from device memory when the work runs.
@@ -91,6 +91,8 @@ pub enum Flaw {
     LostTerms(usize),
     /// The sums are made even with an alpha of zero.
     ReadsInputs,
+    /// The product is rounded to C's type before C is added.
+    RoundsEarly,
     WrongValues,
     IllegalAddress,
 }
@@ -303,7 +305,12 @@ impl Gemm {
                             };
                             let scales = of_lines[0].get(row).zip(of_lines[1].get(column));
                             let alpha = scales.map_or(alpha, |(&x, &y)| alpha * x * y);
-                            let value = if k == 0 { old } else { alpha * sum + old };
+                            let mut product = alpha * sum;
+                            if self.flaw == Some(Flaw::RoundsEarly) {
+                                product.encode(c.element, cell);
+                                product = V::decode(c.element, cell);
+                            }
+                            let value = if k == 0 { old } else { product + old };
                             let value = bias.get(row).map_or(value, |&bias| value + bias);
                             let value = self
                                 .fusion

@@ -7,7 +7,8 @@ use super::backing::{Backing, GRAIN};
 use super::clock::Actor;
 use super::history::History;
 use super::{Outcome, Pool, code, require};
-use crate::{Builder, MemoryKind};
+use crate::Builder;
+use cuda_rt::Space;
 
 /// Freed blocks stay in the map, to be recognized and to have their addresses reused, up to these.
 const MOST_FREED_BLOCKS: usize = 1024;
@@ -16,7 +17,7 @@ const MOST_FREED_BYTES: u64 = 128 << 20;
 /// Where an allocation comes from.
 #[derive(Clone, Copy)]
 pub struct Origin {
-    pub kind: MemoryKind,
+    pub kind: Space,
     pub context: usize,
     pub device: usize,
     pub pool: Option<usize>,
@@ -54,7 +55,7 @@ impl Block {
     pub const PAGE: u64 = 4096;
 
     pub fn is_host_visible(&self) -> bool {
-        self.origin.kind != MemoryKind::Device
+        self.origin.kind != Space::Device
     }
 
     /// Brings `len` bytes of junk into existence.
@@ -91,8 +92,8 @@ pub struct Memory {
     /// Pool blocks whose free is queued: pool, lane, capacity, address.
     pub(super) being_freed: BTreeSet<(usize, usize, u64, u64)>,
     /// Freed blocks by kind, capacity and the order in which they were freed.
-    freed: BTreeMap<(MemoryKind, u64, u64), u64>,
-    freed_in_order: BTreeMap<u64, (MemoryKind, u64)>,
+    freed: BTreeMap<(Space, u64, u64), u64>,
+    freed_in_order: BTreeMap<u64, (Space, u64)>,
     freed_bytes: u64,
     serial: u64,
     seed: u64,
@@ -153,10 +154,10 @@ impl Memory {
         } = *origin;
         let pool = pool.map(|pool| &self.pools[pool]);
         match kind {
-            MemoryKind::Managed => capacity <= 4 * self.device_memory,
-            MemoryKind::Pinned => capacity <= self.pinned_limit - self.taken[kind as usize],
-            MemoryKind::Device if pool.is_some_and(|pool| !pool.may_give(capacity)) => false,
-            MemoryKind::Device => {
+            Space::Managed => capacity <= 4 * self.device_memory,
+            Space::Pinned => capacity <= self.pinned_limit - self.taken[kind as usize],
+            Space::Device if pool.is_some_and(|pool| !pool.may_give(capacity)) => false,
+            Space::Device => {
                 if capacity.saturating_sub(pool.map_or(0, |pool| pool.idle)) <= self.free_on(device)
                 {
                     return true;
@@ -196,9 +197,9 @@ impl Memory {
         };
         match (kind, origin.pool) {
             (_, Some(pool)) => self.pools[pool].take(capacity),
-            (MemoryKind::Device, None) => self.unpooled[origin.device] += capacity,
-            (MemoryKind::Managed, None) => _ = self.managed.insert(base),
-            (MemoryKind::Pinned, None) => {}
+            (Space::Device, None) => self.unpooled[origin.device] += capacity,
+            (Space::Managed, None) => _ = self.managed.insert(base),
+            (Space::Pinned, None) => {}
         }
         self.count_taken(kind, capacity);
         Ok(self.assign(base, origin, len))
@@ -236,13 +237,13 @@ impl Memory {
         }
     }
 
-    fn count_taken(&mut self, kind: MemoryKind, bytes: u64) {
+    fn count_taken(&mut self, kind: Space, bytes: u64) {
         self.taken[kind as usize] += bytes;
         self.peak[kind as usize] = self.peak[kind as usize].max(self.taken[kind as usize]);
     }
 
     fn add_block(&mut self, origin: Origin, backing: Backing) -> u64 {
-        let pages = if origin.kind == MemoryKind::Device {
+        let pages = if origin.kind == Space::Device {
             0
         } else {
             backing.capacity / Block::PAGE + 1
@@ -313,7 +314,7 @@ impl Memory {
         ) = (block.origin, block.backing.capacity);
         match pool {
             Some(pool) => self.pools[pool].give_back(capacity),
-            None if kind == MemoryKind::Device => self.unpooled[device] -= capacity,
+            None if kind == Space::Device => self.unpooled[device] -= capacity,
             None => {}
         }
         self.taken[kind as usize] -= capacity;

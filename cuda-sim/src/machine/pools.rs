@@ -2,7 +2,8 @@
 
 use super::memory::Memory;
 use super::{Block, Origin, Outcome, State, Step, code, require};
-use crate::{MemoryKind, ReportKind};
+use crate::ReportKind;
+use cuda_rt::Space;
 
 #[derive(Default)]
 pub struct Pool {
@@ -93,7 +94,7 @@ impl State {
     /// Whether kernels of `context` can touch the block.
     pub fn can_reach(&self, context: usize, origin: &Origin) -> bool {
         let context = &self.contexts[context];
-        origin.kind != MemoryKind::Device
+        origin.kind != Space::Device
             || origin.device == context.device
             || match origin.pool {
                 Some(pool) => self.memory.pools[pool].peers & (1 << context.device) != 0,
@@ -137,7 +138,7 @@ impl State {
             Memory::capacity_for(len)?,
         );
         let origin = Origin {
-            kind: MemoryKind::Device,
+            kind: Space::Device,
             context: self.lanes[lane].context,
             device: self.memory.pools[pool].device,
             pool: Some(pool),
@@ -164,8 +165,8 @@ impl State {
             return Ok(());
         }
         match self.block_to_free(base)?.origin.kind {
-            MemoryKind::Managed => return Err(code::NOT_SUPPORTED),
-            kind => require(kind == MemoryKind::Device)?,
+            Space::Managed => return Err(code::NOT_SUPPORTED),
+            kind => require(kind == Space::Device)?,
         }
         let actor = self.actor();
         let block = self.memory.disown(base, actor);

@@ -9,7 +9,8 @@ use cuda_sys::driver::CUresult;
 use super::clock::{Actor, Stamp};
 use super::history::{self, Conflict};
 use super::{Access, Block, State, code};
-use crate::{MemoryKind, ReportKind};
+use crate::ReportKind;
+use cuda_rt::Space;
 
 pub struct Run<'a> {
     pub state: &'a mut State,
@@ -99,7 +100,7 @@ impl<'a> Run<'a> {
             let what = format!("{access} {block}, which is on a GPU that it has no access to");
             return self.stray(ReportKind::WrongContext, bytes, what);
         }
-        let is_pinned = block.origin.kind == MemoryKind::Pinned;
+        let is_pinned = block.origin.kind == Space::Pinned;
         if block.mapped.is_none() {
             // A GPU rarely faults on this, so the access goes ahead and meets junk.
             let what = match block.freed_by.filter(|_| !block.owned || block.is_orphaned) {

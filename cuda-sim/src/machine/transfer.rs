@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::lanes::Lane;
 use super::watch::Watch;
 use super::{Access, Call, Outcome, Run, State, Step, code, require};
-use crate::{MemoryKind, Profile, ReportKind};
+use crate::{Profile, ReportKind};
+use cuda_rt::Space;
 
 /// An upload of ordinary memory is staged during the call below this size, and waits from it on.
 const STAGED_UPLOAD: u64 = 4 << 20;
@@ -84,8 +85,8 @@ pub struct Transfer {
     dst: Place,
     src: Place,
     extent: Extent,
-    pub dst_kind: Option<MemoryKind>,
-    pub src_kind: Option<MemoryKind>,
+    pub dst_kind: Option<Space>,
+    pub src_kind: Option<Space>,
     /// The source as it was during the call, if it was read then. `src` points into it.
     staged: Option<Vec<u8>>,
     is_lost: bool,
@@ -98,7 +99,7 @@ impl State {
         lane: usize,
         place: Place,
         extent: Extent,
-    ) -> Outcome<Option<MemoryKind>> {
+    ) -> Outcome<Option<Space>> {
         require(place.address != 0)?;
         let by = (self.caller.index, None);
         let place = match (self.virtual_memory).translate(place.address, Access::Read, by) {
@@ -146,15 +147,10 @@ impl State {
     }
 
     /// The driver reads or writes with the CPU what a call declares to be host memory.
-    fn check_host_side(
-        &mut self,
-        place: Place,
-        kind: MemoryKind,
-        bytes: Range<u64>,
-    ) -> Outcome<MemoryKind> {
+    fn check_host_side(&mut self, place: Place, kind: Space, bytes: Range<u64>) -> Outcome<Space> {
         if place.expect == Expect::Host {
-            require(kind != MemoryKind::Device)?;
-            if kind == MemoryKind::Managed
+            require(kind != Space::Device)?;
+            if kind == Space::Managed
                 && !self.settings.profile.has_concurrent_managed_access()
                 && self.lanes.iter().any(Lane::has_queued_kernel)
             {
@@ -192,7 +188,7 @@ impl State {
             && origin(dst).zip(origin(src)).is_some_and(|(to, from)| {
                 let is_granted =
                     |pool: usize| self.memory.pools[pool].peers & (1 << from.device) != 0;
-                from.kind == MemoryKind::Device
+                from.kind == Space::Device
                     && from.device != to.device
                     && to.pool.is_some_and(is_granted)
             })
@@ -231,7 +227,7 @@ impl Transfer {
     fn watch(&self, state: &State) -> Option<Watch> {
         let Place { address, .. } = self.src;
         match self.src_kind {
-            Some(MemoryKind::Device) => None,
+            Some(Space::Device) => None,
             Some(_) => state.watch_source(address, self.extent.width),
             None if self.staged.is_some() => None,
             // SAFETY: the caller of the C function vouches for the source until the copy has run.
@@ -245,7 +241,7 @@ impl Transfer {
             run.state.last_host_turn = run.state.time;
         }
         for (dst, src) in self.dst.rows(self.extent).zip(self.src.rows(self.extent)) {
-            let mut reach = |address: u64, kind: Option<MemoryKind>, access| match kind {
+            let mut reach = |address: u64, kind: Option<Space>, access| match kind {
                 Some(_) => run.touch(address, width, access),
                 None => Some(address as *mut u8),
             };
@@ -282,7 +278,7 @@ impl Call<'_> {
         extent: Extent,
         stream: Option<usize>,
     ) -> Outcome {
-        use MemoryKind::{Device, Pinned};
+        use Space::{Device, Pinned};
         let lane = self.work_lane(stream.unwrap_or(0))?;
         if extent.bytes() == 0 {
             return Ok(());

@@ -50,7 +50,7 @@ fn it_names_the_version_that_fixes_each_fault_of_cublas(_: &Env) -> Result<()> {
     says(
         [12, 9, 1],
         &[
-            "NOT AVOIDED: a product of i8 into i32 can be wrong (CUB-8874); cuBLAS 13.0.2 fixes it",
+            "refused: a product of i8 into i32 can be wrong (CUB-8874); cuBLAS 13.0.2 fixes it",
             "\n    avoided: a sum that is split over k can lose its last terms (6580689); cuBLAS 13.8.0",
             "(CUB-9572); cuBLAS 12.9.2 fixes it",
         ],

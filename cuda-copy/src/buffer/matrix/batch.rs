@@ -6,6 +6,7 @@ use std::ops::{Range, RangeBounds};
 use bytemuck::Pod;
 
 use super::{Layout, MatMut, MatRef};
+use crate::buffer::Runs;
 use crate::buffer::{Start, resolve};
 use crate::element::input_of;
 use crate::support::invalid;
@@ -41,8 +42,11 @@ pub(crate) struct Spacing {
 }
 
 impl Spacing {
+    /// That of a single matrix.
+    pub(crate) const ONE: Self = Self::flat(1, 0);
+
     #[inline]
-    pub(crate) fn flat(count: usize, step: usize) -> Self {
+    pub(crate) const fn flat(count: usize, step: usize) -> Self {
         Self {
             count,
             step: if count > 1 { step } else { 0 },
@@ -54,6 +58,29 @@ impl Spacing {
     #[inline]
     pub(crate) fn is_flat(&self) -> bool {
         self.inner == usize::MAX
+    }
+
+    /// The bytes of the matrices, where `first` is not empty and is at `address`.
+    pub(crate) fn runs<T: Pod>(self, address: u64, first: MatRef<'_, T>) -> Runs {
+        let (
+            Layout {
+                rows,
+                cols,
+                strides,
+            },
+            inner,
+        ) = (first.layout, self.inner.min(self.count));
+        let axes = [
+            (rows, strides.0),
+            (cols, strides.1),
+            (inner, self.step),
+            (self.count / inner, self.outer_step),
+        ];
+        // The stride of an axis of length 1 may be any number, and is not used.
+        let in_bytes = |(len, stride): (usize, usize)| {
+            (len, stride.wrapping_mul(size_of::<T>()).cast_signed())
+        };
+        Runs::new(address, size_of::<T>(), axes.map(in_bytes))
     }
 }
 
@@ -112,14 +139,6 @@ impl<'a, T: Pod> Matrices<'a, T> {
                 self.spacing.inner
             )
         })
-    }
-
-    /// From the first matrix to the end of the last, if there are any, of a batch that has a [`spacing`](Self::spacing). As
-    /// [`MatRef::span`], it must never be handed out.
-    #[inline]
-    pub(crate) fn span(&self) -> Option<Slice<'a, T>> {
-        let last = self.indices.clone().next_back()?;
-        Some(self.get(self.indices.start).span_through(self.get(last)))
     }
 
     /// The transpose of each matrix.
@@ -241,7 +260,7 @@ iterator!(MatricesMut.0, MatMut, MatMut);
 /// A batch of one, which a GEMM shares among all its products.
 impl<'a, T: Pod> From<MatRef<'a, T>> for Matrices<'a, T> {
     fn from(matrix: MatRef<'a, T>) -> Self {
-        matrix.parts(matrix.layout, Spacing::flat(1, 0))
+        matrix.parts(matrix.layout, Spacing::ONE)
     }
 }
 

@@ -78,13 +78,6 @@ impl<'a, T: Pod> MatRef<'a, T> {
         self.start.take(self.layout.span())
     }
 
-    /// As [`span`](Self::span), and on to the end of `last`, a later matrix of the same batch.
-    #[inline]
-    pub(crate) fn span_through(self, last: Self) -> Slice<'a, T> {
-        let bytes = last.identify().1 - self.identify().1;
-        (self.start).take(bytes as usize / size_of::<T>() + last.layout.span())
-    }
-
     /// Numbers that are equal for matrices with one allocation and layout, and this one's offset there.
     /// A batch of products checks only the first of such matrices.
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use cuda_rt::{CuMemory, MemoryKind};
+use cuda_rt::{CuMemory, Space};
 
 use super::StreamCore;
 use super::sentry::Sentry;
@@ -22,7 +22,7 @@ pub(super) struct Counter {
 
 impl Counter {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        let word = context.malloc(MemoryKind::Pinned, size_of::<u32>())?;
+        let word = context.malloc(Space::Pinned, size_of::<u32>())?;
         // SAFETY: the allocation is on the host, has room for a word, and is aligned.
         unsafe { with_exposed_provenance_mut::<u32>(word.address() as usize).write(FIRST_VALUE) };
         Ok(Self {

@@ -6,7 +6,7 @@
 use std::ptr::from_mut;
 
 use cuda_copy_kernels::sentry::{ENTRY, PTX};
-use cuda_rt::{CuFunction, CuModule, LaunchShape};
+use cuda_rt::{CuFunction, CuLaunchConfig, CuModule};
 
 use super::StreamCore;
 use crate::Result;
@@ -33,7 +33,7 @@ impl Sentry {
         mut value: u32,
     ) -> Result<()> {
         let mut parameters = [from_mut(&mut address).cast(), from_mut(&mut value).cast()];
-        let one_thread = LaunchShape::new([1; 3], [1; 3]);
+        let one_thread = CuLaunchConfig::new([1; 3], [1; 3]);
         // SAFETY: the caller's terms. These are the kernel's parameters, and the device keeps its module.
         on.enqueue(|stream| unsafe { stream.launch(&self.0, &one_thread, &mut parameters) })
     }

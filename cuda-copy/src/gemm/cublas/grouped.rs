@@ -1,5 +1,7 @@
 //! Batches of several shapes in one cuBLAS call.
 
+use cuda_rt::cublas::Gemm;
+
 use super::caller::Caller;
 use super::product::Product;
 use crate::{ErrorKind, Result};
@@ -49,8 +51,13 @@ impl Caller<'_> {
     ///
     /// As for [`multiply_all`](Self::multiply_all), for neighbours that can be grouped.
     unsafe fn together(&self, products: &[Product]) -> Result<()> {
+        // The grouped call takes no scalars on the device, and its kernels add C before they round.
+        let on_host = |gemm| Gemm {
+            scalars_at: None,
+            ..gemm
+        };
         let (first, groups) = (&products[0], || {
-            products.iter().map(|it| (it.gemm(), it.count))
+            products.iter().map(|it| (on_host(it.gemm()), it.count))
         });
         // SAFETY: the caller's terms. The shapes' tables lie end to end, and the handle is bound to the operation's stream.
         let call = |_: &_| unsafe {

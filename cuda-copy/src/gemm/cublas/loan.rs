@@ -6,7 +6,7 @@ use cuda_rt::cublas::{self, CublasHandle, ExitGuard};
 
 use super::caller::Caller;
 use super::faults::Faults;
-use super::workspace::{Keeper, graph_workspace};
+use super::workspace::{Item, Keeper, graph_workspace};
 use crate::buffer::Recorder;
 use crate::device::{BlasHandle, Claim, Workspace};
 use crate::operation::Author;
@@ -127,7 +127,7 @@ impl<'a> Loan<'a> {
         });
         // After a failure it may be lost.
         if let (Ok(_), Some(workspace)) = (&outcome, own) {
-            keeper.keep(workspace);
+            keeper.keep(Item::Workspace, workspace);
         }
         outcome
     }

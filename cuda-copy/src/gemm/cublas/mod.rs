@@ -12,6 +12,7 @@ mod grouped;
 mod loan;
 mod lt;
 mod product;
+mod scalars;
 mod scratch;
 mod shape;
 mod workspace;
@@ -45,16 +46,30 @@ impl Product {
         Ok((!scratch::needs_addresses(faults, self)).then_some(faults))
     }
 
-    /// Enqueues a [lone](Self::lone) product as `operation`.
+    /// Enqueues a [lone](Self::lone) product as `operation`, which is of `queue`'s stream.
     ///
     /// # Safety
     ///
     /// `operation` must name the three matrices, C as written, and C may share no element with the others. `faults`
     /// must be [the product's](Self::faults_if_one_call) on the operation's device.
     #[inline]
-    pub(super) unsafe fn submit(&self, operation: Operation<'_>, faults: Faults) -> Result<Fence> {
-        // SAFETY: the caller's terms.
-        Loan::multiply(operation, faults, |it| unsafe { it.multiply_piece(self) })
+    pub(super) unsafe fn submit(
+        &mut self,
+        queue: &Queue,
+        operation: Operation<'_>,
+        faults: Faults,
+    ) -> Result<Fence> {
+        queue.with_scalars(
+            operation,
+            faults,
+            std::slice::from_mut(self),
+            |operation, one| {
+                // SAFETY: the caller's terms, and the operation names any copy of the scalars.
+                Loan::multiply(operation, faults, |it| unsafe {
+                    it.multiply_piece(&one[0])
+                })
+            },
+        )
     }
 }
 
@@ -93,16 +108,18 @@ impl Queue {
             });
         }
         let faults = Faults::of(self.device())?;
-        let mut scratch = Scratch::new(self.stream(), faults);
-        (products.iter_mut()).try_for_each(|product| scratch.protect(product))?;
-        // Declared again after the scratch, which it borrows.
-        let mut operation = operation;
-        let moves = scratch.join(&mut operation)?;
-        Loan::multiply(operation, faults, |caller| {
-            launch(caller.submission, before)?;
-            // SAFETY: the caller's terms, and the operation names the scratch too.
-            unsafe { moves.around(caller.submission, || caller.multiply_all(&products)) }?;
-            launch(caller.submission, after)
+        self.with_scalars(operation, faults, &mut products, |operation, products| {
+            let mut scratch = Scratch::new(self.stream(), faults);
+            (products.iter_mut()).try_for_each(|product| scratch.protect(product))?;
+            // Declared again after the scratch, which it borrows.
+            let mut operation = operation;
+            let moves = scratch.join(&mut operation)?;
+            Loan::multiply(operation, faults, |caller| {
+                launch(caller.submission, before)?;
+                // SAFETY: the caller's terms, and the operation names the scratch and any copy of the scalars too.
+                unsafe { moves.around(caller.submission, || caller.multiply_all(products)) }?;
+                launch(caller.submission, after)
+            })
         })
     }
 

@@ -50,6 +50,8 @@ pub(in crate::gemm) struct Product {
     pub(super) compute: Compute,
     pub(super) alpha: [f64; 2],
     pub(super) beta: [f64; 2],
+    /// The address of a copy of those two on the device, as `f32`s, if cuBLAS is to read that.
+    pub(super) scalars_at: Option<u64>,
     pub(super) fusion: Option<Fused>,
 }
 
@@ -89,6 +91,7 @@ impl Product {
             compute: compute_type(I::TYPE, tf32),
             alpha,
             beta,
+            scalars_at: None,
             fusion: None,
         }
     }
@@ -121,6 +124,7 @@ impl Product {
             compute: self.compute,
             alpha: self.alpha,
             beta: self.beta,
+            scalars_at: (self.scalars_at).map(|alpha| [alpha, alpha + size_of::<f32>() as u64]),
         }
     }
 

@@ -224,6 +224,7 @@ impl<'a> Scratch<'a> {
         }
         (product.sizes.transposed, product.sizes.mnk[2]) = ([true, false], ZERO_TERMS as i32);
         (product.sizes.conjugated, product.alpha) = ([false; 2], Scaling::ONE);
+        product.scalars_at = None;
         Ok(())
     }
 

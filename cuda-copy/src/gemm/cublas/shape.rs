@@ -9,7 +9,7 @@ use cuda_rt::cublas::table_alignment;
 use crate::buffer::{Layout, Lines};
 use crate::element::input_of;
 use crate::support::invalid;
-use crate::{Error, GemmElement, MatMut, MatRef, Matrices, MatricesMut, Output, Result, Slice};
+use crate::{Error, GemmElement, MatMut, MatRef, Matrices, MatricesMut, Output, Result};
 
 /// The checked shapes and strides of one product C = A × B. Products with equal shapes can share a
 /// batched call. Arrays are in the order A, B, C.
@@ -238,8 +238,6 @@ impl<I, O> Copy for GemmShape<I, O> {}
 /// Evenly spaced products: the first one's matrices, the elements from each to the next, and their number.
 pub(super) struct Even<'a, A, B, O> {
     pub(super) first: (MatRef<'a, A>, MatRef<'a, B>, MatMut<'a, O>),
-    /// All the matrices of C, and what lies between them.
-    pub(super) results: Slice<'a, O>,
     pub(super) strides: [usize; 3],
     pub(super) count: usize,
     /// The matrices that A and B give.
@@ -256,13 +254,12 @@ impl<'a, A: Pod, B: Pod, O: Pod> Even<'a, A, B, O> {
     ) -> Result<Option<Self>> {
         let counts = [a.len(), b.len(), c.len()];
         let strides = [a.step()?, b.step()?, c.0.step()?];
-        let (results, a, b, c) = (c.0.span(), a.next(), b.next(), c.next());
+        let (a, b, c) = (a.next(), b.next(), c.next());
         let c_is_empty = c.as_ref().is_some_and(|c| c.0.layout.is_empty());
         let count = batch_size(counts[0], counts[1], counts[2], c_is_empty)?;
-        Ok(match (a, b, c, results) {
-            (Some(a), Some(b), Some(c), Some(results)) => Some(Self {
+        Ok(match (a, b, c) {
+            (Some(a), Some(b), Some(c)) => Some(Self {
                 first: (a, b, c),
-                results,
                 strides,
                 count,
                 inputs: [counts[0], counts[1]],

@@ -1,7 +1,8 @@
 //! cuBLAS's workspaces: one for each stream that multiplies, and one for the graphs of each.
 //!
 //! A stream keeps its workspace from one product to the next. The heap takes them all back when it is trimmed, when
-//! memory runs out, and before it makes another, so there are only as many as streams have needed at once.
+//! memory runs out, and before it makes another, so there are only as many as streams have needed at once. The copies
+//! of [scalars](super::scalars) are kept and taken back with them.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -10,11 +11,23 @@ use crate::heap::{Cache, Request};
 use crate::support::{lock, unless_out_of_memory};
 use crate::{Buffer, Result, Space, Stream};
 
-/// The workspaces that a device's streams are keeping.
+/// The most that one stream keeps: its workspace, and the scalars of its latest few products.
+const MOST_ITEMS: usize = 8;
+
+/// What a kept buffer is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Item {
+    Workspace,
+    /// An alpha and a beta with these bits.
+    Scalars([u32; 2]),
+}
+
+/// The buffers that a device's streams are keeping.
 #[derive(Default)]
 struct Kept {
-    /// Each with its [key](Keeper::key). None is dropped under this lock, which every product takes.
-    all: Mutex<Vec<(usize, Buffer<u8>)>>,
+    /// Each with its keeper's [key](Keeper::key), and the latest last. None is dropped under this lock, which every
+    /// product takes.
+    all: Mutex<Vec<(usize, Item, Buffer<u8>)>>,
     /// Held while they [go back](release_kept) to the heap.
     releasing: Mutex<()>,
 }
@@ -23,7 +36,7 @@ impl Cache for Kept {
     fn release(&self) {
         release_kept(&self.releasing, || {
             let all = std::mem::take(&mut *lock(&self.all));
-            all.into_iter().map(|(_, workspace)| workspace)
+            all.into_iter().map(|(.., buffer)| buffer)
         });
     }
 }
@@ -50,15 +63,15 @@ impl Keeper {
         std::ptr::from_ref(self).addr()
     }
 
-    fn take_kept(&self) -> Option<Buffer<u8>> {
+    pub(super) fn take_kept(&self, item: Item) -> Option<Buffer<u8>> {
         let mut kept = lock(&self.0.all);
-        let index = kept.iter().position(|(key, _)| *key == self.key())?;
-        Some(kept.swap_remove(index).1)
+        let index = (kept.iter()).position(|it| (it.0, it.1) == (self.key(), item))?;
+        Some(kept.remove(index).2)
     }
 
     /// A workspace for one operation on `stream`, if the device has room.
     pub(super) fn take(&self, stream: &Stream) -> Result<Option<Buffer<u8>>> {
-        match self.take_kept() {
+        match self.take_kept(Item::Workspace) {
             None => {
                 unless_out_of_memory(Buffer::request(stream, Request::WORKSPACE, bytes(stream)))
             }
@@ -66,18 +79,24 @@ impl Keeper {
         }
     }
 
-    /// Keeps `workspace`, unless a second one was made meanwhile.
-    pub(super) fn keep(&self, workspace: Buffer<u8>) {
+    /// Keeps `buffer`, unless a second one was made meanwhile. The item that was used longest ago may give way.
+    pub(super) fn keep(&self, item: Item, buffer: Buffer<u8>) {
+        // Declared first, so that it is dropped after the lock.
+        let _oldest;
         let mut kept = lock(&self.0.all);
-        if kept.iter().all(|(key, _)| *key != self.key()) {
-            kept.push((self.key(), workspace));
+        let ours = (0..kept.len()).filter(|&at| kept[at].0 == self.key());
+        if ours.clone().any(|at| kept[at].1 == item) {
+            return;
         }
+        _oldest = ours.rev().nth(MOST_ITEMS - 1).map(|at| kept.remove(at));
+        kept.push((self.key(), item, buffer));
     }
 }
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        self.take_kept();
+        let key = self.key();
+        let _ours = Vec::from_iter(lock(&self.0.all).extract_if(.., |it| it.0 == key));
     }
 }
 

@@ -13,7 +13,7 @@ use cuda_copy_kernels::gemm::{Geometry, Kind, Operands, Scaling, Shape};
 use super::describe::check_alignment;
 use super::run::launch_of;
 use super::{input_of, parts_of};
-use crate::buffer::Layout;
+use crate::buffer::{Layout, Spacing};
 use crate::fence::Mode;
 use crate::launch::kernels;
 use crate::support::invalid;
@@ -95,9 +95,9 @@ impl<'a, I: GemmElement, O: Output<I>> Factors<'a, I, O> {
             counts[operand] = limited(count, MOST, "matrices in an operand")?;
         }
         let addresses = [
-            operation.matrices(names[0], a, Mode::Read)?,
-            operation.matrices(names[1], b, Mode::Read)?,
-            operation.matrices(names[2], c, Mode::Write)?,
+            operation.pool(names[0], a, Mode::Read)?,
+            operation.pool(names[1], b, Mode::Read)?,
+            operation.pool(names[2], c, Mode::Write)?,
         ];
         check_alignment::<I>(addresses)?;
         if beta != Scaling::ZERO {
@@ -126,13 +126,14 @@ impl<'a, I: GemmElement, O: Output<I>> Factors<'a, I, O> {
 
 impl<'a> Operation<'a> {
     /// Names all of `matrices`, and returns the address of the first, or 0 if there is none.
-    fn matrices<T: Pod>(
+    fn pool<T: Pod>(
         &mut self,
         name: &str,
-        matrices: Matrices<'a, T>,
+        mut matrices: Matrices<'a, T>,
         mode: Mode,
     ) -> Result<u64> {
-        (matrices.span()).map_or(Ok(0), |all| self.operand(name, all.region(), mode))
+        let spacing = Spacing::flat(matrices.len(), matrices.step()?);
+        (matrices.next()).map_or(Ok(0), |first| self.matrices(name, first, spacing, mode))
     }
 
     /// Enqueues the launches that prepare the indices, and then the one that multiplies, unless it has too many blocks.

@@ -260,6 +260,7 @@ impl Queue {
                 let (dst, src) = (base.dst + (dst * len) as u64, base.src + (src * len) as u64);
                 copies.push(Memcpy { dst, src, len }, true);
             }
+            copies.narrow(&mut operation, base);
             // SAFETY: the caller's terms, and no destination occurs twice.
             fence = unsafe { self.run(stream, operation, route, copies) }?;
         }

@@ -3,6 +3,10 @@
 use cuda_copy_kernels::Segment;
 use cuda_rt::Memcpy;
 
+use crate::Operation;
+use crate::buffer::Runs;
+use crate::fence::Mode;
+
 /// One warp copies a segment. Shorter ones would spend their time on the table.
 const SHORTEST_CUT: usize = 4096;
 
@@ -33,6 +37,16 @@ impl Copies {
 
     pub(super) fn bytes(&self) -> usize {
         (self.0.iter()).fold(0, |sum, copy| sum.saturating_add(copy.len))
+    }
+
+    /// [Narrows](Operation::narrow) the two slices that `base` starts to their bytes.
+    pub(super) fn narrow(&self, operation: &mut Operation<'_>, base: Memcpy) {
+        operation.narrow(base.dst, Mode::Write, || {
+            self.0.iter().map(|it| Runs::dense(it.dst, it.len))
+        });
+        operation.narrow(base.src, Mode::Read, || {
+            self.0.iter().map(|it| Runs::dense(it.src, it.len))
+        });
     }
 
     pub(super) fn reserve(&mut self, more: usize) {

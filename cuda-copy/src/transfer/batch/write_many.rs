@@ -204,6 +204,7 @@ impl Queue {
                 let (dst, src, len) = (base.dst + offset as u64, base.src + at as u64, bytes.len());
                 copies.push(Memcpy { dst, src, len }, true);
             }
+            copies.narrow(&mut operation, base);
             // SAFETY: `src` is as long as `source`, where the sources lie, and the destinations are disjoint parts of `dst`.
             unsafe { self.run(stream, operation, route, copies) }
         };

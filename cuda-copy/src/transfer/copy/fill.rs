@@ -22,7 +22,7 @@ const BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 
 impl<T: Pod> Buffer<T> {
     /// As [`new`](Self::new), and enqueues a fill with zeros on `stream`. Nothing that the memory held
-    /// before can be read through the result.
+    /// before can be read through the result. It also blocks and fails as [`Stream::fill`] does.
     pub fn zeros(stream: &Stream, space: Space, len: usize) -> Result<Self> {
         let mut buffer = Self::new(stream, space, len)?;
         stream.fill(buffer.as_slice_mut().into_bytes(), 0)?;

@@ -154,7 +154,7 @@ impl Stream {
         }
         let prefetch = |on: &StreamCore| {
             // SAFETY: the range is managed memory that the operation keeps alive, and the call is made alone.
-            on.enqueue_alone(|it| unsafe { it.prefetch_async(address, bytes, to == Space::Device) })
+            on.enqueue_alone(|it| unsafe { it.prefetch_async(address, bytes, to) })
         };
         operation.submit_ours(|submission| submission.apart(prefetch))
     }

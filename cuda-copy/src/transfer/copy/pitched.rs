@@ -92,7 +92,9 @@ impl Submission<'_> {
         });
         match outcome {
             // The manual lets the driver refuse any pitch that it did not choose itself.
-            Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => row_by_row(),
+            Err(error) if error.code() == Some(CUresult::CUDA_ERROR_INVALID_VALUE.0) => {
+                row_by_row()
+            }
             other => other.map_err(|error| {
                 error.context(format_args!("copying {count} rows of {len} bytes"))
             }),

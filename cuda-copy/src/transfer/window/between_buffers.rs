@@ -143,6 +143,7 @@ impl Queue {
         window.assert_within([dst.len(), src.len()]);
         let mut operation = stream.operation();
         let (route, Memcpy { dst, src, .. }) = operation.transfer(dst, src)?;
+        window.narrow(&mut operation, [dst, src]);
         if route.is_on_host() && window.rows() > FEW_ROWS && window.width < WIDE_ROW {
             let (host_plan, window) = (
                 self.host_plan_with_effort(window.len(), window.effort()),

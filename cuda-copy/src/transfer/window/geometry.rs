@@ -4,6 +4,10 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use crate::Operation;
+use crate::buffer::Runs;
+use crate::fence::Mode;
+
 /// The two ends, as indices.
 pub(crate) const DST: usize = 0;
 pub(crate) const SRC: usize = 1;
@@ -201,6 +205,21 @@ impl Window {
     pub(super) fn assert_within(&self, lens: [usize; 2]) {
         let fits = |end: usize| self.span(end).end <= lens[end];
         assert!(fits(DST) && fits(SRC), "a window ends within its memory");
+    }
+
+    /// [Narrows](Operation::narrow) the two slices at `bases` to its bytes.
+    pub(super) fn narrow(&self, operation: &mut Operation<'_>, bases: [u64; 2]) {
+        for (end, mode) in [(DST, Mode::Write), (SRC, Mode::Read)] {
+            let runs = |whole: Self| {
+                let address = bases[end].wrapping_add_signed(whole.offsets[end] as i64);
+                Runs::new(
+                    address,
+                    whole.width,
+                    whole.axes.iter().map(|it| (it.len, it.strides[end])),
+                )
+            };
+            operation.narrow(bases[end], mode, || self.boxes().map(runs));
+        }
     }
 
     /// The index of the innermost axis that is `enough` long, or else of the longest.

@@ -57,6 +57,7 @@ impl Window {
         self.assert_within([dst.len(), src.len()]);
         let (spaces, mut operation) = ([dst.space(), src.space()], stream.operation());
         let bases = [operation.write(dst)?, operation.read(src)?];
+        self.narrow(&mut operation, bases);
         let word = self.word(bases);
         crate::support::event!(
             DEBUG,

@@ -11,7 +11,8 @@ use cuda_copy_tests::expect::{invalid, pending, refused, same};
 use cuda_copy_tests::heap::peak_bytes;
 use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_sim::{Failure, MemoryKind, Sim};
+use cuda_sim::{Failure, Sim};
+
 use cuda_sys::driver::CUresult;
 use fastrand::Rng;
 use ndarray::{ArrayViewD, Axis};
@@ -360,13 +361,15 @@ fn progress_rises_to_the_stored_bytes(env: &Env) -> Result<()> {
     let all = of_every_type();
     let ((_folder, checkpoint), [queue, _]) = (open(&all)?, queues(env)?);
     let (total, mut reports) = (all.iter().map(|it| it.3.len() as u64).sum(), Vec::new());
-    let picks = checkpoint
-        .entries()
-        .iter()
-        .map(|entry| match entry.dtype().is_convertible() {
+    let picks = checkpoint.entries().iter().map(|entry| {
+        match matches!(
+            entry.dtype(),
+            Dtype::F16 | Dtype::Bf16 | Dtype::F32 | Dtype::F64
+        ) {
             true => Pick::from(entry).convert(Dtype::F32),
             false => entry.into(),
-        });
+        }
+    });
     checkpoint.load_with_progress(&queue, picks, |done, total| reports.push((done, total)))?;
     assert!(reports.len() > 20 && reports.is_sorted() && reports.iter().all(|it| it.1 == total));
     assert_eq!(reports.last(), Some(&(total, total)));
@@ -407,7 +410,7 @@ fn many_tensors_take_few_calls_and_bounded_memory(env: &Env) -> Result<()> {
     });
     let mut tensors = checkpoint.load(&queue, checkpoint.entries())?;
     assert!(sim.calls() - calls < 1000);
-    assert!(sim.usage().peak_bytes(MemoryKind::Device) <= bytes + 256 * all.len());
+    assert!(sim.usage().peak_bytes(Space::Device) <= bytes + 256 * all.len());
     assert!(env.device().pool(Space::Pinned).usage()?.peak_live <= 8 * MIB);
     same(&queue.to_vec(tensors[5999].buffer())?, &all[5999].3);
     tensors.truncate(1);

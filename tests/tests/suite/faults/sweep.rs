@@ -3,11 +3,12 @@
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
+use cuda_copy::Space;
 use cuda_copy::{Error, Queue};
 use cuda_copy_tests::raw::check;
 use cuda_copy_tests::threads::block_on;
 use cuda_copy_tests::{Env, simulate};
-use cuda_sim::{Failure, MemoryKind, Profile, Schedule, Sim};
+use cuda_sim::{Failure, Profile, Schedule, Sim};
 use cuda_sys::driver::CUresult;
 
 const ILLEGAL_ADDRESS: u32 = CUresult::CUDA_ERROR_ILLEGAL_ADDRESS.0;
@@ -130,7 +131,7 @@ fn attempt(
 /// Stricter than the simulator, which excuses leaks after most failures.
 fn expect_nothing_left(sim: &Sim) -> Result<()> {
     let usage = sim.usage();
-    let kinds = [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Managed];
+    let kinds = [Space::Device, Space::Pinned, Space::Managed];
     let bytes: usize = kinds.map(|kind| usage.live_bytes(kind)).iter().sum();
     let handles = usage.streams() + usage.events() + usage.blas_handles() + usage.graphs();
     ensure!(bytes == 0 && handles == 0, "leaked: {usage:?}");

@@ -8,11 +8,12 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use cuda_copy::Space;
 use cuda_copy::{ErrorKind, Mapping, Queue};
 use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::{Env, register, this_test_again};
 use cuda_rt::CuPhysicalMemory;
-use cuda_sim::{MemoryKind, Profile};
+use cuda_sim::Profile;
 
 use super::ordering::behind;
 use super::*;
@@ -165,7 +166,7 @@ fn a_machine_without_descriptors_still_sleeps(_: &Env) -> Result<()> {
 
 fn the_memory_lasts_until_the_last_holder_lets_go(env: &Env) -> Result<()> {
     let sim = env.expect_sim();
-    let live = || sim.usage().live_bytes(MemoryKind::Device);
+    let live = || sim.usage().live_bytes(Space::Device);
     // Each device closes with its queue.
     let open = || Queue::new(&env.platform().device(0)?);
     let descriptor = mapped::<1>(&open()?, LARGE)?.0.share()?;

@@ -5,7 +5,8 @@ use cuda_copy::{Mapping, Queue, Space};
 use cuda_copy_tests::data::log_uniform;
 use cuda_copy_tests::heap::bytes_kept;
 use cuda_copy_tests::{Env, register};
-use cuda_sim::{MemoryKind, Profile};
+use cuda_sim::Profile;
+
 use fastrand::Rng;
 
 use super::*;
@@ -116,7 +117,7 @@ fn sleeping_frees_the_device_and_waking_the_host(env: &Env) -> Result<()> {
 
 fn the_last_holder_unmaps_in_any_order(env: &Env) -> Result<()> {
     let (sim, queue) = (env.expect_sim(), Queue::new(&env.device())?);
-    let live = || sim.usage().live_bytes(MemoryKind::Device);
+    let live = || sim.usage().live_bytes(Space::Device);
     let before = live();
     for seed in 0..16 {
         let (mapping, [mut first, second]) = mapped(&queue, 100)?;

@@ -89,7 +89,7 @@ fn uploads_far_ahead_of_their_kernels_stay_within_the_budget(env: &Env) -> Resul
         .sim()
         .unwrap()
         .usage()
-        .peak_bytes(cuda_sim::MemoryKind::Device);
+        .peak_bytes(cuda_copy::Space::Device);
     assert!(peak <= 8 * MIB, "{peak} bytes were taken");
     Ok(())
 }

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
+use cuda_copy::Space;
 use cuda_copy::{Buffer, ErrorKind, Queue, bf16, convert, f16};
 use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::real::Real;
 use cuda_copy_tests::{Env, register};
-use cuda_sim::{Failure, MemoryKind};
+use cuda_sim::Failure;
 use cuda_sys::driver::CUresult;
 use fastrand::Rng;
 
@@ -194,7 +195,7 @@ fn the_narrower_type_crosses_the_link(env: &Env) -> Result<()> {
     queue.read_as(&mut doubles, &narrow)?;
     queue.read_as(&mut halves, &wide)?;
     assert_eq!(chunks(), 4 * ((2 * LEN as u64) >> 16));
-    assert!(sim.usage().peak_bytes(MemoryKind::Device) <= 10 * LEN + MIB);
+    assert!(sim.usage().peak_bytes(Space::Device) <= 10 * LEN + MIB);
     assert!(halves == [f16::ONE; LEN] && doubles.iter().all(|&it| it == 1.0));
     Ok(())
 }

@@ -237,6 +237,9 @@ fn try_cases(
     if input == 1 && env.device().abilities().compute_capability < (8, 9) {
         return cuda_copy_tests::skip("needs compute capability 8.9");
     }
+    if is_integer && cuda_rt::cublas::version(env.platform().libraries())? < [13, 0, 2] {
+        return cuda_copy_tests::skip("needs cuBLAS 13.0.2");
+    }
     let cases = setting(
         "CUDA_TEST_PRODUCTS",
         if env.sim().is_some() { 40 } else { 100 },

@@ -325,11 +325,9 @@ impl Batch {
                 let term = self.alpha * a[x + i * dx] * b[y + i * dy];
                 (expected, size, i) = (expected + term, size + term.abs(), i + 1);
             }
-            // With a beta of 1, cuBLAS may round the product to C's type before adding it to C.
-            let early = f64::from(self.beta == 1.0) * (expected - old).abs();
             // The last part is for results that are subnormal in `f16`.
             let allowed = (rounding + (k + 2) as f64 * addition) * size
-                + O::EPSILON * (expected.abs() + early + 1e-4);
+                + O::EPSILON * (expected.abs() + 1e-4);
             let found = std::mem::replace(&mut untouched[at], before[at]).wide();
             ensure!(
                 (found - expected).abs() <= allowed,

@@ -5,7 +5,8 @@ use std::any::Any;
 use anyhow::Result;
 use cuda_copy::{Buffer, Error, Graph, Queue, Space};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_sim::{Failure, MemoryKind, Profile, Sim};
+use cuda_sim::{Failure, Profile, Sim};
+
 use fastrand::Rng;
 
 use super::support::*;
@@ -275,7 +276,7 @@ fn a_queues_graphs_share_one_workspace(_: &Env) -> Result<()> {
         let queues = [Queue::new(&env.device())?, Queue::new(&env.device())?];
         let graphs = (0..32).map(|_| queues[0].capture(square_of_ones));
         let graphs: Vec<(Graph, Buffer<f32>)> = graphs.collect::<Result<_, _>>()?;
-        let held = || sim.usage().live_bytes(MemoryKind::Device);
+        let held = || sim.usage().live_bytes(Space::Device);
         assert_eq!(held(), 32 * 2 * SQUARE + 2 * SQUARE + 32 * MIB);
         assert_eq!(sim.usage().blas_handles(), 1);
         // The simulator reports it if two use the workspace at once.

@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 use cuda_copy::safetensors::{View, save};
-use cuda_copy::{Buffer, Dtype, Error, ErrorKind, Extent, Fusion, Pitch, Queue, Space};
+use cuda_copy::{
+    Buffer, Dtype, Error, ErrorKind, Extent, Fusion, MatMut, Matrices, MatricesMut, Pitch, Queue,
+    Space,
+};
 use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::{Env, kernels, register};
 use fastrand::Rng;
@@ -343,11 +346,164 @@ fn views_follow_an_output_to_its_own_memory_and_addresses_are_refused(env: &Env)
     })
 }
 
+/// Each call that writes with gaps, into 64 elements.
+const GAPPED_CALLS: usize = 10;
+
+fn write_with_gaps(q: &Queue, call: usize, out: &mut Buffer<f32>, rng: &mut Rng) -> Result<()> {
+    let (values, ids) = (
+        Vec::from_iter((0..64).map(|it| it as f32)),
+        q.upload(&[1, 0, 1, 0])?,
+    );
+    let (src, start) = (q.upload(&values)?, rng.usize(..4));
+    let (rows, cols, mut dst) = (rng.usize(2..4), rng.usize(1..4), out.slice_mut(start..)?);
+    let (pitch, step) = (cols + rng.usize(1..3), rng.usize(16..20));
+    let (a, b) = (
+        src.slice(..rows * 2)?.matrix(rows, 2)?,
+        src.slice(..2 * cols)?.matrix(2, cols)?,
+    );
+    let (window, ids) = (Extent::new(cols, rows).layers(2), ids.slice(..rows)?);
+    let (wide, dense) = (
+        Pitch::new(pitch).layer(pitch * (rows + 1)),
+        Pitch::new(cols),
+    );
+    let padded = |dst| MatMut::with_strides(dst, rows, cols, pitch, 1);
+    let batch = |dst| MatricesMut::with_strides(dst, [3, rows, cols], [step, pitch, 1]);
+    match call {
+        0 => q.write_pitched(dst, wide, &values, dense, window),
+        1 => q.copy_pitched(dst, wide, &src, dense, window),
+        2 => q.write_many(dst, [(0, &values[..cols]), (step, &values[..rows])]),
+        3 => q.copy_blocks(
+            dst.slice(..cols * 8)?,
+            src.slice(..cols * 8)?,
+            cols,
+            [(rows, 0), (6, 3)],
+        ),
+        4 => q.gemm(1.0, a, b, 0.0, padded(dst)?),
+        5 => q.gemm_batched(1.0, [a], [b], 0.0, batch(dst)?),
+        6 => q.gemm_batched(1.0, [a], [b], 0.0, Vec::from_iter(batch(dst)?)),
+        7 => q.gemm_fused(1.0, a, b, 0.0, batch(dst)?, Fusion::new()),
+        8 => q.gemm_routed(
+            1.0,
+            a,
+            src.slice(..4 * cols)?.matrices(2, cols)?,
+            ids,
+            0.0,
+            padded(dst)?,
+        ),
+        _ => {
+            let levels =
+                MatricesMut::with_strides(dst.reborrow(), [2, 2, rows, cols], [30, 1, 8, 2])?;
+            q.gemm_batched(1.0, [a], [b], 0.0, levels)
+        }
+    }?;
+    Ok(())
+}
+
+fn a_replay_leaves_the_gaps_of_an_output_alone(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    for seed in 0..4 * GAPPED_CALLS {
+        let write = |q: &Queue, out: &mut _| {
+            write_with_gaps(
+                q,
+                seed % GAPPED_CALLS,
+                out,
+                &mut Rng::with_seed(seed as u64),
+            )
+        };
+        let mut expected = queue.upload(&[-9.0; LEN])?;
+        write(&queue, &mut expected)?;
+        let (graph, mut out) = queue.capture(|q| {
+            q.fill(&mut q.alloc::<f32>(LEN)?, 666.0)?;
+            let mut out = q.alloc(LEN)?;
+            write(q, &mut out).map(|()| out)
+        })?;
+        queue.fill(&mut out, -9.0)?;
+        queue.replay(&graph)?;
+        assert_eq!(queue.to_vec(&out)?, queue.to_vec(&expected)?, "seed {seed}");
+    }
+    Ok(())
+}
+
+fn a_recorded_call_reads_only_the_written_parts_of_an_output(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let ones = queue.upload(&[1.0_f32; 4])?;
+    // Each reads the first two columns of 4 × 4, or else the two from `from` on.
+    let read = |q: &Queue, call: usize, src: &mut Buffer<f32>, from: usize| -> Result<()> {
+        let (mut dst, one) = (q.alloc::<f32>(8)?, ones.matrix(2, 2)?);
+        let all = src.matrix(4, 4)?;
+        let (columns, halves) = (all.submatrix(.., from..from + 2)?, all.row_chunks(2)?);
+        let blocks = Matrices::with_strides(src.slice(from..)?, [2, 2, 2], [8, 4, 1])?;
+        match call {
+            0 => q.copy(dst.slice_mut(..2)?, src.slice(from..from + 2)?),
+            1 => q.copy_pitched(
+                &mut dst,
+                Pitch::new(2),
+                src.slice(from..)?,
+                Pitch::new(4),
+                Extent::new(2, 4),
+            ),
+            2 => q.copy_blocks(&mut dst, &*src, 2, [(0, 0), (1, 6 + from)]),
+            3 => q.gemm(1.0, columns, one, 0.0, dst.matrix_mut(4, 2)?),
+            4 => q.gemm_batched(1.0, blocks, [one], 0.0, dst.matrices_mut(2, 2)?),
+            5 => {
+                let halves = halves.submatrices(.., from..from + 2)?;
+                q.gemm_batched(
+                    1.0,
+                    Vec::from_iter(halves),
+                    [one],
+                    0.0,
+                    dst.matrices_mut(2, 2)?,
+                )
+            }
+            _ => q.gemm(
+                1.0,
+                one,
+                one,
+                1.0,
+                src.matrix_mut(4, 4)?.submatrix(2.., from..from + 2)?,
+            ),
+        }?;
+        Ok(())
+    };
+    for (call, from, is_kept) in
+        (0..7).flat_map(|it| [(it, 0, true), (it, 1, true), (it, 1, false)])
+    {
+        let outcome = queue.capture(|q| {
+            let mut out = q.alloc::<f32>(16)?;
+            q.write_pitched(
+                &mut out,
+                Pitch::new(4),
+                &[2.0; 8],
+                Pitch::new(2),
+                Extent::new(2, 4),
+            )?;
+            read(q, call, &mut out, from)?;
+            anyhow::Ok(is_kept.then_some(out))
+        });
+        let outcome = outcome
+            .map(drop)
+            .map_err(|it| it.downcast::<Error>().unwrap());
+        match (from, is_kept) {
+            (1, true) => {
+                _ = refused(
+                    outcome,
+                    ErrorKind::InvalidInput,
+                    &["reads a part", "make inputs outside"],
+                )
+            }
+            _ => outcome?,
+        }
+    }
+    Ok(())
+}
+
 register! {
     both: [
         an_output_cannot_be_read_before_the_first_replay,
         what_nothing_has_written_of_an_output_is_zeros,
         a_replay_leaves_the_rest_of_an_output_alone,
+        a_replay_leaves_the_gaps_of_an_output_alone,
+        a_recorded_call_reads_only_the_written_parts_of_an_output,
         an_output_gets_every_matrix_of_a_batch,
         a_recorded_call_cannot_read_a_new_buffer_that_none_has_written,
         a_graph_that_reads_anothers_output_needs_that_replayed_first,

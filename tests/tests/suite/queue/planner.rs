@@ -4,7 +4,7 @@ use anyhow::Result;
 use cuda_copy::{Buffer, Queue, QueueOptions, Space};
 use cuda_copy_tests::heap::bytes_allocated;
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_sim::{MemoryKind, Sim};
+use cuda_sim::Sim;
 
 use super::support::*;
 
@@ -131,8 +131,8 @@ fn calls_and_memory_grow_in_line_with_a_batch(_: &Env) -> Result<()> {
             let peak = |kind| sim.usage().peak_bytes(kind);
             cost = [
                 sim.calls() as usize,
-                peak(MemoryKind::Pinned),
-                peak(MemoryKind::Device),
+                peak(Space::Pinned),
+                peak(Space::Device),
                 heap,
             ];
             Ok(())

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use cuda_copy::{Buffer, ErrorKind, Queue, QueueOptions, Space};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_sim::{MemoryKind, Profile, Sim};
+use cuda_sim::{Profile, Sim};
 
 use super::support::*;
 
@@ -165,7 +165,7 @@ fn a_transfer_of_ten_times_the_cap_stays_near_it(env: &Env) -> Result<()> {
     queue.read(&mut host, &queue.upload(&values)?)?;
     same(&host, &values);
     if let Some(sim) = env.sim() {
-        let peak = sim.usage().peak_bytes(MemoryKind::Pinned);
+        let peak = sim.usage().peak_bytes(Space::Pinned);
         assert!(peak <= 4 * MIB, "{peak} bytes were pinned");
     }
     Ok(())
@@ -183,7 +183,7 @@ fn a_gibibyte_goes_through_where_only_64_mib_can_be_pinned(_: &Env) -> Result<()
             let range = start..start + 80 * MIB;
             same(&queue.to_vec(buffer.slice(range.clone())?)?, &host[range]);
         }
-        assert!(env.expect_sim().usage().peak_bytes(MemoryKind::Pinned) <= 64 * MIB);
+        assert!(env.expect_sim().usage().peak_bytes(Space::Pinned) <= 64 * MIB);
 
         let error = Buffer::<u8>::new(queue.stream(), Space::Pinned, 128 * MIB).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::OutOfMemory);

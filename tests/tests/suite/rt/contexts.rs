@@ -8,7 +8,7 @@ use cuda_copy_tests::raw::check;
 use cuda_copy_tests::threads::on_another_thread;
 use cuda_copy_tests::{Env, register, simulate};
 use cuda_rt::cublas::CublasHandle;
-use cuda_rt::{CuDevice, CuEvent, CuMemPool, CuStream, CudaRuntime};
+use cuda_rt::{CuDevice, CuEvent, CuMemPool, CuStream, Cudart};
 use cuda_sim::{Profile, Sim};
 
 use super::{context, download, stream, upload};
@@ -94,7 +94,7 @@ fn scopes_that_are_dropped_out_of_order_leave_calls_working(_: &Env) -> Result<(
 fn no_call_acts_on_another_device_that_was_made_current_inside_a_scope(_: &Env) -> Result<()> {
     simulate(Sim::builder().profile(Profile::TwoGpus).build(), |env| {
         let (near, far, libraries) = (context(env, 0)?, context(env, 1)?, env.libraries());
-        let _taken = far.malloc(cuda_rt::MemoryKind::Device, 1 << 30)?;
+        let _taken = far.malloc(cuda_rt::Space::Device, 1 << 30)?;
         let (free, legacy, scope) = (near.memory_info()?, CuStream::legacy(&near), near.enter()?);
         let _hold = env.hold_raw(legacy.as_raw());
         // SAFETY: `far` outlives its time as the current context, which the pop below ends.
@@ -132,7 +132,7 @@ fn objects_keep_their_context_whatever_the_order_of_drops(_: &Env) -> Result<()>
             let (stream, pool) = (CuStream::new(&context)?, CuMemPool::new(&context)?);
             let mut objects: Vec<Box<dyn Send>> = vec![
                 Box::new(stream.malloc_from_pool_async(&pool, 64)?),
-                Box::new(context.malloc(cuda_rt::MemoryKind::Pinned, 64)?),
+                Box::new(context.malloc(cuda_rt::Space::Pinned, 64)?),
                 Box::new(CuEvent::new(&context)?),
                 Box::new(CublasHandle::new(&context)?),
                 Box::new(pool),
@@ -164,7 +164,7 @@ fn a_handle_of_another_driver_is_refused(env: &Env) -> Result<()> {
         ours.context().enable_peer_access(&other),
         pool.set_access(ours.context().device(), true),
         CuEvent::with_timing(ours.context())?
-            .elapsed_since(&event)
+            .duration_since(&event)
             .map(drop),
         CublasHandle::new(&other)?.set_stream(&ours),
     ];
@@ -172,7 +172,7 @@ fn a_handle_of_another_driver_is_refused(env: &Env) -> Result<()> {
         invalid(outcome, &["different `Libraries`"]);
     }
     invalid(
-        CudaRuntime::load(&sim.libraries())?.malloc_async(4, &ours),
+        Cudart::load(&sim.libraries())?.malloc_async(4, &ours),
         &["another platform"],
     );
     Ok(())

@@ -4,7 +4,7 @@ use anyhow::Result;
 use cuda_copy_tests::data::noise;
 use cuda_copy_tests::expect::{invalid, refused, same};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_rt::{BatchHints, CuMemory, CuStream, ErrorKind, Memcpy, MemoryKind, Pitched};
+use cuda_rt::{BatchHints, CuMemory, CuStream, ErrorKind, Memcpy, Pitched, Space};
 use cuda_sim::{Profile, Sim};
 
 use super::{context, download, stream, upload};
@@ -153,11 +153,11 @@ fn fills_set_words_of_each_width(env: &Env) -> Result<()> {
 
 fn a_prefetch_keeps_the_contents(env: &Env) -> Result<()> {
     let (stream, values) = (stream(env)?, noise::<u32>(3, 2048));
-    let mut memory = stream.context().malloc(MemoryKind::Managed, 8192)?;
+    let mut memory = stream.context().malloc(Space::Managed, 8192)?;
     memory.write(0, &values)?;
-    for to_device in [true, false] {
+    for to in [Space::Device, Space::Pinned] {
         // SAFETY: the memory is managed and outlives the wait, and no other thread has the stream.
-        unsafe { stream.prefetch_async(memory.address(), 8192, to_device) }?;
+        unsafe { stream.prefetch_async(memory.address(), 8192, to) }?;
         stream.synchronize()?;
         same(&download(&memory)?, &values);
     }

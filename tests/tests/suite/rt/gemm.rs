@@ -27,14 +27,14 @@ impl<T: Real> Case<T> {
     fn draw(stream: &CuStream, element: Type, random: &mut Rng) -> Result<Self> {
         let mut gemm = Gemm::new(element, [(); 3].map(|()| random.u32(1..10)));
         gemm.transposed = [random.bool(), random.bool()];
-        gemm.leading = gemm.stored().map(|[rows, _]| rows + random.u32(..3));
+        gemm.leading = stored(&gemm).map(|[rows, _]| rows + random.u32(..3));
         (gemm.alpha, gemm.beta) = (
             [random.i8(1..3).into(), 0.0],
             [random.i8(-1..3).into(), 0.0],
         );
         let (count, leading) = (random.usize(1..4), gemm.leading.map(|it| it as usize));
         let strides =
-            [0, 1, 2].map(|it| (leading[it] * gemm.stored()[it][1] as usize).next_multiple_of(8));
+            [0, 1, 2].map(|it| (leading[it] * stored(&gemm)[it][1] as usize).next_multiple_of(8));
         let [a, b, c] = strides
             .map(|stride| Vec::from_iter((0..count * stride).map(|_| f64::from(random.i8(-2..3)))));
 
@@ -135,7 +135,7 @@ fn each_call_matches<T: Real>(
     handle: &CublasHandle,
     element: Type,
 ) -> Result<()> {
-    let has_grouped = cublas::has_grouped_gemm(stream.context().device().libraries())?;
+    let has_grouped = cublas::has_gemm_grouped_batched(stream.context().device().libraries())?;
     for seed in 0..24 {
         let (random, call) = (&mut Rng::with_seed(seed), seed % 4);
         let groups = if call == 3 && has_grouped {
@@ -288,7 +288,10 @@ fn cublas_lt_adds_a_bias_by_the_algorithm_that_it_has_chosen(env: &Env) -> Resul
     let matmul = Matmul::new(
         &handle,
         &Gemm::new(Type::CUDA_R_32F, [8; 3]),
-        Batch::Strided(2, [64; 3]),
+        Batch::Strided {
+            strides: [64; 3],
+            count: 2,
+        },
         &epilogue,
     )?;
     let found = matmul.heuristic(
@@ -311,6 +314,13 @@ fn cublas_lt_adds_a_bias_by_the_algorithm_that_it_has_chosen(env: &Env) -> Resul
     }?;
     same(&download(&c)?, &[9.0_f32, 0.0].repeat(64));
     Ok(())
+}
+
+/// The rows and columns of A, B and C in memory.
+fn stored(gemm: &Gemm) -> [[u32; 2]; 3] {
+    let ([m, n, k], [a, b]) = (gemm.mnk, gemm.transposed);
+    [([m, k], a), ([k, n], b), ([m, n], false)]
+        .map(|([x, y], flips)| if flips { [y, x] } else { [x, y] })
 }
 
 register! {

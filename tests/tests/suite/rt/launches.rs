@@ -5,7 +5,7 @@ use std::ptr::from_mut;
 use anyhow::Result;
 use cuda_copy_tests::expect::{invalid, refused};
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_rt::{CuFunction, CuMemory, CuModule, CuStream, ErrorKind, LaunchShape};
+use cuda_rt::{CuFunction, CuLaunchConfig, CuMemory, CuModule, CuStream, ErrorKind};
 
 use super::{download, stream, upload};
 
@@ -34,7 +34,7 @@ unsafe fn add(
     Ok(unsafe {
         stream.launch(
             kernel,
-            &LaunchShape::new([1; 3], [32, 1, 1]),
+            &CuLaunchConfig::new([1; 3], [32, 1, 1]),
             &mut parameters,
         )
     }?)

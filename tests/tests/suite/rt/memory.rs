@@ -5,7 +5,7 @@ use cuda_copy_tests::data::noise;
 use cuda_copy_tests::expect::{invalid, pending, refused, same};
 use cuda_copy_tests::{Env, register, simulate};
 use cuda_rt::sys::driver::CUmemPool_attribute as Attribute;
-use cuda_rt::{CuMemPool, CuMemory, CuStream, ErrorKind, MemoryKind};
+use cuda_rt::{CuMemPool, CuMemory, CuStream, ErrorKind, Space};
 use cuda_sim::{Profile, Sim};
 
 use super::{BYTES, KINDS, WORDS, download, stream, upload};
@@ -44,7 +44,7 @@ fn random_blocking_copies_match_plain_vectors(env: &Env) -> Result<()> {
             }
             1 => {
                 let (at, mut found) = (random.usize(..=dst.len() - len), vec![0_u8; len]);
-                dst.read(at, &mut found)?;
+                dst.read(&mut found, at)?;
                 same(&found, &expected[at..][..len]);
             }
             _ => {
@@ -66,7 +66,7 @@ fn a_copy_that_does_not_fit_changes_nothing(env: &Env) -> Result<()> {
     for offset in [5, 9, usize::MAX] {
         let phrases = [&*format!("4 bytes at offset {offset}"), "allocation of 8"];
         invalid(memory.write(offset, &[2_u32]), &phrases);
-        invalid(memory.read(offset, &mut [0_u32]), &phrases);
+        invalid(memory.read(&mut [0_u32], offset), &phrases);
     }
     invalid(memory.copy_from(0, &longer), &["9 bytes"]);
     memory.write(8, &[0_u8; 0])?;
@@ -91,7 +91,7 @@ fn a_read_follows_the_work_on_the_allocating_stream(env: &Env) -> Result<()> {
     let stream = stream(env)?;
     let (first, mut second) = (
         upload(&stream, &vec![1_u32; WORDS])?,
-        stream.context().malloc(MemoryKind::Device, BYTES)?,
+        stream.context().malloc(Space::Device, BYTES)?,
     );
     // SAFETY: these are the allocation's words, in its own stream's order.
     let fill = |value| unsafe { stream.memset_d32_async(first.address(), value, WORDS) };
@@ -106,7 +106,7 @@ fn a_read_follows_the_work_on_the_allocating_stream(env: &Env) -> Result<()> {
 fn a_write_is_complete_when_it_returns(env: &Env) -> Result<()> {
     let (stream, values) = (stream(env)?, noise::<u32>(1, WORDS));
     let (mut src, dst) = (
-        stream.context().malloc(MemoryKind::Device, BYTES)?,
+        stream.context().malloc(Space::Device, BYTES)?,
         stream.malloc_async(BYTES)?,
     );
     src.write(0, &values)?;
@@ -119,8 +119,8 @@ fn a_write_is_complete_when_it_returns(env: &Env) -> Result<()> {
 fn memory_whose_copy_cannot_be_waited_for_is_never_freed(env: &Env) -> Result<()> {
     let (sim, context) = (env.expect_sim(), super::context(env, 0)?);
     let (mut dst, src) = (
-        context.malloc(MemoryKind::Device, BYTES)?,
-        context.malloc(MemoryKind::Device, BYTES)?,
+        context.malloc(Space::Device, BYTES)?,
+        context.malloc(Space::Device, BYTES)?,
     );
     sim.inject(cuda_sim::Failure::every("cuStreamSynchronize"));
     refused(
@@ -130,7 +130,7 @@ fn memory_whose_copy_cannot_be_waited_for_is_never_freed(env: &Env) -> Result<()
     );
     sim.clear_failures();
     for memory in [dst, src] {
-        refused(memory.read(0, &mut [0_u8]), ErrorKind::Driver, &["lost"]);
+        refused(memory.read(&mut [0_u8], 0), ErrorKind::Driver, &["lost"]);
     }
     assert_eq!(sim.calls_to("cuMemFree_v2"), 0);
     sim.allow_leaks();
@@ -157,7 +157,7 @@ fn more_than_there_is_runs_out_of_memory(env: &Env) -> Result<()> {
     let stream = stream(env)?;
     let len = 4 * stream.context().memory_info()?.1;
     refused(
-        stream.context().malloc(MemoryKind::Device, len),
+        stream.context().malloc(Space::Device, len),
         ErrorKind::OutOfMemory,
         &["cuMemAlloc_v2"],
     );

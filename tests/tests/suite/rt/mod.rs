@@ -11,11 +11,11 @@ mod streams;
 use anyhow::Result;
 use cuda_copy::Pod;
 use cuda_copy_tests::Env;
-use cuda_rt::{CuContext, CuDevice, CuMemory, CuStream, MemoryKind};
+use cuda_rt::{CuContext, CuDevice, CuMemory, CuStream, Space};
 
 pub use self::gemm::multiply_through_tables;
 
-const KINDS: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Managed];
+const KINDS: [Space; 3] = [Space::Device, Space::Pinned, Space::Managed];
 /// The `u32`s in one MiB: too many for a race to pass by luck.
 const WORDS: usize = 1 << 18;
 const BYTES: usize = 4 * WORDS;
@@ -39,6 +39,6 @@ fn upload<T: Pod>(stream: &CuStream, values: &[T]) -> Result<CuMemory> {
 
 fn download<T: Pod>(memory: &CuMemory) -> Result<Vec<T>> {
     let mut values = vec![T::zeroed(); memory.len() / size_of::<T>()];
-    memory.read(0, &mut values)?;
+    memory.read(&mut values, 0)?;
     Ok(values)
 }

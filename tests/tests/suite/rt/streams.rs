@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use cuda_copy_tests::expect::{pending, same};
 use cuda_copy_tests::{Env, register};
-use cuda_rt::{CuEvent, CuStream, MemoryKind};
+use cuda_rt::{CuEvent, CuStream, Space};
 use cuda_sim::Failure;
 
 use super::{BYTES, WORDS, download, stream, upload};
@@ -42,7 +42,7 @@ fn events_let_another_stream_use_stream_ordered_memory(env: &Env) -> Result<()> 
 
 fn a_stream_waits_for_a_value_that_another_writes(env: &Env) -> Result<()> {
     let (writer, waiter) = (stream(env)?, stream(env)?);
-    let mut word = writer.context().malloc(MemoryKind::Pinned, 4)?;
+    let mut word = writer.context().malloc(Space::Pinned, 4)?;
     word.write(0, &[u32::MAX])?;
     let hold = env.hold_raw(writer.as_raw());
     // SAFETY: the word outlives the waits for both streams.
@@ -89,10 +89,10 @@ fn only_events_with_timing_give_a_duration(env: &Env) -> Result<()> {
     stream.record(&end)?;
     stream.record(&untimed)?;
     stream.synchronize()?;
-    assert!(end.elapsed_since(&start)? > Duration::ZERO);
-    assert_eq!(start.elapsed_since(&end)?, Duration::ZERO);
+    assert!(end.duration_since(&start)? > Duration::ZERO);
+    assert_eq!(start.duration_since(&end)?, Duration::ZERO);
     assert_eq!(
-        untimed.elapsed_since(&start).unwrap_err().call(),
+        untimed.duration_since(&start).unwrap_err().call(),
         Some("cuEventElapsedTime")
     );
     Ok(())

@@ -4,7 +4,7 @@ use anyhow::Result;
 use cuda_copy::{Buffer, Error, ErrorKind, Space, Stream};
 use cuda_copy_tests::heap::peak_bytes;
 use cuda_copy_tests::{Env, register};
-use cuda_sim::{MemoryKind, Profile};
+use cuda_sim::Profile;
 
 use crate::stream::support::*;
 
@@ -108,7 +108,7 @@ fn a_vector_counts_with_its_capacity_and_keeps_it(_: &Env) -> Result<()> {
         let vector = roomy(32);
         let (start, pinned) = (vector.as_ptr(), pin(&stream, vector)?);
         assert_eq!((pinned.len(), counted()?), (WORDS, [32 * MIB; 2]));
-        assert_eq!(env.expect_sim().usage().live_bytes(MemoryKind::Pinned), MIB);
+        assert_eq!(env.expect_sim().usage().live_bytes(Space::Pinned), MIB);
         let vector = pinned.into_vec().map_err(Error::from)?;
         assert_eq!((vector.as_ptr(), vector.capacity()), (start, 32 * WORDS));
         assert_eq!(counted()?, [0; 2]);

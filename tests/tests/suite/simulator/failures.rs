@@ -4,7 +4,8 @@ use std::ffi::c_void;
 
 use anyhow::Result;
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_sim::{Failure, MemoryKind, Sim};
+use cuda_rt::Space;
+use cuda_sim::{Failure, Sim};
 use cuda_sys::Library;
 use cuda_sys::cublas::cublasMath_t;
 
@@ -62,7 +63,7 @@ fn what_a_failed_free_leaves_is_no_leak(_: &Env) -> Result<()> {
         rig.alloc(100);
         sim.inject(Failure::next("cuMemFree_v2"));
     })?;
-    assert_eq!(sim.usage().live_bytes(MemoryKind::Device), 100);
+    assert_eq!(sim.usage().live_bytes(Space::Device), 100);
     Ok(())
 }
 
@@ -111,7 +112,7 @@ fn a_machine_that_is_powered_off_only_fails(env: &Env) -> Result<()> {
     // SAFETY: the machine has no pinned or managed memory.
     unsafe { rig.sim().power_off() };
     returns!(ILLEGAL_ADDRESS, rig, cuStreamSynchronize(stream));
-    assert_eq!(rig.sim().usage().live_bytes(MemoryKind::Device), 64);
+    assert_eq!(rig.sim().usage().live_bytes(Space::Device), 64);
     Ok(())
 }
 

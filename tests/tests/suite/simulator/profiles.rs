@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_sim::{MemoryKind, Profile, ReportKind, Sim};
+use cuda_rt::Space;
+use cuda_sim::{Profile, ReportKind, Sim};
 use cuda_sys::driver::*;
 
 use crate::conformance::rig::*;
@@ -156,7 +157,7 @@ fn a_queued_free_helps_only_its_own_stream_until_it_has_run(_: &Env) -> Result<(
     returns!(OUT_OF_MEMORY, rig, cuMemAllocAsync(&mut 0, MIB, second));
     ok!(rig, cuStreamSynchronize(first));
     rig.freed_on_drop(get!(rig, cuMemAllocAsync(MIB, second)));
-    assert_eq!(rig.sim().usage().peak_bytes(MemoryKind::Device), MIB);
+    assert_eq!(rig.sim().usage().peak_bytes(Space::Device), MIB);
     returns!(
         OUT_OF_MEMORY,
         rig,

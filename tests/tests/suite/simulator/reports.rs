@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 
 use anyhow::Result;
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_sim::{MemoryKind, ReportKind, Sim};
+use cuda_rt::Space;
+use cuda_sim::{ReportKind, Sim};
 
 use crate::conformance::rig::*;
 
@@ -273,10 +274,7 @@ fn a_leak_panics_unless_it_is_allowed(_: &Env) -> Result<()> {
     let sim = leaky()?;
     sim.allow_leaks();
     assert_eq!(
-        (
-            sim.usage().live_bytes(MemoryKind::Pinned),
-            sim.usage().events()
-        ),
+        (sim.usage().live_bytes(Space::Pinned), sim.usage().events()),
         (1000, 1)
     );
     Ok(())

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
 use anyhow::Result;
-use cuda_copy::{Blas, Buffer, FenceFuture, Space, Stream};
+use cuda_copy::{Buffer, FenceFuture, Space, Stream};
 use cuda_copy_tests::{Env, register};
 
 use super::support::*;
@@ -123,7 +123,10 @@ fn a_waker_may_use_the_library(env: &Env) -> Result<()> {
 
 fn a_closure_may_use_its_own_stream(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let (blas, buffer) = (Blas::new(&stream), filled(&stream, Space::Device, 1)?);
+    let (blas, buffer) = (
+        cuda_copy::Queue::from_stream(&stream).blas().clone(),
+        filled(&stream, Space::Device, 1)?,
+    );
     let reading = || {
         let mut operation = stream.operation();
         operation.read(&buffer).map(|_| operation)

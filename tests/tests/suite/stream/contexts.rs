@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ptr::null_mut;
 
 use anyhow::Result;
-use cuda_copy::{Blas, Buffer, Queue, Space, Stream};
+use cuda_copy::{Buffer, Queue, Space, Stream};
 use cuda_copy_tests::raw::check;
 use cuda_copy_tests::{Env, kernels, register, simulate};
 use cuda_sim::{Profile, Sim};
@@ -80,7 +80,7 @@ fn the_callers_context_stays_current(env: &Env) -> Result<()> {
             filled(&stream, Space::Device, 0)?,
         );
         add(&stream, &kernel, &mut dst, &src, 1)?;
-        Blas::new(&stream).warm_up()?;
+        Queue::from_stream(&stream).blas().warm_up()?;
         assert!(device.free_memory()? > 0 && stream.fill(&mut dst.split_off(9)?, 0).is_ok());
         undisturbed()?;
         for earlier in left.drain(..) {
@@ -115,13 +115,16 @@ const ORDERS: usize = 5 * 4 * 3 * 2;
 fn drop_in_order(env: &Env, mut order: usize) -> Result<()> {
     let device = env.platform().device(0)?;
     let (stream, queue) = (Stream::new(&device)?, Queue::new(&device)?);
-    let (blas, a) = (Blas::new(&stream), queue.upload(&vec![1.0_f32; WORDS])?);
+    let (on_stream, a) = (
+        Queue::from_stream(&stream),
+        queue.upload(&vec![1.0_f32; WORDS])?,
+    );
     let (mut c, mut host) = (
         Buffer::<f32>::new(&stream, Space::Device, 4)?,
         Buffer::new(&stream, Space::Pinned, 4)?,
     );
     let input = a.slice(..4)?.matrix(2, 2)?;
-    blas.gemm_fused(
+    on_stream.gemm_fused(
         1.0,
         input,
         input,
@@ -136,7 +139,7 @@ fn drop_in_order(env: &Env, mut order: usize) -> Result<()> {
         Box::new(device),
         Box::new(stream),
         Box::new(queue),
-        Box::new(blas),
+        Box::new(on_stream),
         Box::new((a, c, host)),
     ];
     for left in (1..=things.len()).rev() {

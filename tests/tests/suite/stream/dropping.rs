@@ -1,7 +1,7 @@
 //! Dropping memory that the GPU still uses.
 
 use anyhow::Result;
-use cuda_copy::{Blas, Buffer, Space};
+use cuda_copy::{Buffer, Space};
 use cuda_copy_tests::{Env, kernels, register};
 
 use super::support::*;
@@ -12,7 +12,7 @@ fn dropping_never_waits(env: &Env) -> Result<()> {
     let adopted = unsafe { foreign.adopt(env) }?;
     let (kernel, blas) = (
         suite_kernel(&env.device(), kernels::ADD_U32)?,
-        Blas::new(&other),
+        cuda_copy::Queue::from_stream(&other).blas().clone(),
     );
     blas.warm_up()?;
     reserve_slabs(&home)?;

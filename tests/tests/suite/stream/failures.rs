@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use cuda_copy::{Buffer, ErrorKind, LaunchConfig, Space, Stream};
 use cuda_copy_tests::raw::check;
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_sim::{Failure, MemoryKind};
+use cuda_sim::Failure;
 
 use super::support::*;
 
@@ -70,7 +70,7 @@ fn a_buffer_whose_work_cannot_be_fenced_is_lost_and_leaks(_: &Env) -> Result<()>
         }
         stream.synchronize()?;
         env.device().pool(Space::Device).trim()?;
-        assert!(env.expect_sim().usage().live_bytes(MemoryKind::Device) >= MIB);
+        assert!(env.expect_sim().usage().live_bytes(Space::Device) >= MIB);
         Ok(())
     })
 }
@@ -114,7 +114,7 @@ fn a_failed_query_or_wait_passes_no_fence(env: &Env) -> Result<()> {
 fn after_a_fault_every_wait_fails_and_every_drop_is_quiet(env: &Env) -> Result<()> {
     let ([stream, other], fault) = (streams(env), suite_kernel(&env.device(), kernels::FAULT)?);
     let [mut device, mut pinned, managed] = SPACES.map(|space| filled(&stream, space, 0).unwrap());
-    cuda_copy::Blas::new(&stream).warm_up()?;
+    cuda_copy::Queue::from_stream(&stream).blas().warm_up()?;
     let (earlier, mut later) = (stream.fence()?, filled(&stream, Space::Pinned, 0)?);
     earlier.wait()?;
     // Without the batch call, a copy on the host is a host function, which a fault skips.

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::Result;
-use cuda_copy::{Blas, Buffer, Queue, Space, Stream};
+use cuda_copy::{Buffer, Queue, Space, Stream};
 use cuda_copy_tests::raw::{Primary, check};
 use cuda_copy_tests::{Env, register};
 use cuda_sys::cublas::{cublasMath_t, cublasPointerMode_t, cublasStatus_t};
@@ -40,7 +40,10 @@ fn raw_work_is_ordered_with_ours(env: &Env) -> Result<()> {
 fn a_lent_cublas_handle_is_on_its_stream_and_reset_afterwards(env: &Env) -> Result<()> {
     let env = env.through_cublas();
     let ([stream, other], libraries) = (streams(env), env.libraries());
-    let (blas, cublas) = (Blas::new(&stream), libraries.cublas()?);
+    let (blas, cublas) = (
+        Queue::from_stream(&stream).blas().clone(),
+        libraries.cublas()?,
+    );
     let value = 3.0_f32;
     let (mut a, mut c) = (
         upload(&stream, Space::Device, &[value])?,

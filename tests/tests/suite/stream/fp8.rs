@@ -53,17 +53,11 @@ fn the_constants_are_those_of_the_specification(_: &Env) -> Result<()> {
         MAX: 448, 57_344;
         MIN: -448, -57_344;
         MIN_POSITIVE: 1.0 / 64.0, 1.0 / 16_384.0;
-        MAX_SUBNORMAL: 0.875 / 64.0, 0.75 / 16_384.0;
         MIN_POSITIVE_SUBNORMAL: 1.0 / 512.0, 1.0 / 65_536.0;
         EPSILON: 0.125, 0.25;
         NAN: f64::NAN, f64::NAN;
         ZERO: 0, 0;
-        NEG_ZERO: -0.0, -0.0;
         ONE: 1, 1;
-        NEG_ONE: -1, -1;
-        MANTISSA_DIGITS: 4, 3;
-        MIN_EXP: -5, -13;
-        MAX_EXP: 9, 16;
     }
     assert!(is_same(F8E5M2::INFINITY, f64::INFINITY));
     assert!(is_same(F8E5M2::NEG_INFINITY, f64::NEG_INFINITY));
@@ -74,7 +68,7 @@ fn the_constants_are_those_of_the_specification(_: &Env) -> Result<()> {
 fn every_byte_has_its_value_class_sign_and_text(_: &Env) -> Result<()> {
     for_both!(|Float, defined| {
         for byte in 0..=u8::MAX {
-            let (it, (value, class)) = (Float::from_bits(byte), defined(byte));
+            let (it, (value, _)) = (Float::from_bits(byte), defined(byte));
             let widened = [
                 it.to_f64(),
                 it.to_f32().into(),
@@ -84,18 +78,10 @@ fn every_byte_has_its_value_class_sign_and_text(_: &Env) -> Result<()> {
                 bf16::from(it).into(),
             ];
             assert!(widened.iter().all(|&it| is_same(it, value)), "{byte:#x}");
-            assert_eq!((it.to_bits(), it.classify()), (byte, class));
+            assert_eq!([it, -it].map(Float::to_bits), [byte, byte ^ 128]);
             assert_eq!(
                 [it.is_nan(), it.is_infinite(), it.is_finite()],
                 [value.is_nan(), value.is_infinite(), value.is_finite()]
-            );
-            assert_eq!(
-                [it.is_normal(), it.is_sign_positive(), it.is_sign_negative()],
-                [class == FpCategory::Normal, byte < 128, byte >= 128]
-            );
-            assert_eq!(
-                [-it, it.abs()].map(Float::to_bits),
-                [byte ^ 128, byte % 128]
             );
             let single = value as f32;
             assert_eq!(
@@ -112,14 +98,7 @@ fn every_pair_compares_as_its_values_do(_: &Env) -> Result<()> {
         for bytes in (0..=u16::MAX).map(u16::to_le_bytes) {
             let ([a, b], [x, y]) = (bytes.map(Float::from_bits), bytes.map(|it| defined(it).0));
             assert_eq!((a == b, a.partial_cmp(&b)), (x == y, x.partial_cmp(&y)));
-            for (found, expected) in [(a.min(b), x.min(y)), (a.max(b), x.max(y))] {
-                assert!(found.to_f64() == expected || is_same(found, expected));
-            }
         }
-        let mut all = Vec::from_iter((0..=u8::MAX).map(Float::from_bits));
-        all.sort_by(Float::total_cmp);
-        let ascending = (128..=u8::MAX).rev().chain(0..128);
-        assert!(all.into_iter().map(Float::to_bits).eq(ascending));
     });
     Ok(())
 }

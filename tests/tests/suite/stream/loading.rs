@@ -118,7 +118,7 @@ fn each_driver_gives_the_same_bytes_by_its_own_calls(_: &Env) -> Result<()> {
 
 fn copies_load_only_the_driver(env: &Env) -> Result<()> {
     let [stream] = streams(env);
-    let _unused = cuda_copy::Blas::new(&stream);
+    let _unused = cuda_copy::Queue::from_stream(&stream).blas().clone();
     holds(
         &stream,
         &upload(&stream, Space::Device, &[1, 2, 3])?,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use cuda_copy::{Buffer, ErrorKind, Space};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_sim::{MemoryKind, Profile, Sim};
+use cuda_sim::{Profile, Sim};
 
 use super::support::*;
 
@@ -163,7 +163,7 @@ fn a_device_full_of_freed_blocks_still_gives_a_large_one(env: &Env) -> Result<()
 fn a_large_pinned_buffer_costs_about_its_size(env: &Env) -> Result<()> {
     let ([stream], bytes) = (streams(env), (110 << 30) / 100);
     let _buffer = Buffer::<u8>::new(&stream, Space::Pinned, bytes)?;
-    let pinned = env.expect_sim().usage().live_bytes(MemoryKind::Pinned);
+    let pinned = env.expect_sim().usage().live_bytes(Space::Pinned);
     assert!(
         (bytes..=bytes + 2 * MIB).contains(&pinned),
         "{pinned} for {bytes}"

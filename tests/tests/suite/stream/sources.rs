@@ -3,7 +3,7 @@
 use anyhow::Result;
 use cuda_copy::{Buffer, ErrorKind, Space};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_sim::{Failure, MemoryKind, Profile, Sim};
+use cuda_sim::{Failure, Profile, Sim};
 
 use super::support::*;
 
@@ -57,7 +57,7 @@ fn pinned_memory_is_our_own_pages_where_the_device_can_use_them(_: &Env) -> Resu
         let can_register = sim.profile() == Profile::RegisteredMemory;
         assert_eq!([registered, allocated], [can_register, !can_register]);
         env.device().pool(Space::Pinned).trim()?;
-        assert_eq!(sim.usage().live_bytes(MemoryKind::Pinned), 0);
+        assert_eq!(sim.usage().live_bytes(Space::Pinned), 0);
         Ok(())
     })
 }

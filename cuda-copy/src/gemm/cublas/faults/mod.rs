@@ -7,6 +7,8 @@
 //! |---|---|
 //! | Algorithm 66 loses the last terms of a split sum | cuBLAS hides its algorithm, so the product goes to cuBLASLt, and the split is changed if it would lose terms. Before cuBLAS 12.9, which has no pointer tables there, a table's call gets no workspace, and so cannot split |
 //! | Algorithm 66 spoils Tensor Memory, or has large clusters under MPS | another algorithm, or smaller clusters |
+//! | With a beta of 1 from the host, the product is rounded to 16 bits before C is added | alpha and beta are read from device memory |
+//! | Products of `i8` can be wrong in the usual layouts | none, so they are refused |
 //! | An index overflows where lines are many megabytes apart | short lines are copied together. Long ones get an algorithm other than 11, 35 and, from 2 GiB apart, 66 |
 //! | Algorithm 11 skips the bias and the activation if a matrix spans 2³⁰ elements or more | another algorithm |
 //! | A stride overflows where a batch's matrices are 2 GiB or more apart | a call for each product |
@@ -49,6 +51,10 @@ pub(super) enum Fault {
     TensorMemory,
     /// The algorithm gets clusters of at most two blocks.
     LargeCluster,
+    /// The scalars are read from device memory.
+    EarlyRounding,
+    /// The product is refused.
+    Integers,
     /// As `FarLines`, for algorithms 11 and 35.
     FarStep,
     /// Another algorithm than 11 is taken.
@@ -116,7 +122,11 @@ impl Faults {
     /// A line for each, for a person to read.
     pub(super) fn describe(self) -> Vec<String> {
         let line = |it: &Published| {
-            let state = it.fault.map_or("NOT AVOIDED", |_| "avoided");
+            let state = match it.fault {
+                None => "NOT AVOIDED",
+                Some(Fault::Integers) => "refused",
+                Some(_) => "avoided",
+            };
             let fix = match it.fix_for(self.version) {
                 Some([major, minor, patch]) => format!("cuBLAS {major}.{minor}.{patch} fixes it"),
                 None => "no fix is known".into(),
@@ -141,6 +151,14 @@ impl Faults {
         let message = format!(
             "a scale for each row or column needs cuBLAS 12.9 or later and compute capability 9.0, but this is cuBLAS {major}.{minor} on {}.{}: give each input one scale",
             card.major, card.minor
+        );
+        Error::new(ErrorKind::Unsupported, message)
+    }
+
+    pub(super) fn lack_of_integers(self) -> Error {
+        let [major, minor, patch] = self.version;
+        let message = format!(
+            "cuBLAS {major}.{minor}.{patch} can give wrong values for products of i8: install cuBLAS 13.0.2 or later, or multiply in another type"
         );
         Error::new(ErrorKind::Unsupported, message)
     }
@@ -187,6 +205,10 @@ impl Fault {
             }
             Self::FarLines => may_be_66 && (0..3).any(|it| has_far_lines(product, it)),
             Self::TensorMemory | Self::LargeCluster => may_be_66,
+            Self::EarlyRounding => {
+                product.beta == Scaling::ONE && product.operands[2].size == 2 && k > 0
+            }
+            Self::Integers => element == Type::CUDA_R_8I,
             Self::FarVector => is_vector && (0..3).any(|it| product.extent(it) > REACH),
             Self::FarStep => (0..3).any(|it| has_far_steps(product, it)),
             Self::LostEpilogue => {
@@ -230,10 +252,10 @@ pub(super) fn has_far_steps(product: &Product, operand: usize) -> bool {
 }
 
 /// The daemon can limit a client's share unseen, so any client counts. A driver before CUDA 12.3 does
-/// not say, and there only the client's own setting shows.
+/// not say, so there any process may be one.
 fn is_under_mps(device: &Device) -> Result<bool> {
     if device.platform().driver_version()? < 12_030 {
-        return Ok(std::env::var_os("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some());
+        return Ok(true);
     }
     let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
     Ok(device.context().attribute(attribute)? != 0)

@@ -15,7 +15,7 @@ const KERNELS_66: Version = [12, 6, 3];
 /// The fixes of two faults in algorithm 66, which several releases got.
 const PATCHES_66: &[Version] = &[[12, 8, 5], [12, 9, 2], [13, 1, 1], [13, 2, 2], [13, 3, 0]];
 
-/// A compute capability, and whether the process is a client of the Multi-Process Service.
+/// A compute capability, and whether the process may be a client of the Multi-Process Service.
 #[derive(Clone, Copy)]
 pub(super) struct Card {
     pub(super) major: u32,
@@ -27,7 +27,7 @@ pub(super) struct Published {
     /// NVIDIA's number for it, or else where it is known from.
     pub(super) id: &'static str,
     pub(super) what: &'static str,
-    /// `None` where NVIDIA gives no way to tell the calls that it strikes, or no way round.
+    /// `None` where NVIDIA gives no way to tell the calls that it strikes. None of those gives wrong values.
     pub(super) fault: Option<Fault>,
     since: Version,
     /// In rising order. The last fixes every later version, and each other one its own minor release.
@@ -140,6 +140,14 @@ pub(super) const PUBLISHED: &[Published] = &[
         cards: |_| true,
     },
     Published {
+        id: "seen with cuBLAS 13.1.0",
+        what: "with a beta of 1, a product is rounded to 16 bits, and can overflow, before C is added",
+        fault: Some(EarlyRounding),
+        since: KERNELS_66,
+        fixes: &[],
+        cards: |it| it.major >= 9,
+    },
+    Published {
         id: "CUB-10445",
         what: "adding to a vector of over 3,145,680 elements can give wrong values",
         fault: Some(LongVector),
@@ -199,7 +207,7 @@ pub(super) const PUBLISHED: &[Published] = &[
     Published {
         id: "CUB-8874",
         what: "a product of i8 into i32 can be wrong",
-        fault: None,
+        fault: Some(Integers),
         since: ALWAYS,
         fixes: &[[13, 0, 2]],
         cards: |_| true,

@@ -11,9 +11,10 @@ use super::loan::Loan;
 use super::product::{Cut, Fused, Operand, Product, compute_type};
 use super::scratch::{Moves, Scratch};
 use super::shape::Even;
+use crate::buffer::Spacing;
 use crate::fence::Mode;
 use crate::sys::cublas::cudaDataType as Type;
-use crate::{ErrorKind, Fence, FusedOutput, MatMut, Matrices, MatricesMut, Queue, Result, Slice};
+use crate::{ErrorKind, Fence, FusedOutput, Matrices, MatricesMut, Queue, Result, Slice};
 
 /// A function of each element of a [fused product](Queue::gemm_fused).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,7 +90,7 @@ impl Queue {
     /// | 8-bit inputs | a row-major A and a column-major B, as in `x` times `weights.transpose()` |
     /// | 8-bit floats | compute capability 8.9. Each row of A, column of B and line of C has an address and a length that are multiples of 16 bytes |
     /// | a scale for each row or column | cuBLAS 12.9 and compute capability 9.0. A batch then takes a call of cuBLASLt for each product |
-    /// | `i8` | the same in multiples of 4 elements, and an empty `fusion` |
+    /// | `i8` | cuBLAS 13.0.2, since earlier ones can give wrong values, and an empty `fusion`. The addresses and lengths of rows and columns are multiples of 4 elements |
     ///
     /// A bias or a scale that does not start at a multiple of 16 bytes costs a copy, as does one scale for all beside one for each line.
     ///
@@ -129,17 +130,12 @@ impl Queue {
             epilogue,
             scale_steps,
         } = Request::check(&batch, &fusion, [alpha, beta], capability)?;
-        let (a, b, MatMut(c)) = batch.first;
-        if c.layout.is_empty() {
+        if batch.first.2.0.layout.is_empty() {
             return Ok(Fence::default());
         }
-        let mut scratch;
         let mut operation = self.stream().operation();
-        let addresses = [
-            operation.operand("a matrix of A", a.span().region(), Mode::Read)?,
-            operation.operand("a matrix of B", b.span().region(), Mode::Read)?,
-            operation.operand("a matrix of C", batch.results.region(), Mode::Write)?,
-        ];
+        let spacings = batch.strides.map(|step| Spacing::flat(batch.count, step));
+        let addresses = operation.products(batch.first, spacings)?;
         if widen(beta, O::TYPES[3]) != 0.0 {
             operation.read_destinations();
         }
@@ -172,6 +168,7 @@ impl Queue {
             compute: compute_type(O::TYPES[0], self.options().tf32),
             alpha: [widen(alpha, O::TYPES[3]), 0.0],
             beta: [widen(beta, O::TYPES[3]), 0.0],
+            scalars_at: None,
             fusion: Some(Fused {
                 epilogue,
                 bias: O::TYPES[4],
@@ -186,13 +183,21 @@ impl Queue {
         if product.has_scale_vectors() && !faults.lt_takes_scale_vectors() {
             return Err(faults.lack_of_scale_vectors());
         }
-        scratch = Scratch::new(self.stream(), faults);
-        scratch.protect(&mut product)?;
-        let moves = scratch.join(&mut operation)?;
-        // SAFETY: the operation names the scratch, the vectors and every matrix, and those of C are
-        // disjoint and borrowed exclusively.
-        let outcome = Loan::multiply(operation, faults, |caller| unsafe {
-            caller.fuse(&product, moves)
+        if faults.threaten(&[Fault::Integers], &product) {
+            return Err(faults.lack_of_integers());
+        }
+        let one = std::slice::from_mut(&mut product);
+        let outcome = self.with_scalars(operation, faults, one, |operation, one| {
+            let (product, mut scratch) = (&mut one[0], Scratch::new(self.stream(), faults));
+            scratch.protect(product)?;
+            // Declared again after the scratch, which it borrows.
+            let mut operation = operation;
+            let moves = scratch.join(&mut operation)?;
+            // SAFETY: the operation names the scratch, the vectors, any copy of the scalars and every matrix, and
+            // those of C are disjoint and borrowed exclusively.
+            Loan::multiply(operation, faults, |caller| unsafe {
+                caller.fuse(product, moves)
+            })
         });
         // The card is not checked beforehand, since a later cuBLASLt may have them on others.
         let may_lack = product.has_scale_vectors() && capability.0 != 9;

@@ -73,7 +73,7 @@ impl Chooser<'_> {
         let unless = |faults: &[Fault]| (!threaten(faults)).then_some(algorithm);
         match self
             .matmul
-            .setting::<i32>(&algorithm, Config::CUBLASLT_ALGO_CONFIG_ID)?
+            .attribute::<i32>(&algorithm, Config::CUBLASLT_ALGO_CONFIG_ID)?
         {
             11 => return Ok(unless(&Fault::OF_ALGORITHM_11)),
             35 => return Ok(unless(&[Fault::FarStep])),
@@ -98,7 +98,7 @@ impl Chooser<'_> {
             Cluster::CUBLASLT_CLUSTER_SHAPE_1x1x1,
         ]
         .map(|it| it.0 as u16);
-        match small.contains(&self.matmul.setting(&algorithm, attribute)?) {
+        match small.contains(&self.matmul.attribute(&algorithm, attribute)?) {
             true => Ok(Some(algorithm)),
             false => self.mend(algorithm, attribute, small),
         }
@@ -112,7 +112,7 @@ impl Chooser<'_> {
             Config::CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
         );
         let (parts, stage) = (
-            self.matmul.setting::<i32>(&algorithm, attribute)?,
+            self.matmul.attribute::<i32>(&algorithm, attribute)?,
             self.stage(&algorithm)?,
         );
         let is_whole = |&parts: &i32| parts <= 1 || k % parts == 0 || k / parts % stage != 0;
@@ -132,7 +132,7 @@ impl Chooser<'_> {
         values: impl IntoIterator<Item = T>,
     ) -> Result<Option<Algorithm>> {
         for value in values {
-            self.matmul.change(&mut algorithm, which, value)?;
+            self.matmul.set_attribute(&mut algorithm, which, value)?;
             if self.accepts(&algorithm)? {
                 return Ok(Some(algorithm));
             }
@@ -145,7 +145,7 @@ impl Chooser<'_> {
         Ok(
             match Stages(
                 self.matmul
-                    .setting(algorithm, Config::CUBLASLT_ALGO_CONFIG_STAGES_ID)?,
+                    .attribute(algorithm, Config::CUBLASLT_ALGO_CONFIG_STAGES_ID)?,
             ) {
                 Stages::CUBLASLT_MATMUL_STAGES_32xAUTO => 32,
                 Stages::CUBLASLT_MATMUL_STAGES_64xAUTO => 64,

@@ -28,6 +28,7 @@ struct Problem {
     epilogue: Epilogue,
     is_scaled: bool,
     has_scale_vectors: bool,
+    has_device_scalars: bool,
     is_listed: bool,
     count: usize,
     strides: [u64; 3],
@@ -56,6 +57,7 @@ impl Problem {
             epilogue,
             is_scaled: vectors[1].0 != 0,
             has_scale_vectors: piece.has_scale_vectors(),
+            has_device_scalars: piece.scalars_at.is_some(),
             is_listed: piece.is_listed,
             count: piece.count,
             strides: piece.operands.map(|it| it.stride),
@@ -107,8 +109,11 @@ impl Caller<'_> {
 
     fn describe(&self, piece: &Product) -> Result<Matmul<'_>> {
         let batch = match piece.is_listed {
-            true => Batch::Tables(piece.count),
-            false => Batch::Strided(piece.count, piece.strides()),
+            true => Batch::Tables { count: piece.count },
+            false => Batch::Strided {
+                strides: piece.strides(),
+                count: piece.count,
+            },
         };
         let epilogue = piece.fusion.map_or(cublas::Epilogue::NONE, |it| {
             let [bias, scale_a, scale_b] = it.vectors.map(|(address, _)| address);

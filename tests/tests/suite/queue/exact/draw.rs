@@ -21,6 +21,7 @@ pub struct Limits {
     /// The bytes that the one operand with a far stride may span. With 0 there is none.
     pub span: usize,
     pub has_8_bit_floats: bool,
+    pub has_integers: bool,
     pub has_scale_vectors: bool,
 }
 
@@ -52,6 +53,11 @@ pub fn draw(seed: u64, limits: Limits) -> (Job, bool) {
         Call::Fused => ALL[rng.usize(..7)],
         _ if rng.u8(..4) == 0 => pick(rng, [C64, C128]),
         _ => ALL[rng.usize(..6)],
+    };
+    let types = if types.is_integer() && !limits.has_integers {
+        ALL[0]
+    } else {
+        types
     };
     let is_fused = call == Call::Fused && !types.is_integer();
     let mut job = Job {

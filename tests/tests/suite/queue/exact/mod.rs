@@ -33,6 +33,7 @@ impl Limits {
             true => (1, 20_000, 200_000),
             false => (12, 1 << 22, 1 << 33),
         };
+        let version = cuda_rt::cublas::version(device.platform().libraries())?;
         Ok(Self {
             threads,
             elements,
@@ -40,8 +41,9 @@ impl Limits {
             longest_sum: 100_000,
             span: (device.total_memory()? / 3 * 2).min(25 << 30),
             has_8_bit_floats: device.abilities().compute_capability >= (8, 9),
+            has_integers: version >= [13, 0, 2],
             has_scale_vectors: device.abilities().compute_capability.0 == 9
-                && cuda_rt::cublas::version(device.platform().libraries())? >= [12, 9, 0],
+                && version >= [12, 9, 0],
         })
     }
 }
@@ -128,6 +130,7 @@ fn take_detours(release: Release, seeds: Range<u32>) -> Result<()> {
     let (device, Release(version, (major, _), _)) = (posing::device_with(release)?, release);
     let mut limits = Limits::of(&device, false)?;
     let mut jobs = published::other_triggers();
+    jobs.retain(|it| limits.has_integers || !it.types.is_integer());
     // Without the detours for algorithm 66, the real one's faults would strike.
     match version >= [12, 6, 3] && major <= 11 {
         true => jobs.extend(published::triggers_of_algorithm_66()),

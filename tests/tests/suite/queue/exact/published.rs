@@ -1,7 +1,8 @@
 //! Each published fault of cuBLAS: right where it strikes, and no detour where it does not.
 
 use anyhow::{Context, Result, ensure};
-use cuda_copy::{Activation, Device, F8E4M3, Fusion, Queue, QueueOptions, f16};
+use cuda_copy::{Activation, Buffer, Device, ErrorKind, F8E4M3, Fusion, Queue, QueueOptions, f16};
+use cuda_copy_tests::expect::refused;
 use cuda_copy_tests::{Env, register, simulate, skip};
 use cuda_sim::{Profile, Sim};
 
@@ -92,6 +93,11 @@ fn straddle(jobs: Vec<Job>, struck: &[Release], spared: &[Release]) -> Result<()
         }
         for &it in spared {
             let flawless = Release([99, 0, 0], it.1, false);
+            // Every release from 12.6.3 on has a detour for these, the flawless one too.
+            if it.0 < [12, 6, 3] && job.beta == 1.0 && job.types.formats[2].size == 2 {
+                check_on(it, job)?;
+                continue;
+            }
             ensure!(
                 route(it, job)? == route(flawless, job)?,
                 "a detour on {it:?}: {job:?}"
@@ -190,6 +196,156 @@ fn a_sum_of_11_528_ones_is_11_528(env: &Env) -> Result<()> {
         }),
         None => env.also_through_cublas(sum),
     }
+}
+
+/// Each product is past the range of `f16`, and C brings it back. No two of `sides` are alike.
+fn add_to_overflowing_products(queue: &Queue, sides: &[[usize; 3]]) -> Result<()> {
+    let half = f16::from_f32;
+    let operands = |[m, n, k]: [usize; 3], count: usize| -> Result<_> {
+        let rows = |lines: usize, first| {
+            let mut line = vec![f16::ZERO; k];
+            line[0] = half(first);
+            queue.upload(&line.repeat(count * lines))
+        };
+        Ok((
+            rows(m, 700.0)?,
+            rows(n, 50.0)?,
+            queue.upload(&vec![half(-60_000.0); count * m * n])?,
+        ))
+    };
+    let is_right = |c: &Buffer<f16>, sum, call| -> Result<()> {
+        let found = queue.to_vec(c)?;
+        ensure!(
+            found.iter().all(|&it| it == half(sum)),
+            "{call} gave {}",
+            found[0]
+        );
+        Ok(())
+    };
+    for (&mnk @ [m, n, k], count) in sides.iter().flat_map(|it| [(it, 1), (it, 3)]) {
+        for call in ["even", "listed", "fused", "with a bias", "replayed"] {
+            let (a, b, mut c) = operands(mnk, count)?;
+            let (a, b) = (a.matrices(m, k)?, b.matrices(n, k)?.transpose());
+            let (bias, all) = (queue.zeros(n)?, c.matrices_mut(m, n)?);
+            match call {
+                "even" => queue.gemm_batched(2.0, a, b, 1.0, all)?,
+                "listed" => {
+                    let mut all = Vec::from_iter(all);
+                    all.rotate_left(1);
+                    queue.gemm_batched(2.0, a, b, 1.0, all)?
+                }
+                "fused" => queue.gemm_fused(2.0, a, b, 1.0, all, Fusion::new())?,
+                "with a bias" => {
+                    queue.gemm_fused(2.0, a, b, 1.0, all, Fusion::new().bias(&bias))?
+                }
+                _ => queue.replay(&queue.capture(|q| q.gemm_batched(2.0, a, b, 1.0, all))?.0)?,
+            };
+            is_right(&c, 10_000.0, call)?;
+        }
+    }
+    // More alphas than a stream keeps, and each twice.
+    for alpha in (0..24).map(|it| 2.0 + (it % 12) as f32 / 8.0) {
+        let ([m, n, k], (a, b, mut c)) = (sides[0], operands(sides[0], 1)?);
+        queue.gemm(
+            alpha,
+            a.matrix(m, k)?,
+            b.matrix(n, k)?.transpose(),
+            1.0,
+            c.matrix_mut(m, n)?,
+        )?;
+        is_right(&c, alpha * 35_000.0 - 60_000.0, "one of many alphas")?;
+    }
+    let shapes = Vec::from_iter((0..16).map(|it| [64 + 8 * it, 72, 64]));
+    let mut all = shapes
+        .iter()
+        .map(|&it| operands(it, 1))
+        .collect::<Result<Vec<_>>>()?;
+    let (mut left, mut right, mut results) = (Vec::new(), Vec::new(), Vec::new());
+    for (&[m, n, k], (a, b, c)) in shapes.iter().zip(&mut all) {
+        left.push(a.matrix(m, k)?);
+        right.push(b.matrix(n, k)?.transpose());
+        results.push(c.matrix_mut(m, n)?);
+    }
+    queue.gemm_batched(2.0, left, right, 1.0, results)?;
+    all.iter()
+        .try_for_each(|it| is_right(&it.2, 10_000.0, "mixed shapes"))?;
+
+    let ones = queue.upload(&[F8E4M3::ONE; 256 * 16])?;
+    let (ones, mut c) = (
+        ones.matrix(256, 16)?,
+        queue.upload(&[half(-60_000.0); 256 * 256])?,
+    );
+    queue.gemm_fused(
+        4_375.0,
+        ones,
+        ones.transpose(),
+        1.0,
+        c.matrix_mut(256, 256)?,
+        Fusion::new(),
+    )?;
+    is_right(&c, 10_000.0, "8-bit floats")
+}
+
+fn a_product_is_not_rounded_before_c_is_added(env: &Env) -> Result<()> {
+    let check = |env: &Env, sides: &[_]| {
+        env.also_through_cublas(|env| {
+            add_to_overflowing_products(&Queue::new(&env.device())?, sides)
+        })
+    };
+    match env.sim() {
+        Some(_) => on(OF_CUDA_13_0.profile(), |env, _| check(env, &[[40, 48, 16]])),
+        None if env.device().abilities().compute_capability < (8, 9) => {
+            skip("needs compute capability 8.9")
+        }
+        None => check(
+            env,
+            &[
+                [256, 256, 256],
+                [1, 1024, 512],
+                [64, 64, 4096],
+                [2048, 2048, 512],
+            ],
+        ),
+    }
+}
+
+fn only_a_release_that_rounds_early_gets_scalars_on_the_device(_: &Env) -> Result<()> {
+    let changes_of_mode = |release, types, beta| -> Result<_> {
+        let job = Job {
+            beta,
+            ..Job::new(types, Call::Even, 2, [40, 40, 16])
+        };
+        Ok(check_on(release, &job)?.calls_to("cublasSetPointerMode_v2"))
+    };
+    let plain = changes_of_mode(OF_CUDA_13_0, BF16, 0.0)?;
+    assert_eq!(
+        changes_of_mode(release([12, 6, 3], 9), BF16, 1.0)?,
+        plain + 2
+    );
+    assert_eq!(changes_of_mode(release([12, 6, 2], 9), BF16, 1.0)?, plain);
+    assert_eq!(changes_of_mode(release([13, 1, 0], 8), BF16, 1.0)?, plain);
+    assert_eq!(changes_of_mode(OF_CUDA_13_0, F16_F32, 1.0)?, plain);
+    Ok(())
+}
+
+fn integers_are_refused_where_cublas_can_get_them_wrong(_: &Env) -> Result<()> {
+    check_on(
+        release([13, 0, 2], 9),
+        &Job::new(I8, Call::Fused, 1, [8, 8, 16]),
+    )?;
+    for version in [[12, 0, 0], [12, 9, 2], [13, 0, 1]] {
+        on(release(version, 8).profile(), |env, _| {
+            let queue = Queue::new(&env.device())?;
+            let (a, mut c) = (queue.upload(&[1_i8; 16])?, queue.upload(&[7_i32; 16])?);
+            let a = a.matrix(4, 4)?;
+            let outcome =
+                queue.gemm_fused(1, a, a.transpose(), 0, c.matrix_mut(4, 4)?, Fusion::new());
+            refused(outcome, ErrorKind::Unsupported, &["i8", "13.0.2"]);
+            same(&queue.to_vec(&c)?, &[7; 16]);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 fn far_lines(pitch: usize) -> Vec<Job> {
@@ -616,9 +772,8 @@ fn a_batch_with_a_bias() -> Vec<Job> {
 }
 
 fn what_cublaslt_refuses_whole_is_done_in_pieces(_: &Env) -> Result<()> {
-    let [before, first, last, fixed] =
-        [[13, 0, 1], [13, 0, 2], [13, 1, 9], [13, 2, 0]].map(|it| release(it, 9));
-    straddle(wide_or_batched_integers(), &[first, last], &[before, fixed])?;
+    let [first, last, fixed] = [[13, 0, 2], [13, 1, 9], [13, 2, 0]].map(|it| release(it, 9));
+    straddle(wide_or_batched_integers(), &[first, last], &[fixed])?;
     straddle(
         a_batch_with_a_bias(),
         &[release([12, 5, 3], 9)],
@@ -709,6 +864,7 @@ fn relu_keeps_a_nan(env: &Env) -> Result<()> {
 register! {
     both: [
         a_sum_of_11_528_ones_is_11_528,
+        a_product_is_not_rounded_before_c_is_added,
         relu_keeps_a_nan,
         windows_of_a_complex_signal_are_not_refused,
     ],
@@ -720,6 +876,8 @@ register! {
     sim: [
         a_split_sum_keeps_its_last_terms,
         no_length_of_a_sum_loses_terms,
+        only_a_release_that_rounds_early_gets_scalars_on_the_device,
+        integers_are_refused_where_cublas_can_get_them_wrong,
         lines_may_be_2_gib_apart,
         long_lines_that_are_far_apart_get_another_algorithm,
         no_kernel_that_spoils_tensor_memory_is_taken,

@@ -407,14 +407,11 @@ impl TensorJob {
                 } else {
                     beta * before[at].exact()
                 };
-                // cuBLAS may round the product to C's type before it adds.
-                let right =
-                    [alpha * sum, O::nearest(alpha * sum).exact()].map(|it| O::nearest(it + old));
+                let right = O::nearest(alpha * sum + old);
                 ensure!(
-                    right.contains(&found[at]),
-                    "{element:?} of product {product} is {:?}, not {:?}",
-                    found[at],
-                    right[0]
+                    found[at] == right,
+                    "{element:?} of product {product} is {:?}, not {right:?}",
+                    found[at]
                 );
                 found[at] = before[at];
             }

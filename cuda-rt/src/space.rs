@@ -2,16 +2,15 @@
 
 use std::fmt;
 
-/// Where a buffer's memory is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
+/// Where memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Space {
     /// On the GPU. The host reaches it only through copies.
     Device,
-    /// Page-locked host memory. The host can view it, and every GPU can address it.
+    /// Page-locked host memory. The host can view it, and every GPU reaches it at the host's address.
     Pinned,
     /// Memory that the driver migrates to whoever touches it. The host can view it only where the
-    /// device has [concurrent managed access](crate::Abilities::concurrent_managed_access).
+    /// device has concurrent managed access.
     Managed,
 }
 
