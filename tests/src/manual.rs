@@ -16,13 +16,18 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     blocking: "docs/blocking.md",
+    checkpoints: "docs/checkpoints.md",
     contributing: "docs/contributing.md",
+    cuda_rt: "docs/cuda-rt.md",
+    graphs: "docs/graphs.md",
     guide: "docs/guide.md",
     loading: "docs/loading.md",
     mappings: "docs/mappings.md",
     migrating: "docs/migrating.md",
+    products: "docs/products.md",
     sharing: "docs/sharing.md",
     testing: "docs/testing.md",
+    transfers: "docs/transfers.md",
 }
 
 #[cfg(test)]
@@ -65,6 +70,44 @@ mod tests {
                     !tag.contains("ignore"),
                     "{path} has a snippet that is not compiled"
                 );
+            }
+        }
+        Ok(())
+    }
+
+    /// The anchor that GitHub gives to a heading.
+    fn anchor(heading: &str) -> String {
+        let words = heading.trim_start_matches('#').trim().to_lowercase();
+        words
+            .replace(|it: char| !it.is_alphanumeric() && !" -_".contains(it), "")
+            .replace(' ', "-")
+    }
+
+    #[test]
+    fn every_link_leads_to_a_file_and_a_heading() -> Result<()> {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        let changelog = (
+            "CHANGELOG.md".to_owned(),
+            fs::read_to_string(root.join("CHANGELOG.md"))?,
+        );
+        for (path, text) in pages()?.into_iter().chain([changelog]) {
+            for (link, _) in text.split("](").skip(1).filter_map(|it| it.split_once(')')) {
+                let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+                let page = root.join(&path);
+                let target = if file.is_empty() {
+                    page
+                } else {
+                    page.with_file_name(file)
+                };
+                assert!(target.exists(), "{path} links to {link}");
+                if !heading.is_empty() {
+                    let text = fs::read_to_string(target)?;
+                    let mut headings = text.lines().filter(|it| it.starts_with('#'));
+                    assert!(
+                        headings.any(|it| anchor(it) == heading),
+                        "{path} links to {link}"
+                    );
+                }
             }
         }
         Ok(())

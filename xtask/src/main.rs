@@ -16,7 +16,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   codegen [--check]      write the bindings and the PTX, or check that they are current
   gpu-bundle [PART...]   build tests, examples and benches into target/gpu-bundle
   bench [ARG...]         compare our speed with other libraries', on a GPU
-  report FILE.json       put a run's table and plots into docs/
+  report FILE.json       put a run's figures into README.md and docs/
   package-check          package the libraries and use them from an outside project";
 
 fn main() -> Result<()> {

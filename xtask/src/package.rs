@@ -18,9 +18,35 @@ const LIBRARIES: [&str; 5] = [
 /// The version that the whole workspace shares.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// How the README's example gets its device, and what it is given here, which keeps the import used.
-const REAL_DEVICE: &str = "Device::open(0)?";
-const SIMULATED_DEVICE: &str = "Device::from(cuda_sim::Sim::new().device(0)?)";
+/// A whole program in the manual, and the one crate of ours that it needs.
+struct Example {
+    page: &'static str,
+    library: &'static str,
+    /// How it opens a GPU, and what it is given here, which keeps the import used.
+    opening: [&'static str; 2],
+    features: &'static [&'static str],
+}
+
+const EXAMPLES: [Example; 2] = [
+    Example {
+        page: "README.md",
+        library: "cuda-copy",
+        opening: [
+            "Device::open(0)?",
+            "Device::from(cuda_sim::Sim::new().device(0)?)",
+        ],
+        features: &FEATURES,
+    },
+    Example {
+        page: "docs/cuda-rt.md",
+        library: "cuda-rt",
+        opening: [
+            "CuContext::open(0)?",
+            "CuContext::from(cuda_sim::Sim::new().context(0)?)",
+        ],
+        features: &[""],
+    },
+];
 
 /// None, and then each alone. The outside program chooses cudarc's own features.
 const FEATURES: [&str; 6] = [
@@ -37,7 +63,6 @@ const CUDARC: &str = r#"cudarc = { version = "0.19", optional = true, default-fe
 const TARGET: &str = "target";
 
 pub fn run() -> Result<()> {
-    let program = readme_program(&fs::read_to_string(workspace_root().join("README.md"))?)?;
     for package in packages(&workspace_root())? {
         check_manifest(&package).with_context(|| format!("in package {}", package["name"]))?;
     }
@@ -48,24 +73,27 @@ pub fn run() -> Result<()> {
 
     let patches = package(scratch)?;
     let by_version = format!("version = \"={VERSION}\"");
-    run_outside(scratch, "from-packages", &by_version, &patches, &program)?;
-
     let by_git = format!("git = \"file://{}\"", snapshot(scratch)?);
-    run_outside(scratch, "from-git", &by_git, "", &program)
+    for example in &EXAMPLES {
+        run_outside(scratch, "packages", &by_version, &patches, example)?;
+        run_outside(scratch, "git", &by_git, "", example)?;
+    }
+    Ok(())
 }
 
-/// The README's first Rust block, with its device taken from the simulator.
-fn readme_program(readme: &str) -> Result<String> {
-    let lines = readme
-        .lines()
-        .skip_while(|line| !line.starts_with("```rust"));
-    let block = lines.skip(1).take_while(|line| !line.starts_with("```"));
-    let program = block.collect::<Vec<_>>().join("\n");
-    ensure!(
-        program.contains("fn main") && program.contains(REAL_DEVICE),
-        "the first Rust block of README.md must be a whole program that calls `{REAL_DEVICE}`"
-    );
-    Ok(program.replace(REAL_DEVICE, SIMULATED_DEVICE))
+impl Example {
+    /// The first Rust block of the page's `text`, with its device taken from the simulator.
+    fn program(&self, text: &str) -> Result<String> {
+        let (page, [real, simulated]) = (self.page, self.opening);
+        let lines = text.lines().skip_while(|line| !line.starts_with("```rust"));
+        let block = lines.skip(1).take_while(|line| !line.starts_with("```"));
+        let program = block.collect::<Vec<_>>().join("\n");
+        ensure!(
+            program.contains("fn main") && program.contains(real),
+            "the first Rust block of {page} must be a whole program that calls `{real}`"
+        );
+        Ok(program.replace(real, simulated))
+    }
 }
 
 /// Every package that the project in `folder` resolves to. Fails if one with a name of ours comes
@@ -183,25 +211,28 @@ fn snapshot(scratch: &Path) -> Result<String> {
     Ok(repository.display().to_string())
 }
 
-/// Builds and runs `program` in a new project whose dependencies come from `source`.
+/// Builds and runs `example` in a new project whose dependencies come from `source`.
 fn run_outside(
     scratch: &Path,
-    name: &str,
+    origin: &str,
     source: &str,
     patches: &str,
-    program: &str,
+    example: &Example,
 ) -> Result<()> {
-    let project = scratch.join(name);
+    let Example { page, library, .. } = example;
+    let program = example.program(&fs::read_to_string(workspace_root().join(page))?)?;
+    let name = format!("{library}-from-{origin}");
+    let project = scratch.join(&name);
     fs::create_dir_all(project.join("src"))?;
     fs::write(project.join("src/main.rs"), program)?;
     let manifest = format!(
         "[package]\nname = \"{name}\"\nedition = \"2024\"\n\n[workspace]\n\n\
-         [dependencies]\ncuda-copy = {{ {source} }}\ncuda-sim = {{ {source} }}\n{CUDARC}\n\n{patches}"
+         [dependencies]\n{library} = {{ {source} }}\ncuda-sim = {{ {source} }}\n{CUDARC}\n\n{patches}"
     );
     fs::write(project.join("Cargo.toml"), manifest)?;
 
     packages(&project)?;
-    FEATURES.iter().try_for_each(|features| {
+    example.features.iter().try_for_each(|features| {
         run_visibly(
             cargo("run")
                 .args(["--features", features, "--target-dir"])
@@ -209,7 +240,9 @@ fn run_outside(
                 .current_dir(&project),
         )
         .with_context(|| {
-            format!("the README's example fails in the project `{name}` with features `{features}`")
+            format!(
+                "the example of {page} fails in the project `{name}` with features `{features}`"
+            )
         })
     })
 }
@@ -222,12 +255,16 @@ mod tests {
     fn the_first_rust_block_is_moved_to_the_simulator() {
         let readme = "```sh\nls\n```\n```rust,no_run\nfn main() { Device::open(0)?; }\n```\n\
                       ```rust\nlater();\n```\n";
-        let expected = format!("fn main() {{ {SIMULATED_DEVICE}; }}");
-        assert_eq!(readme_program(readme).unwrap(), expected);
+        let expected = format!("fn main() {{ {}; }}", EXAMPLES[0].opening[1]);
+        assert_eq!(EXAMPLES[0].program(readme).unwrap(), expected);
     }
 
     #[test]
     fn a_fragment_is_refused() {
-        assert!(readme_program("```rust\nDevice::open(0)?;\n```\n").is_err());
+        assert!(
+            EXAMPLES[0]
+                .program("```rust\nDevice::open(0)?;\n```\n")
+                .is_err()
+        );
     }
 }
