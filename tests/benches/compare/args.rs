@@ -11,16 +11,16 @@ use crate::{GIB, KIB, MIB};
 
 pub const USAGE: &str = "usage: compare [FILTER...] [OPTION...]
 
-A case runs if its name contains any FILTER. `target/` selects the cases with a speed target.
+A case runs if its name contains any FILTER. `target/` selects the cases with a target.
 
   --list        name the cases
-  --json PATH   where to save the results (default: compare.json beside this program)
+  --json PATH   where to save the results after each case (default: compare.json beside this program)
   --smoke       run each case once on the simulator, and only check its results
 
 The filter `explore` selects the explorer, which draws random calls and keeps the default settings.
 
-  --seed N      which calls it draws (default: 1)
-  --draws N     how many for each family (default: 400, or fewer where there is no target),
+  --seed N      which calls it draws (default: 2718 for products, 1618 for transfers)
+  --draws N     how many for each family (default: 100 to 400),
                 or for each kind of transfer (default: 40)
   --call LINE   run this call, as the explorer prints it, and draw none; may be repeated
 
@@ -53,7 +53,8 @@ pub struct Setting {
 
 /// What the explorer is to run.
 pub struct Exploration {
-    pub seed: u32,
+    /// Those of the products and of the transfers.
+    pub seeds: [u32; 2],
     pub draws: Option<u32>,
     /// Unless these are empty, nothing is drawn.
     pub calls: Vec<Draw>,
@@ -89,7 +90,7 @@ impl Args {
             smoke: false,
             settings: vec![Setting::default()],
             exploration: Exploration {
-                seed: 1,
+                seeds: [2718, 1618],
                 draws: None,
                 calls: Vec::new(),
                 transfers: Vec::new(),
@@ -112,7 +113,7 @@ impl Args {
                 "--list" => args.role = Role::List,
                 "--smoke" => args.smoke = true,
                 "--json" => args.json = Some(value()?.into()),
-                "--seed" => args.exploration.seed = parse_number(flag, &value()?)?,
+                "--seed" => args.exploration.seeds = [parse_number(flag, &value()?)?; 2],
                 "--draws" => args.exploration.draws = Some(parse_number(flag, &value()?)?),
                 "--call" => args.exploration.add(&value()?)?,
                 "--run-cases" => {

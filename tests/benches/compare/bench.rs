@@ -9,7 +9,7 @@ use crate::host::Host;
 use crate::peers::{Cudarc, Raw};
 use crate::race::Step;
 use crate::rig::Rig;
-use crate::row::{Figure, Goal, Row};
+use crate::row::{Figure, Row};
 use crate::timing::Timer;
 use crate::worker::Message;
 
@@ -190,12 +190,12 @@ impl<'a> Bench<'a> {
     }
 
     /// Reports a row for each setting. A peer that failed leaves our figure standing.
-    pub fn compare(&self, ours: &Ours, peer: Peer, goal: Goal) {
-        self.compare_at("", ours, peer, goal);
+    pub fn compare(&self, ours: &Ours, peer: Peer) {
+        self.compare_at("", ours, peer);
     }
 
     /// As [`compare`](Self::compare), for one point of a sweep.
-    pub fn compare_at(&self, point: &str, ours: &Ours, peer: Peer, goal: Goal) {
+    pub fn compare_at(&self, point: &str, ours: &Ours, peer: Peer) {
         let Some(outcome) = peer.outcome else {
             return;
         };
@@ -207,7 +207,7 @@ impl<'a> Bench<'a> {
             };
             match &outcome {
                 Ok(theirs) => {
-                    row.judge(figure.value, theirs.value, goal);
+                    row.ratio = Some(theirs.value / figure.value);
                     row.peer = Some(match figure.moved {
                         Some(bytes) => theirs.clone().moving(bytes),
                         None => theirs.clone(),
@@ -222,13 +222,10 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// Reports a figure that has no peer, though it may have a limit.
-    pub fn record(&self, what: &str, setting: &str, figure: &Figure, limit: Option<Figure>) {
+    /// Reports a figure that has no peer.
+    pub fn record(&self, what: &str, setting: &str, figure: &Figure) {
         let mut row = self.row(setting, figure);
         row.case += what;
-        if let Some(limit) = limit {
-            row.conclude(format!("≤ {}", limit.text), figure.value <= limit.value);
-        }
         Message::Row(Box::new(row)).send();
     }
 

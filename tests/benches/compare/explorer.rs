@@ -1,13 +1,14 @@
-//! The explorer's part that knows nothing of the calls: timing a draw beside its peer, and judging a family.
+//! The explorer's part that knows nothing of the calls: timing a draw beside its peer, and summing up a family.
 
 use std::fmt::{Display, Write};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use cuda_copy::Queue;
+use cuda_copy_tests::draws::Family;
 use serde::{Deserialize, Serialize};
 
-use crate::row::{Figure, Goal, Row};
+use crate::row::{Figure, Row};
 use crate::worker::Message;
 
 /// What any call may take, in seconds.
@@ -16,19 +17,18 @@ pub const LATENCY: f64 = 10e-6;
 /// A family goes on after a draw that fails, up to this many.
 const MOST_FAILURES: usize = 8;
 
+/// The calls of each side that are timed for a draw, however long they take.
 const TIMINGS: usize = 7;
-/// A call that takes over `SLOW` seconds gets fewer timings.
-const SLOW_TIMINGS: usize = 3;
-const SLOW: f64 = 1e-3;
-/// A slow peer that takes this many times as long as we do gets one.
-const FAR_BEHIND: f64 = 10.0;
+
+/// The draws that stand for a family, with their percentiles.
+pub const QUANTILES: [(&str, usize); 3] = [("median", 50), ("5th percentile", 5), ("worst", 0)];
 
 /// The worst draws that are listed for a family, and the most that are listed as slower than their peer.
 const WORST_LISTED: usize = 5;
 const SLOWER_LISTED: usize = 10;
 
 /// One draw, and its times in seconds.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Trial {
     pub case: String,
     /// What `--call` takes to run it again.
@@ -57,26 +57,21 @@ impl Trial {
     }
 
     /// A row for a call that was asked for by name.
-    pub fn own_row(&self, least_share: Option<f64>) -> Row {
+    pub fn own_row(&self) -> Row {
         let (_family, call) = self.line.split_once(' ').unwrap_or_default();
-        self.row(format!("{} {call}", self.case), least_share)
+        self.row(format!("{} {call}", self.case))
     }
 
     /// A row that compares it with its limit.
-    fn row(&self, case: String, least_share: Option<f64>) -> Row {
-        let mut row = Row {
+    fn row(&self, case: String) -> Row {
+        Row {
             case,
             ours: Some(Figure::seconds(vec![self.ours])),
             peer_name: "the limit".into(),
             peer: Some(Figure::seconds(vec![self.limit])),
+            ratio: Some(self.share()),
             ..Row::default()
-        };
-        row.judge(
-            self.ours,
-            self.limit,
-            least_share.map_or(Goal::Record, Goal::Speed),
-        );
-        row
+        }
     }
 }
 
@@ -92,16 +87,10 @@ pub fn alternate(
     has_peer: bool,
     mut time: impl FnMut(Side) -> Result<f64>,
 ) -> Result<(f64, Option<f64>)> {
-    let least = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
-    let wants_more = |times: &[f64]| times.len() < SLOW_TIMINGS || least(times) <= SLOW;
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..TIMINGS {
-        if wants_more(&ours) {
-            ours.push(time(Side::Ours)?);
-        }
-        let is_far_behind =
-            !theirs.is_empty() && least(&theirs) > SLOW.max(FAR_BEHIND * least(&ours));
-        if has_peer && wants_more(&theirs) && !is_far_behind {
+        ours.push(time(Side::Ours)?);
+        if has_peer {
             theirs.push(time(Side::Peer)?);
         }
     }
@@ -155,39 +144,47 @@ fn worst_first(trials: &[Trial]) -> Vec<&Trial> {
     sorted
 }
 
-/// The rows of a family's median, 5th percentile and worst draw. `targets` has their least shares of the limit.
-pub fn quantiles(case: &str, trials: &[Trial], targets: [Option<f64>; 3]) -> Vec<Row> {
+/// The rows of a family's median, 5th percentile and worst draw, and of the number of its draws.
+pub fn quantiles(case: &str, trials: &[Trial]) -> Vec<Row> {
     let sorted = worst_first(trials);
-    let row = |(index, (name, percent)): (usize, (&str, usize))| {
+    let row = |(name, percent): (&str, usize)| {
         let rank = (sorted.len() * percent).div_ceil(100).saturating_sub(1);
-        Some(
-            sorted
-                .get(rank)?
-                .row(format!("{case} {name}"), targets[index]),
-        )
+        Some(sorted.get(rank)?.row(format!("{case} {name}")))
     };
-    let quantiles = [("median", 50), ("5th percentile", 5), ("worst", 0)];
-    quantiles.into_iter().enumerate().filter_map(row).collect()
+    let count = trials.len();
+    let draws = Row::plain(format!("{case} draws"), count as f64, count.to_string());
+    QUANTILES
+        .into_iter()
+        .filter_map(row)
+        .chain([draws])
+        .collect()
 }
 
-/// The row that counts the draws which took longer than 1.15 times their peer plus 5 µs, if any had a peer.
-pub fn slower_than(peer: &str, trials: &[Trial]) -> Option<Row> {
+/// The row that counts the draws which took longer than 1.15 times cuBLAS plus 5 µs, if it ran any of them.
+pub fn slower_than_cublas(case: &str, trials: &[Trial]) -> Option<Row> {
     let slower = trials.iter().filter(|it| it.is_slower()).count();
     let compared = trials.iter().filter(|it| it.peer.is_some()).count();
-    let mut row = Row {
-        case: format!(
-            "{} slower than {peer}",
-            trials.iter().find(|it| it.peer.is_some())?.case
-        ),
-        ours: Some(Figure {
-            value: slower as f64,
-            text: format!("{slower} of {compared}"),
-            ..Figure::default()
-        }),
-        ..Row::default()
-    };
-    row.conclude("0".into(), slower == 0);
-    Some(row)
+    let (case, text) = (
+        format!("{case} slower than cuBLAS"),
+        format!("{slower} of {compared}"),
+    );
+    (compared > 0).then(|| Row::plain(case, slower as f64, text))
+}
+
+/// The rows for all random products whose limit is the card's, if several families have run.
+pub fn pooled_products(trials: &[Trial]) -> Vec<Row> {
+    const CASE: &str = "explore-products";
+    let families = Family::ALL
+        .into_iter()
+        .filter(|it| !matches!(it, Family::Named | Family::Levels));
+    let cases = Vec::from_iter(families.map(|it| format!("explore-{it}")));
+    let pool = Vec::from_iter(trials.iter().filter(|it| cases.contains(&it.case)).cloned());
+    if pool.iter().all(|it| it.case == pool[0].case) {
+        return Vec::new();
+    }
+    let mut rows = quantiles(CASE, &pool);
+    rows.extend(slower_than_cublas(CASE, &pool));
+    rows
 }
 
 /// Each family's worst draws and those slower than their peer, with the options that rerun them.

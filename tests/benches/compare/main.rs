@@ -14,6 +14,7 @@ mod race;
 mod rig;
 mod row;
 mod supervisor;
+mod targets;
 mod timing;
 mod worker;
 

@@ -5,16 +5,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use cuda_copy::Queue;
 
+use crate::MIB;
 use crate::bench::{Bench, Ours};
 use crate::rig::Rig;
-use crate::row::{Figure, Goal, Row};
+use crate::row::{Figure, Row};
 use crate::worker::Message;
 
 /// A turn makes calls for this long.
 const TURN: Duration = Duration::from_millis(1);
-/// Each contender gets as many turns as fit into this time for all, and at least the fewest.
-const RACE: Duration = Duration::from_millis(300);
+/// Each contender gets the most turns, unless they would move more than `BYTES`.
+const MOST_TURNS: usize = 50;
 const FEWEST_TURNS: usize = 5;
+const BYTES: usize = 512 * MIB;
 
 /// One call, which waits for its own work and leaves the result in the rig.
 pub type Step<'a, R> = Box<dyn FnMut(&mut R, usize) -> Result<()> + 'a>;
@@ -24,22 +26,18 @@ pub struct Race<'a, R> {
     pub peer_name: &'static str,
     /// `None` for cudarc on the simulator.
     pub peer: Option<Step<'a, R>>,
-    pub goal: Goal,
     /// The bytes that a call moves, if it is one transfer.
     pub moved: Option<usize>,
-    /// Whether our calls also get turns inside `with_context`, which shows only in small ones.
-    pub is_small: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Contender {
     Ours,
-    OursInContext,
     Peer,
 }
 
 impl<'b> Bench<'b> {
-    /// Runs the race for each setting, and reports its rows. Returns our times with no context current.
+    /// Runs the race for each setting, and reports its rows. Returns our times.
     pub fn race<R: Rig>(
         &self,
         rig: &mut R,
@@ -49,25 +47,14 @@ impl<'b> Bench<'b> {
         let outcomes =
             self.ours(|queue| race.run(self, rig, &mut |rig, turn| ours(queue, rig, turn)))?;
         let report = |(setting, figures): (&'b str, Vec<(Contender, Figure)>)| {
-            let of = |wanted| Some(&figures.iter().find(|(who, _)| *who == wanted)?.1);
-            let in_context = format!("{setting} with_context");
-            for (who, setting, goal) in [
-                (Contender::Ours, setting, race.goal),
-                (
-                    Contender::OursInContext,
-                    in_context.trim_start(),
-                    Goal::Record,
-                ),
-            ] {
-                if let Some((ours, peer)) = of(who).zip(of(Contender::Peer)) {
-                    let mut row = Row {
-                        peer_name: race.peer_name.into(),
-                        peer: Some(peer.clone()),
-                        ..self.row(setting, ours)
-                    };
-                    row.judge_turns(ours, peer, goal);
-                    Message::Row(Box::new(row)).send();
-                }
+            if let [(_, ours), (_, peer)] = &figures[..] {
+                let mut row = Row {
+                    peer_name: race.peer_name.into(),
+                    peer: Some(peer.clone()),
+                    ..self.row(setting, ours)
+                };
+                row.compare_turns(ours, peer);
+                Message::Row(Box::new(row)).send();
             }
             (setting, figures[0].1.clone())
         };
@@ -84,7 +71,6 @@ impl<R: Rig> Race<'_, R> {
         ours: &mut dyn FnMut(&mut R, usize) -> Result<()>,
     ) -> Result<Vec<(Contender, Figure)>> {
         let mut times = vec![(Contender::Ours, Vec::new())];
-        times.extend(self.is_small.then(|| (Contender::OursInContext, vec![])));
         times.extend(self.peer.is_some().then(|| (Contender::Peer, vec![])));
 
         type Body<R> =
@@ -93,23 +79,18 @@ impl<R: Rig> Race<'_, R> {
             (Contender::Peer, Some(peer)) => (b.raw_calls())
                 .with_context(|| body(b, rig, peer))
                 .context(self.peer_name),
-            (Contender::OursInContext, _) => {
-                (b.setup.device()).with_context(|_| body(b, rig, ours))
-            }
             _ => body(b, rig, ours),
         };
         for (who, _) in &times {
             play(*who, turn)?;
         }
-        let (start, count) = (Instant::now(), times.len());
-        for round in 0.. {
+        let turns = (BYTES / self.moved.unwrap_or(1)).clamp(FEWEST_TURNS, MOST_TURNS);
+        let count = times.len();
+        for round in 0..b.scale(turns, 1) {
             // Each goes first as often as the others.
             for place in round..round + count {
                 let (who, samples) = &mut times[place % count];
                 samples.push(play(*who, turn)?);
-            }
-            if b.smoke || round + 1 >= FEWEST_TURNS && start.elapsed() >= RACE {
-                break;
             }
         }
         for (who, _) in &times {

@@ -4,19 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{KIB, MIB};
 
-/// What a row must reach.
-#[derive(Clone, Copy)]
-pub enum Goal {
-    /// The peer's figure over ours is at least this.
-    Speed(f64),
-    /// The same, or else our time is at most so many seconds longer.
-    SpeedOrWithin(f64, f64),
-    /// Our figure over the peer's is at most this.
-    Cost(f64),
-    /// The peer's figure over ours is only recorded.
-    Record,
-}
-
 /// A measured quantity.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Figure {
@@ -97,7 +84,7 @@ pub struct Row {
     /// Its lower and upper quartile, where the contenders took turns.
     pub spread: Option<[f64; 2]>,
     pub target: String,
-    /// `ok`, `MISS`, `ERROR`, or empty where there is no target.
+    /// `ok`, `MISS`, `ERROR`, `ABSENT` for a target that was not measured, or empty where there is no target.
     pub verdict: String,
     pub error: Option<String>,
 }
@@ -112,27 +99,25 @@ impl Row {
         }
     }
 
-    /// Sets the ratio, the target and the verdict.
-    pub fn judge(&mut self, ours: f64, peer: f64, goal: Goal) {
-        let (speed, cost) = (peer / ours, ours / peer);
-        self.ratio = Some(speed);
-        match goal {
-            Goal::Speed(least) => self.conclude(format!("≥ {least}"), speed >= least),
-            Goal::SpeedOrWithin(least, seconds) => self.conclude(
-                format!("≥ {least}, or +{} µs", seconds * 1e6),
-                speed >= least || ours <= peer + seconds,
-            ),
-            Goal::Cost(most) => self.conclude(format!("≥ {:.2}", 1.0 / most), cost <= most),
-            Goal::Record => {}
+    /// A figure that is neither a time nor a size, and has no peer.
+    pub fn plain(case: String, value: f64, text: String) -> Self {
+        let ours = Figure {
+            value,
+            text,
+            ..Figure::default()
+        };
+        Self {
+            case,
+            ours: Some(ours),
+            ..Self::default()
         }
     }
 
-    /// As [`judge`](Self::judge), by the median of the ratios in each round of turns.
-    pub fn judge_turns(&mut self, ours: &Figure, peer: &Figure, goal: Goal) {
+    /// Sets the ratio to the median of those in each round of turns.
+    pub fn compare_turns(&mut self, ours: &Figure, peer: &Figure) {
         let ratios = (ours.samples.iter().zip(&peer.samples)).map(|(ours, peer)| peer / ours);
         let [low, median, high] = quartiles(ratios.collect());
-        self.judge(ours.value, median * ours.value, goal);
-        self.spread = Some([low, high]);
+        (self.ratio, self.spread) = (Some(median), Some([low, high]));
     }
 
     pub fn conclude(&mut self, target: String, met: bool) {
@@ -175,21 +160,19 @@ fn group_by<K: PartialEq>(rows: Vec<Row>, key: impl Fn(&Row) -> K) -> Vec<Vec<Ro
     groups.into_iter().map(|(_, group)| group).collect()
 }
 
-/// What the table shows. Of a sweep's points with one peer and target, that is the misses, or else
-/// the one with the lowest ratio.
+/// What the table shows. Of a sweep's points with one peer and target, that is the one with
+/// the lowest ratio.
 pub fn summary(rows: &[Row]) -> Vec<Row> {
-    let key = |row: &Row| [&row.case, &row.setting, &row.peer_name, &row.target].map(String::clone);
+    let key = |row: &Row| {
+        let names = [&row.case, &row.setting, &row.peer_name, &row.target];
+        (names.map(String::clone), row.error.clone())
+    };
     let shown = |mut group: Vec<Row>| {
         let points = group.iter().filter(|row| !row.point.is_empty()).count();
-        let met = group.iter().all(|row| matches!(&*row.verdict, "ok" | ""));
-        if points > 1 && met {
+        if points > 1 {
             group.sort_by(|a, b| a.ratio.unwrap_or(0.0).total_cmp(&b.ratio.unwrap_or(0.0)));
             group.truncate(1);
             group[0].point = format!("(lowest of {points}: {})", group[0].point);
-        } else if points > 1 {
-            group.retain(|row| row.verdict != "ok");
-            (group.iter_mut())
-                .for_each(|row| row.point = format!("(one of {points}: {})", row.point));
         }
         group
     };
@@ -207,12 +190,13 @@ pub fn medians(rows: Vec<Row>) -> Vec<Row> {
     });
     let rank = |row: &Row| {
         row.ratio
-            .or(row.ours.as_ref().map(|ours| ours.value))
+            .or(row.ours.as_ref().map(|ours| -ours.value))
             .unwrap_or(0.0)
     };
     let median = |mut group: Vec<Row>| {
         group.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
-        group.swap_remove(group.len() / 2)
+        // An error can leave two rounds, of which the worse counts.
+        group.swap_remove((group.len() - 1) / 2)
     };
     groups.into_iter().map(median).collect()
 }

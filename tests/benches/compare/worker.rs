@@ -1,7 +1,5 @@
 //! Runs cases in this process, and tells the supervisor their rows.
 
-use std::time::{Duration, Instant};
-
 use anyhow::Result;
 use cuda_copy::ErrorKind;
 use serde::{Deserialize, Serialize};
@@ -12,10 +10,6 @@ use crate::cases::{self, Process};
 use crate::explorer::Trial;
 use crate::row::Row;
 use crate::{GIB, MIB, machine};
-
-/// A machine's speed drifts between one contender and the next, so quick cases run several times.
-const MOST_ROUNDS: usize = 5;
-const ENOUGH: Duration = Duration::from_millis(900);
 
 /// Sets messages apart from what criterion prints.
 const MARK: &str = "@compare ";
@@ -71,17 +65,9 @@ pub fn run(args: &Args, names: &[String]) -> Result<()> {
     for case in cases {
         let fail = |error| Message::Row(Box::new(Row::failure(&case.name, error))).send();
         bench.case.clone_from(&case.name);
-        let (start, repeats) = (
-            Instant::now(),
-            !args.smoke && !matches!(process, Process::Fresh | Process::Explorer),
-        );
-        for round in 1..=MOST_ROUNDS {
+        for _ in 0..if args.smoke { 1 } else { case.rounds } {
             if let Err(error) = (case.run)(&bench) {
                 fail(format!("{error:#}"));
-                break;
-            }
-            // An odd number of rounds has a median.
-            if !repeats || round % 2 == 1 && start.elapsed() > ENOUGH {
                 break;
             }
         }
@@ -94,6 +80,8 @@ pub fn run(args: &Args, names: &[String]) -> Result<()> {
                 .for_each(|report| fail(report.to_string()));
         }
         Message::Finished.send();
+        // The supervisor answers when it has saved the results, so that it is idle while we time.
+        std::io::stdin().read_line(&mut String::new())?;
         if faulted {
             break;
         }

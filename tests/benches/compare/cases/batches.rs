@@ -1,15 +1,13 @@
 //! Many small copies in one call.
 
 use anyhow::Result;
-use cuda_copy::{Queue, QueueOptions, Space};
+use cuda_copy::{Queue, Space};
 use cuda_copy_tests::data::shuffled;
 
-use super::transfers::link;
 use crate::KIB;
-use crate::bench::{Bench, Peer};
+use crate::bench::Bench;
 use crate::rig::{POISON, Target};
 use crate::row::Figure;
-use crate::row::Goal::{self, Record, Speed};
 
 const BATCH_CALL: &str = "batch call";
 
@@ -51,9 +49,9 @@ impl Scatter {
     }
 
     /// The destination, whose odd blocks must stay as they were. A source in a buffer does not rotate.
-    fn target<'a>(&'a self, b: &'a Bench, space: Space, rotates: bool) -> Result<Target<'a, u8>> {
+    fn target<'a>(&'a self, b: &'a Bench, rotates: bool) -> Result<Target<'a, u8>> {
         let gap = vec![POISON; self.size];
-        Target::new(b, space, 2 * self.bytes(), move |found, turn| {
+        Target::new(b, Space::Device, 2 * self.bytes(), move |found, turn| {
             let source = self.source(b, if rotates { turn } else { 0 });
             self.pairs.iter().all(|&(to, from)| {
                 self.block(found, to) == self.block(source, from)
@@ -71,16 +69,16 @@ impl Scatter {
     }
 
     fn time_writes(&self, b: &Bench, queue: &Queue) -> Result<Figure> {
-        b.time(&mut self.target(b, Space::Device, true)?, |dst, turn| {
+        b.time(&mut self.target(b, true)?, |dst, turn| {
             Ok(queue
                 .write_many(&mut dst.buffer, self.writes(b, turn))?
                 .wait()?)
         })
     }
 
-    fn time_blocks(&self, b: &Bench, queue: &Queue, dst: Space, src: Space) -> Result<Figure> {
-        let (src, _) = b.place(src, self.source(b, 0))?;
-        b.time(&mut self.target(b, dst, false)?, |dst, _| {
+    fn time_blocks(&self, b: &Bench, queue: &Queue) -> Result<Figure> {
+        let (src, _) = b.place(Space::Device, self.source(b, 0))?;
+        b.time(&mut self.target(b, false)?, |dst, _| {
             Ok(queue
                 .copy_blocks(&mut dst.buffer, &src, self.size, self.pairs.iter().copied())?
                 .wait()?)
@@ -88,10 +86,11 @@ impl Scatter {
     }
 }
 
-pub fn write_many(b: &Bench, size: usize, over_cudarc: Goal, over_batch: Goal) -> Result<()> {
+pub fn write_many(b: &Bench) -> Result<()> {
+    let size = 256;
     let scatter = Scatter::random(b, 10_000, size);
     let ours = b.ours(|queue| scatter.time_writes(b, queue))?;
-    let mut dst = scatter.target(b, Space::Device, true)?;
+    let mut dst = scatter.target(b, true)?;
     let cudarc = b.cudarc(|cudarc| {
         // SAFETY: the length is the buffer's, and each side waits for its work on it.
         let mut slice = unsafe { cudarc.borrow::<u8>(dst.address, dst.buffer.len()) };
@@ -104,7 +103,7 @@ pub fn write_many(b: &Bench, size: usize, over_cudarc: Goal, over_batch: Goal) -
             Ok(cudarc.stream.synchronize()?)
         })
     });
-    b.compare(&ours, cudarc, over_cudarc);
+    b.compare(&ours, cudarc);
     let batch = b.raw(BATCH_CALL, |raw| {
         b.time(&mut dst, |dst, turn| {
             let src = scatter.source(b, turn).as_ptr().expose_provenance() as u64;
@@ -112,7 +111,7 @@ pub fn write_many(b: &Bench, size: usize, over_cudarc: Goal, over_batch: Goal) -
             unsafe { raw.copy_batch(scatter.addresses(dst.address, src), size) }
         })
     });
-    b.compare(&ours, batch, over_batch);
+    b.compare(&ours, batch);
     Ok(())
 }
 
@@ -145,89 +144,22 @@ pub fn download_many(b: &Bench) -> Result<()> {
             unsafe { raw.copy_batch(pairs, SIZE) }
         })
     });
-    b.compare(&ours, batch, Speed(8.0));
+    b.compare(&ours, batch);
     Ok(())
 }
 
-pub fn copy_blocks(b: &Bench, dst: Space, src: Space) -> Result<()> {
+pub fn copy_blocks(b: &Bench) -> Result<()> {
     let scatter = Scatter::random(b, 10_000, 4 * KIB);
     let bytes = scatter.bytes();
-    let ours = b.ours(|queue| Ok(scatter.time_blocks(b, queue, dst, src)?.moving(bytes)))?;
-    if dst != src {
-        b.compare(&ours, link(b, "pinned rate", dst, src, bytes), Speed(0.6));
-        return Ok(());
-    }
-    let (_src, from) = b.place(src, scatter.source(b, 0))?;
-    let mut dst = scatter.target(b, dst, false)?;
+    let ours = b.ours(|queue| Ok(scatter.time_blocks(b, queue)?.moving(bytes)))?;
+    let (_src, from) = b.place(Space::Device, scatter.source(b, 0))?;
+    let mut dst = scatter.target(b, false)?;
     let batch = b.raw(BATCH_CALL, |raw| {
         // SAFETY: the blocks are distinct and within their buffers, which are idle.
         b.time(&mut dst, |dst, _| unsafe {
             raw.copy_batch(scatter.addresses(dst.address, from), scatter.size)
         })
     });
-    b.compare(&ours, batch, Speed(100.0));
-    Ok(())
-}
-
-/// `copy_many` as planned, against each route forced. A ratio well under 1 is a wrong choice.
-pub fn routes(b: &Bench, [dst, src]: [Space; 2], count: usize, size: usize) -> Result<()> {
-    let (count, size) = (b.scale(count, 8), b.scale(size, 128 * KIB));
-    let scatter = Scatter {
-        pairs: (0..count).map(|block| (2 * block, 2 * block)).collect(),
-        size,
-    };
-    let (src, _) = b.place(src, scatter.source(b, 0))?;
-    let mut dst = scatter.target(b, dst, false)?;
-    let mut time = |queue: &Queue| {
-        b.time(&mut dst, |dst, _| {
-            let pairs = dst
-                .buffer
-                .as_slice_mut()
-                .chunks(size)?
-                .zip(src.as_slice().chunks(size)?);
-            Ok(queue.copy_many(pairs.step_by(2))?.wait()?)
-        })
-    };
-    let ours = b.ours(&mut time)?;
-    for (name, options) in [
-        ("by driver", QueueOptions::new().kernel_from(usize::MAX)),
-        (
-            "by kernel",
-            QueueOptions::new().kernel_from(1).kernel_below(usize::MAX),
-        ),
-    ] {
-        b.compare(&ours, Peer::new(name, time(&b.queue(options)?)), Record);
-    }
-    Ok(())
-}
-
-pub fn scale_writes(b: &Bench) -> Result<()> {
-    scale(b, |scatter, queue| scatter.time_writes(b, queue))
-}
-
-pub fn scale_blocks(b: &Bench) -> Result<()> {
-    scale(b, |scatter, queue| {
-        scatter.time_blocks(b, queue, Space::Device, Space::Device)
-    })
-}
-
-/// The time per copy in a batch of 1,000,000, against that in one of 100,000.
-fn scale(b: &Bench, time: impl Fn(&Scatter, &Queue) -> Result<Figure>) -> Result<()> {
-    let scatters = [1_000_000, 100_000].map(|count| Scatter::random(b, count, 64));
-    let per_copy =
-        |scatter: &Scatter, queue: &Queue| Ok(time(scatter, queue)?.per(scatter.pairs.len()));
-    let both = b.ours(|queue| {
-        Ok((
-            per_copy(&scatters[0], queue)?,
-            per_copy(&scatters[1], queue),
-        ))
-    })?;
-    for (setting, (long, short)) in both {
-        b.compare(
-            &vec![(setting, long)],
-            Peer::new("of 100,000", short),
-            Record,
-        );
-    }
+    b.compare(&ours, batch);
     Ok(())
 }

@@ -11,7 +11,7 @@ use cuda_copy::{Buffer, Fence, LaunchConfig, Queue};
 use cuda_copy_tests::kernels::SPIN;
 
 use crate::bench::{Bench, Peer};
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 use crate::{MIB, machine};
 
 fn seconds(time: f64) -> Figure {
@@ -75,12 +75,7 @@ pub fn beside_bulk(b: &Bench, is_reading: bool) -> Result<()> {
         anyhow::Ok(times)
     })?;
     times.sort_by(f64::total_cmp);
-    b.record(
-        "-p99",
-        "",
-        &seconds(times[times.len() * 99 / 100]),
-        Some(seconds(200e-6)),
-    );
+    b.record("-p99", "", &seconds(times[times.len() * 99 / 100]));
     Ok(())
 }
 
@@ -103,7 +98,7 @@ pub fn behind_kernels(b: &Bench) -> Result<()> {
             );
         }
     }
-    b.record("", "", &Figure::seconds(times), Some(seconds(1e-3)));
+    b.record("", "", &Figure::seconds(times));
     Ok(())
 }
 
@@ -128,32 +123,25 @@ pub fn long_wait(b: &Bench) -> Result<()> {
             cost(|| spin(b, &b.setup, 500).and_then(|_| raw.synchronize()))?[0],
         ))
     });
-    b.compare(&vec![("", seconds(time))], peer, Goal::Speed(0.98));
-    b.record("-cpu", "", &seconds(cpu), Some(seconds(time / 10.0)));
+    b.compare(&vec![("", seconds(time))], peer);
+    b.record("-cpu", "", &seconds(cpu));
     Ok(())
 }
 
-/// The CPU time in a second of uploads, one each millisecond.
-pub fn paced_uploads(b: &Bench, bytes: usize, most_cores: Option<f64>) -> Result<()> {
-    let (queue, bytes, count) = (warm_queue(b)?, b.scale(bytes, MIB), b.scale(500, 2));
-    let (mut buffer, last) = (queue.alloc::<u8>(bytes)?, b.host.source(bytes, count - 1));
+/// The CPU time in a second of uploads of 1 MiB, one each millisecond.
+pub fn paced_uploads(b: &Bench) -> Result<()> {
+    let (queue, count) = (warm_queue(b)?, b.scale(500, 2));
+    let (mut buffer, last) = (queue.alloc::<u8>(MIB)?, b.host.source(MIB, count - 1));
     let [time, cpu] = cost(|| {
         let start = Instant::now();
         for turn in 0..count {
-            queue
-                .write(&mut buffer, b.host.source(bytes, turn))?
-                .wait()?;
+            queue.write(&mut buffer, b.host.source(MIB, turn))?.wait()?;
             thread::sleep(Duration::from_millis(turn as u64 + 1).saturating_sub(start.elapsed()));
         }
         Ok(())
     })?;
     ensure!(b.inspect(&buffer, |found| found == last)?, "wrong result");
-    b.record(
-        "-cpu-in-1s",
-        "",
-        &seconds(cpu / time),
-        most_cores.map(seconds),
-    );
+    b.record("-cpu-in-1s", "", &seconds(cpu / time));
     Ok(())
 }
 
@@ -177,10 +165,6 @@ pub fn crowded_await(b: &Bench) -> Result<()> {
     }
     let among = time()?;
     ensure!(b.smoke || !fence.is_ready()?, "the crowd left too early");
-    b.compare(
-        &vec![("", among)],
-        Peer::new("no others", alone),
-        Goal::Speed(0.5),
-    );
+    b.compare(&vec![("", among)], Peer::new("no others", alone));
     Ok(fence.wait()?)
 }

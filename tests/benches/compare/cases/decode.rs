@@ -19,7 +19,6 @@ use crate::peers::{Raw, check_blas};
 use crate::race::Race;
 use crate::rig::Answer;
 use crate::row::Figure;
-use crate::row::Goal::Speed;
 
 /// Every step is at this position, so that all contenders attend to as much.
 const POSITION: usize = 64;
@@ -43,7 +42,7 @@ fn generate(b: &Bench, config: Config) -> Result<Model<bf16>> {
     })
 }
 
-/// What the pool reserves for 32 graphs of the step, against their peaks and one workspace.
+/// What the pool reserves for 32 graphs of the step.
 pub fn memory(b: &Bench) -> Result<()> {
     const GRAPHS: usize = 32;
     const BATCH: usize = 16;
@@ -53,12 +52,6 @@ pub fn memory(b: &Bench) -> Result<()> {
     let expected = b
         .setup
         .to_vec(&model.step(&b.setup, &input, &mut cache)?.best)?;
-    // A step has most at once either inside a layer, or with the logits.
-    let (row, logits) = (
-        2 * usize::from(config.n_embd),
-        4 * config.vocab_size as usize,
-    );
-    let needed = GRAPHS * BATCH * (10 * row).max(2 * row + logits + 4) + WORKSPACE;
     let reserved = || {
         pool.trim()?;
         anyhow::Ok(pool.usage()?.reserved)
@@ -74,7 +67,7 @@ pub fn memory(b: &Bench) -> Result<()> {
         Ok(Figure::memory(reserved()?.saturating_sub(before)))
     })?;
     for (setting, figure) in ours {
-        b.record("", setting, &figure, Some(Figure::memory(needed)));
+        b.record("", setting, &figure);
     }
     Ok(())
 }
@@ -137,9 +130,7 @@ pub fn step(b: &Bench, batch: usize, is_replayed: bool) -> Result<()> {
     let race = Race {
         peer_name: if is_replayed { "raw graph" } else { "raw" },
         peer: Some(Box::new(peer)),
-        goal: Speed(if is_replayed { 0.97 } else { 0.9 }),
         moved: None,
-        is_small: true,
     };
     let captured = (is_replayed.then(|| b.setup.capture(|q| model.step(q, &input, &mut cache))))
         .transpose()?;

@@ -11,7 +11,6 @@ use super::replay::Finish;
 use crate::MIB;
 use crate::bench::{Bench, Peer};
 use crate::rig::{Rig, Target};
-use crate::row::Goal::{self, Speed};
 
 /// `x` is m × k, and the weights n × k. Every type holds their values exactly.
 struct Layer {
@@ -175,7 +174,7 @@ pub fn layer(b: &Bench) -> Result<()> {
             time
         }
     });
-    b.compare(&ours, peer, Speed(0.97));
+    b.compare(&ours, peer);
     Ok(())
 }
 
@@ -197,16 +196,12 @@ pub fn host_time(b: &Bench) -> Result<()> {
         ensure!(target.is_right(b, 0)?, "wrong result");
         Ok(time)
     };
-    b.compare(
-        &vec![("", time(true)?)],
-        Peer::new("our gemm", time(false)),
-        Speed(1.0),
-    );
+    b.compare(&vec![("", time(true)?)], Peer::new("our gemm", time(false)));
     Ok(())
 }
 
-/// `scales_of` gives the number of scales of each input, from the side.
-pub fn eight_bits(b: &Bench, scales_of: fn(usize) -> [usize; 2], goal: Goal) -> Result<()> {
+/// A product with one scale for each input, against the same in `bf16`.
+pub fn eight_bits(b: &Bench) -> Result<()> {
     let side = b.scale(4096, 32);
     let (layer, queue) = (Layer::new([side; 3]), Queue::new(b.setup.device())?);
     let ([(x, _), (weights, _), _], halves) = (
@@ -215,13 +210,9 @@ pub fn eight_bits(b: &Bench, scales_of: fn(usize) -> [usize; 2], goal: Goal) -> 
     );
     let (mut target, scales) = (
         layer.target(b, false)?,
-        [
-            queue.upload(&vec![2.0; side])?,
-            queue.upload(&vec![0.5; side])?,
-        ],
+        [queue.upload(&[2.0])?, queue.upload(&[0.5])?],
     );
-    let [of_x, of_weights] = scales_of(side);
-    let fusion = Fusion::new().scales(scales[0].slice(..of_x)?, scales[1].slice(..of_weights)?);
+    let fusion = Fusion::new().scales(scales[0].as_slice(), scales[1].as_slice());
     let (x, weights) = (
         x.matrix(side, side)?,
         weights.matrix(side, side)?.transpose(),
@@ -241,6 +232,6 @@ pub fn eight_bits(b: &Bench, scales_of: fn(usize) -> [usize; 2], goal: Goal) -> 
     let wide = b.time(&mut target, |it, _| {
         Ok(layer.run(&queue, &halves, &mut it.buffer, false)?.wait()?)
     });
-    b.compare(&vec![("", ours)], Peer::new("our bf16 gemm", wide), goal);
+    b.compare(&vec![("", ours)], Peer::new("our bf16 gemm", wide));
     Ok(())
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use cuda_copy::{Buffer, Graph, Queue, Space, bf16};
 
 use crate::bench::{Bench, Peer};
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 use crate::{GIB, KIB, MIB};
 
 /// The bytes that the pool has given out for what `make` returns.
@@ -72,17 +72,9 @@ pub fn batch_sizes(b: &Bench) -> Result<()> {
     };
     let falling = Vec::from_iter(rising.iter().copied().rev());
     let alone = graphs(&Queue::new(b.setup.device())?, &[most])?;
-    for (point, sizes, most) in [
-        ("largest first", &falling, 1.25),
-        ("smallest first", &rising, 3.0),
-    ] {
+    for (point, sizes) in [("largest first", &falling), ("smallest first", &rising)] {
         let (ours, peer) = (b.ours(|queue| graphs(queue, sizes))?, Ok(alone.clone()));
-        b.compare_at(
-            point,
-            &ours,
-            Peer::new("the largest alone", peer),
-            Goal::Cost(most),
-        );
+        b.compare_at(point, &ours, Peer::new("the largest alone", peer));
     }
     Ok(())
 }
@@ -111,7 +103,6 @@ pub fn doubling(b: &Bench) -> Result<()> {
     b.compare(
         &ours,
         Peer::new("its buffers' peak", Ok(Figure::memory(peak))),
-        Goal::Cost(3.0),
     );
     Ok(())
 }
@@ -130,10 +121,6 @@ pub fn kept_output(b: &Bench) -> Result<()> {
             Ok(output)
         })
     })?;
-    b.compare(
-        &ours,
-        Peer::new("its size", Ok(Figure::memory(MIB))),
-        Goal::Cost(1.0),
-    );
+    b.compare(&ours, Peer::new("its size", Ok(Figure::memory(MIB))));
     Ok(())
 }

@@ -9,7 +9,6 @@ use cudarc::driver::{CudaSlice, PushKernelArg};
 use crate::bench::{Bench, Peer};
 use crate::race::{Race, Step};
 use crate::rig::{Answer, Target};
-use crate::row::Goal::{Cost, Record, Speed};
 
 /// The elements of a small buffer, and the threads of the one block that works on it.
 const LEN: usize = 256;
@@ -53,13 +52,11 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
     };
     let capture = || b.setup.capture(|q| enqueue(q, &mut last.buffer));
     let (graph, last_at) = (is_replayed.then(capture).transpose()?, last.address);
-    let mut race = |peer_name, peer, goal| {
+    let mut race = |peer_name, peer| {
         let race = Race {
             peer_name,
             peer,
-            goal,
             moved: None,
-            is_small: false,
         };
         b.race(&mut last, race, |queue, last, _| match &graph {
             Some((graph, _)) => Ok(queue.replay(graph)?.wait()?),
@@ -92,11 +89,7 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         add(last_at, previous)?;
         raw.synchronize()
     });
-    race(
-        "raw",
-        Some(peer),
-        if is_replayed { Record } else { Cost(1.3) },
-    )?;
+    race("raw", Some(peer))?;
 
     if is_replayed {
         let spares = [b.place(Space::Device, data)?, b.place(Space::Device, data)?];
@@ -111,7 +104,7 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
         // SAFETY: the buffers outlive the wait.
         let peer: Step<_> =
             Box::new(move |_, _| unsafe { graph.launch() }.and_then(|()| raw.synchronize()));
-        race("raw graph", Some(peer), Speed(0.95))?;
+        race("raw graph", Some(peer))?;
     }
 
     let peer = b.cudarc_step(|cudarc| {
@@ -141,7 +134,7 @@ pub fn chain(b: &Bench, is_replayed: bool) -> Result<()> {
             Ok(stream.synchronize()?)
         }))
     })?;
-    race("cudarc", peer, Speed(if is_replayed { 4.5 } else { 1.0 })).map(drop)
+    race("cudarc", peer).map(drop)
 }
 
 /// Writes 1 KiB, sums it with a kernel, and reads the sum.
@@ -172,9 +165,7 @@ pub fn round_trip(b: &Bench) -> Result<()> {
     let race = Race {
         peer_name: "cudarc",
         peer,
-        goal: Speed(0.92),
         moved: None,
-        is_small: true,
     };
     let (mut input, mut output) = (b.setup.alloc::<u32>(LEN)?, b.setup.alloc::<u32>(1)?);
     b.race(&mut Answer(vec![0], is_right), race, |queue, sum, turn| {
@@ -206,11 +197,7 @@ pub fn awaited(b: &Bench) -> Result<()> {
         ))
     })?;
     for (setting, (awaited, waited)) in both {
-        b.compare(
-            &vec![(setting, awaited)],
-            Peer::new("our wait", waited),
-            Record,
-        );
+        b.compare(&vec![(setting, awaited)], Peer::new("our wait", waited));
     }
     Ok(())
 }

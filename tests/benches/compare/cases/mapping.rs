@@ -9,7 +9,7 @@ use super::transfers::pinned_rate;
 use crate::bench::Bench;
 use crate::race::Race;
 use crate::rig::{POISON, Rig};
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 use crate::{GIB, MIB};
 
 fn size(b: &Bench) -> usize {
@@ -61,17 +61,8 @@ pub fn sleep(b: &Bench) -> Result<()> {
         let times = (0..b.scale(3, 1)).map(|_| once()).collect::<Result<_>>()?;
         Ok(Figure::seconds(times).moving(size(b)))
     })?;
-    b.compare(
-        &ours,
-        pinned_rate(b, Space::Pinned, Space::Device, size(b)),
-        Goal::Speed(0.35),
-    );
-    b.record(
-        "-kept",
-        "",
-        &Figure::memory(missing),
-        Some(Figure::memory(64 * MIB)),
-    );
+    b.compare(&ours, pinned_rate(b, Space::Pinned, Space::Device, size(b)));
+    b.record("-kept", "", &Figure::memory(missing));
     Ok(())
 }
 
@@ -86,11 +77,7 @@ pub fn wake(b: &Bench) -> Result<()> {
         check(queue, &words, 1)?;
         Ok(Figure::seconds(times).moving(size(b)))
     })?;
-    b.compare(
-        &ours,
-        pinned_rate(b, Space::Device, Space::Pinned, size(b)),
-        Goal::Speed(0.75),
-    );
+    b.compare(&ours, pinned_rate(b, Space::Device, Space::Pinned, size(b)));
     Ok(())
 }
 
@@ -104,7 +91,7 @@ pub fn discard(b: &Bench) -> Result<()> {
         check(queue, &words, 0).map(|()| time)
     })?;
     for (setting, time) in ours {
-        b.record("", setting, &time, Some(Figure::seconds(vec![0.05])));
+        b.record("", setting, &time);
     }
     Ok(())
 }
@@ -140,7 +127,7 @@ pub fn attach(b: &Bench) -> Result<()> {
         Ok(str::from_utf8(&output.stdout)?.trim().parse()?)
     };
     let time = Figure::seconds((0..b.scale(3, 1)).map(once).collect::<Result<_>>()?);
-    b.record("", "", &time, Some(Figure::seconds(vec![0.02])));
+    b.record("", "", &time);
     Ok(())
 }
 
@@ -201,9 +188,7 @@ pub fn work(b: &Bench, side: usize, is_product: bool) -> Result<()> {
     let race = Race {
         peer_name: "pool memory",
         peer: Some(Box::new(|squares, _| step(&other, squares, 1))),
-        goal: Goal::Speed(0.95),
         moved: None,
-        is_small: false,
     };
     b.race(&mut squares, race, |queue, squares, _| {
         step(queue, squares, 0)

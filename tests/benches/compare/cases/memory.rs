@@ -13,7 +13,7 @@ use cuda_copy_tests::raw::check;
 use cuda_copy_tests::threads::in_parallel;
 
 use crate::bench::{Bench, Peer};
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 use crate::{GIB, MIB};
 
 /// Runs `work` while another thread makes small copies. Gives its time, and the longest copy's.
@@ -68,10 +68,10 @@ pub fn pin(b: &Bench) -> Result<()> {
         raw.with_context(|| check(unsafe { raw.driver.cuMemFreeHost(pointer) }))?;
         Ok(times)
     })?;
-    let rows = [("time", 5.0), ("stall", 10.0)].into_iter();
-    for ((what, least), (ours, theirs)) in rows.zip(ours.into_iter().zip(theirs)) {
+    let rows = ["time", "stall"].into_iter();
+    for (what, (ours, theirs)) in rows.zip(ours.into_iter().zip(theirs)) {
         let peer = Peer::new("cuMemHostAlloc", Ok(theirs));
-        b.compare(&vec![(what, ours)], peer, Goal::Speed(least));
+        b.compare(&vec![(what, ours)], peer);
     }
     Ok(())
 }
@@ -140,11 +140,7 @@ pub fn round_trips(b: &Bench, bytes: usize) -> Result<()> {
         }
         Ok(())
     });
-    b.compare(
-        &vec![("", ours)],
-        Peer::new("raw", theirs),
-        Goal::Speed(0.8),
-    );
+    b.compare(&vec![("", ours)], Peer::new("raw", theirs));
     Ok(())
 }
 
@@ -175,11 +171,7 @@ pub fn parts(b: &Bench) -> Result<()> {
     let ours = time(&mut parts.map_err(Error::from)?)?;
     let mut whole = b.setup.zeros::<u32>(128)?;
     let shared = time(&mut [whole.split_off(64)?, whole]);
-    b.compare(
-        &vec![("", ours)],
-        Peer::new("split_off", shared),
-        Goal::Speed(1.9),
-    );
+    b.compare(&vec![("", ours)], Peer::new("split_off", shared));
     Ok(())
 }
 
@@ -227,7 +219,7 @@ pub fn long_lists(b: &Bench) -> Result<()> {
     ] {
         for ((name, ours), theirs) in names.into_iter().zip(ours).zip(plain.clone()) {
             let peer = Peer::new("copy_blocks", Ok(theirs));
-            b.compare(&vec![(name, ours)], peer, Goal::Cost(3.0));
+            b.compare(&vec![(name, ours)], peer);
         }
     }
     Ok(())

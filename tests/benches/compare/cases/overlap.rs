@@ -8,10 +8,10 @@ use cuda_copy::{Buffer, Downloaded, Queue, Space};
 use cuda_copy_tests::data::shuffled;
 
 use super::gemm::{PLAIN, integers};
-use crate::bench::{Bench, Peer};
+use crate::bench::Bench;
 use crate::peers::check_blas;
 use crate::rig::Target;
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 
 /// Multiplies the first `depth` columns of a square input by as many rows of weights.
 struct Layer {
@@ -104,13 +104,12 @@ pub fn pipeline(b: &Bench) -> Result<()> {
         weights: on_device,
     };
     let [transfer, product] = layer.calibrate(b, &inputs[0].0)?;
-    b.record("-transfer", "", &transfer, None);
-    b.record("-gemm", "", &product, None);
+    b.record("-transfer", "", &transfer);
+    b.record("-gemm", "", &product);
     b.record(
         "-both-ways",
         "",
         &both_ways(b, &inputs[0].0, &layer.weights)?,
-        None,
     );
 
     // The whole product would take the CPU too long, so one element of each row and column stands in.
@@ -137,7 +136,7 @@ pub fn pipeline(b: &Bench) -> Result<()> {
         queue.synchronize()?;
         Ok((time.per(steps), Figure::memory(peak)))
     })?;
-    let (times, peaks) = measured
+    let (times, peaks): (_, Vec<_>) = measured
         .into_iter()
         .map(|(setting, (time, peak))| ((setting, time), (setting, peak)))
         .unzip();
@@ -168,11 +167,9 @@ pub fn pipeline(b: &Bench) -> Result<()> {
         })?;
         Ok(time.per(steps))
     });
-    b.compare(&times, serial, Goal::Speed(2.3));
-    b.compare(
-        &peaks,
-        Peer::new("live memory", Ok(Figure::memory(2 * bytes))),
-        Goal::Cost(4.0),
-    );
+    b.compare(&times, serial);
+    for (setting, peak) in peaks {
+        b.record("-memory", setting, &peak);
+    }
     Ok(())
 }

@@ -9,7 +9,7 @@ use cuda_copy::{Queue, Space};
 
 use crate::bench::Bench;
 use crate::peers::Cudarc;
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 use crate::{KIB, MIB, machine};
 
 /// The whole of a new process: uploads 1 MiB, prints a line when it has arrived, and checks it.
@@ -63,7 +63,7 @@ pub fn start(b: &Bench) -> Result<()> {
         ))
     };
     let ours = vec![("", time("ours")?)];
-    b.compare(&ours, b.cudarc(|_| time("cudarc")), Goal::Record);
+    b.compare(&ours, b.cudarc(|_| time("cudarc")));
     Ok(())
 }
 
@@ -97,14 +97,11 @@ pub fn idle(b: &Bench) -> Result<()> {
         Ok((machine::cpu_time()? - before, pinned_bytes(queue)?))
     })?;
     for (setting, (cpu, pinned)) in measured {
-        b.record("-pinned", setting, &Figure::memory(pinned), None);
-        // The driver's own threads wake now and then, and some systems count in ticks of 10 ms.
-        let limit = Figure::seconds(vec![0.01]);
+        b.record("-pinned", setting, &Figure::memory(pinned));
         b.record(
             "-cpu-in-1s",
             setting,
             &Figure::seconds(vec![cpu.as_secs_f64()]),
-            Some(limit),
         );
     }
     Ok(())
@@ -127,12 +124,7 @@ pub fn steady(b: &Bench) -> Result<()> {
         Ok(changed)
     })?;
     for (setting, changed) in measured {
-        b.record(
-            "-pinning",
-            setting,
-            &Figure::memory(changed),
-            Some(Figure::memory(0)),
-        );
+        b.record("-pinning", setting, &Figure::memory(changed));
     }
     Ok(())
 }

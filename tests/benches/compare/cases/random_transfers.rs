@@ -13,9 +13,6 @@ use crate::explorer::{self, Failures, LATENCY, Trial, alternate};
 use crate::rig::POISON;
 use crate::{KIB, MIB};
 
-/// The least shares of the limit for the median, the 5th percentile and the worst of all draws, and for the median fill.
-const TARGETS: [f64; 3] = [0.55, 0.22, 0.1];
-const FILL_TARGET: f64 = 0.6;
 /// What each piece of a list may take, in seconds.
 const PIECE: f64 = 10e-9;
 /// The bytes on each side of a destination that are checked too.
@@ -171,7 +168,7 @@ fn draws(b: &Bench) -> Vec<Transfer> {
     let indices = Call::ALL
         .iter()
         .flat_map(|call| (0..count).map(move |index| (call, index)));
-    Vec::from_iter(indices.map(|(call, index)| call.draw(asked.seed, index, sizes.clone())))
+    Vec::from_iter(indices.map(|(call, index)| call.draw(asked.seeds[1], index, sizes.clone())))
 }
 
 pub fn explore(b: &Bench) -> Result<()> {
@@ -195,20 +192,12 @@ pub fn explore(b: &Bench) -> Result<()> {
 
     let mut rows = Vec::new();
     if b.exploration.transfers.is_empty() {
-        rows = explorer::quantiles(&b.case, &trials, TARGETS.map(Some));
+        rows = explorer::quantiles(&b.case, &trials);
         for kind in trials.chunk_by(|a, b| a.case == b.case) {
-            let median = kind[0]
-                .case
-                .ends_with(Call::Fill.name())
-                .then_some(FILL_TARGET);
-            rows.extend(explorer::quantiles(
-                &kind[0].case,
-                kind,
-                [median, None, None],
-            ));
+            rows.extend(explorer::quantiles(&kind[0].case, kind));
         }
     } else {
-        rows.extend(trials.iter().map(|it| it.own_row(None)));
+        rows.extend(trials.iter().map(Trial::own_row));
     }
     explorer::report(rows, trials);
     Ok(())

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use crate::MIB;
 use crate::bench::{Bench, Peer};
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 
 /// Waits when dropped, which is off the clock. A failure shows in the check that follows.
 pub struct Finish(pub Fence);
@@ -55,7 +55,7 @@ pub fn host_time(b: &Bench) -> Result<()> {
     })?;
     for (setting, (replayed, launched)) in both {
         let peer = Peer::new("our launch", Ok(launched));
-        b.compare(&vec![(setting, replayed)], peer, Goal::Cost(3.0));
+        b.compare(&vec![(setting, replayed)], peer);
     }
     Ok(())
 }
@@ -98,13 +98,8 @@ pub fn among_readers(b: &Bench) -> Result<()> {
     })?;
     for (setting, times) in ours {
         let slowest = Figure::seconds(vec![times.iter().copied().fold(0.0, f64::max)]);
-        b.record("", setting, &Figure::seconds(times), None);
-        b.record(
-            ", slowest",
-            setting,
-            &slowest,
-            Some(Figure::seconds(vec![0.01])),
-        );
+        b.record("", setting, &Figure::seconds(times));
+        b.record(", slowest", setting, &slowest);
     }
     Ok(())
 }

@@ -9,7 +9,6 @@ use crate::MIB;
 use crate::bench::{Bench, Peer};
 use crate::peers::Cudarc;
 use crate::rig::{Sink, Target};
-use crate::row::Goal::{Speed, SpeedOrWithin};
 
 /// One `f32` product of side 32 on an adopted stream.
 pub fn borrowed_gemm(b: &Bench) -> Result<()> {
@@ -44,11 +43,7 @@ pub fn borrowed_gemm(b: &Bench) -> Result<()> {
     let own = b.time(&mut target, |it, _| {
         Ok(multiply(left.as_slice(), right.as_slice(), it.buffer.as_slice_mut())?.wait()?)
     });
-    b.compare(
-        &vec![("", borrowed)],
-        Peer::new("own buffers", own),
-        Speed(0.85),
-    );
+    b.compare(&vec![("", borrowed)], Peer::new("own buffers", own));
     Ok(())
 }
 
@@ -75,7 +70,7 @@ pub fn hand_over(b: &Bench) -> Result<()> {
         // SAFETY: `owner` outlives the adopted stream, and the legacy stream always exists.
         let adopted = time(&unsafe { Stream::from_raw(device, raw) }?)?;
         let plain = Peer::new("event wait", time(&owner));
-        b.compare(&vec![(kind, adopted)], plain, SpeedOrWithin(1.0, 15e-6));
+        b.compare(&vec![(kind, adopted)], plain);
     }
     Ok(())
 }
@@ -116,11 +111,7 @@ pub fn cuda_slice(b: &Bench) -> Result<()> {
         ("own buffer, up", up, own_up),
         ("own buffer, down", down, own_down),
     ] {
-        b.compare(
-            &vec![("", ours.moving(bytes))],
-            Peer::new(name, Ok(own)),
-            Speed(0.95),
-        );
+        b.compare(&vec![("", ours.moving(bytes))], Peer::new(name, Ok(own)));
     }
     Ok(())
 }

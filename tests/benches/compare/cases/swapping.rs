@@ -1,4 +1,4 @@
-//! Swapping blocks of a KV cache out and in, as the guide says to, beside a model's step.
+//! Swapping blocks of a KV cache out and in, as the manual says to, beside a model's step.
 
 use std::time::Instant;
 
@@ -8,7 +8,7 @@ use cuda_copy_tests::data::shuffled;
 
 use crate::bench::{Bench, Peer};
 use crate::rig::POISON;
-use crate::row::{Figure, Goal};
+use crate::row::Figure;
 use crate::{KIB, MIB};
 
 /// A graph of `bf16` products, each with its own weights. It begins and ends by writing the cache's last block, as
@@ -165,11 +165,7 @@ pub fn swap(b: &Bench, way: Swap) -> Result<()> {
         moved: Vec::new(),
     };
     let model = Model::new(b, &queue, &mut pools.cache)?;
-    for (block, goal) in [
-        (64 * KIB, Goal::Cost(1.1)),
-        (16 * KIB, Goal::Record),
-        (4 * KIB, Goal::Record),
-    ] {
+    for block in [64 * KIB, 16 * KIB, 4 * KIB] {
         let places = [1, 2].map(|seed| shuffled(seed, source.len() / block));
         pools.block = block;
         pools.moved = Vec::from_iter((0..bytes / block).map(|at| (places[0][at], places[1][at])));
@@ -203,13 +199,11 @@ pub fn swap(b: &Bench, way: Swap) -> Result<()> {
             &point,
             &vec![("", ours)],
             Peer::new("the step alone", Ok(alone)),
-            goal,
         );
         b.record(
             &format!(" {point}, the host"),
             "",
             &Figure::seconds(with.host),
-            None,
         );
     }
     Ok(())

@@ -6,7 +6,6 @@ use cuda_rt::{CuContext, CuDevice, CuStream};
 
 use crate::bench::Bench;
 use crate::rig::Target;
-use crate::row::Goal::{Record, Speed};
 
 /// Copies a word on the device and waits: inside one scope, and with each call entering the context itself.
 pub fn copy(b: &Bench) -> Result<()> {
@@ -17,7 +16,7 @@ pub fn copy(b: &Bench) -> Result<()> {
     )?)?;
     let (stream, (_word, src)) = (CuStream::new(&context)?, b.place(Space::Device, &[7_u32])?);
     let mut target = Target::new(b, Space::Device, 1, |found: &[u32], _| found == [7])?;
-    for (point, is_entered, goal) in [("in a scope", true, Speed(0.97)), ("alone", false, Record)] {
+    for (point, is_entered) in [("in a scope", true), ("alone", false)] {
         let scope = is_entered.then(|| context.enter()).transpose()?;
         let ours = b.time(&mut target, |it, _| {
             // SAFETY: both words are idle, and outlive the wait.
@@ -32,7 +31,7 @@ pub fn copy(b: &Bench) -> Result<()> {
                 raw.synchronize()
             })
         });
-        b.compare_at(point, &vec![("", ours)], raw, goal);
+        b.compare_at(point, &vec![("", ours)], raw);
     }
     Ok(())
 }

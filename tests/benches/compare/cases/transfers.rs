@@ -6,16 +6,12 @@ use anyhow::{Result, anyhow};
 use cuda_copy::{Buffer, Space};
 use cuda_copy_tests::raw::check;
 
+use crate::MIB;
 use crate::bench::{Bench, Ours, Peer};
 use crate::peers::Cudarc;
 use crate::race::{Race, Step};
 use crate::rig::{Sink, Target};
 use crate::row::Figure;
-use crate::row::Goal::{self, Speed};
-use crate::{KIB, MIB};
-
-/// Up to this size, a transfer's time is that of its calls.
-pub const SMALL: usize = 4 * KIB;
 
 fn large(b: &Bench) -> usize {
     b.scale(256 * MIB, 2 * MIB)
@@ -84,11 +80,10 @@ pub fn upload(b: &Bench) -> Result<()> {
             Ok(*found == *source(turn))
         })
     });
-    b.compare(&ours, cudarc, Speed(7.0));
+    b.compare(&ours, cudarc);
     b.compare(
         &ours,
         link(b, "pinned rate", Space::Device, Space::Pinned, bytes),
-        Speed(0.7),
     );
 
     let mut dst = destination(b, bytes)?;
@@ -106,11 +101,11 @@ pub fn upload(b: &Bench) -> Result<()> {
             }
         })
     });
-    b.compare(&ours, plain, Speed(5.0));
+    b.compare(&ours, plain);
     Ok(())
 }
 
-pub fn up(b: &Bench, bytes: usize, goal: Goal) -> Result<()> {
+pub fn up(b: &Bench, bytes: usize) -> Result<()> {
     let bytes = b.scale(bytes, 2 * MIB);
     let mut dst = destination(b, bytes)?;
     let peer = b.cudarc_step(|cudarc| {
@@ -121,25 +116,19 @@ pub fn up(b: &Bench, bytes: usize, goal: Goal) -> Result<()> {
             Ok(cudarc.stream.synchronize()?)
         }))
     })?;
-    b.race(
-        &mut dst,
-        of_transfer(peer, goal, bytes),
-        |queue, dst, turn| {
-            let source = b.host.source(bytes, turn);
-            Ok(queue.write(&mut dst.buffer, source)?.wait()?)
-        },
-    )
+    b.race(&mut dst, of_transfer(peer, bytes), |queue, dst, turn| {
+        let source = b.host.source(bytes, turn);
+        Ok(queue.write(&mut dst.buffer, source)?.wait()?)
+    })
     .map(drop)
 }
 
 /// A race of one transfer against cudarc's.
-fn of_transfer<'a, R>(peer: Option<Step<'a, R>>, goal: Goal, bytes: usize) -> Race<'a, R> {
+fn of_transfer<'a, R>(peer: Option<Step<'a, R>>, bytes: usize) -> Race<'a, R> {
     Race {
         peer_name: "cudarc",
         peer,
-        goal,
         moved: Some(bytes),
-        is_small: bytes <= SMALL,
     }
 }
 
@@ -162,7 +151,7 @@ impl<'a> Origin<'a> {
     }
 
     /// Compares reading into an existing slice with cudarc's, which returns once the bytes are there.
-    fn read<'b>(&self, b: &Bench<'b>, goal: Goal) -> Result<Ours<'b>> {
+    fn read<'b>(&self, b: &Bench<'b>) -> Result<Ours<'b>> {
         let (bytes, sink) = (self.data.len(), &mut Sink(self.data));
         let peer = b.cudarc_step(|cudarc| {
             // SAFETY: the buffer holds `bytes`, and nothing writes it.
@@ -171,26 +160,23 @@ impl<'a> Origin<'a> {
                 Ok((cudarc.stream).memcpy_dtoh(&*slice, &mut *b.host.sink(bytes, turn))?)
             }))
         })?;
-        b.race(sink, of_transfer(peer, goal, bytes), |queue, _, turn| {
+        b.race(sink, of_transfer(peer, bytes), |queue, _, turn| {
             Ok(queue.read(&mut b.host.sink(bytes, turn), &self.buffer)?)
         })
     }
 }
 
-pub fn down(b: &Bench, bytes: usize, goal: Goal) -> Result<()> {
-    Origin::new(b, b.scale(bytes, 2 * MIB))?
-        .read(b, goal)
-        .map(drop)
+pub fn down(b: &Bench, bytes: usize) -> Result<()> {
+    Origin::new(b, b.scale(bytes, 2 * MIB))?.read(b).map(drop)
 }
 
 pub fn read(b: &Bench) -> Result<()> {
     let bytes = large(b);
     let src = Origin::new(b, bytes)?;
-    let ours = src.read(b, Goal::Record)?;
+    let ours = src.read(b)?;
     b.compare(
         &ours,
         link(b, "pinned rate", Space::Pinned, Space::Device, bytes),
-        Speed(0.9),
     );
     let plain = b.raw("cuMemcpyDtoH", |raw| {
         b.time(&mut Sink(src.data), |_, turn| {
@@ -202,7 +188,7 @@ pub fn read(b: &Bench) -> Result<()> {
             })
         })
     });
-    b.compare(&ours, plain, Goal::Record);
+    b.compare(&ours, plain);
     Ok(())
 }
 
@@ -219,7 +205,7 @@ pub fn to_vec(b: &Bench) -> Result<()> {
         let slice = unsafe { cudarc.borrow::<u8>(src.address, bytes) };
         b.time_output(|_| Ok(cudarc.stream.clone_dtoh(&*slice)?), is_right)
     });
-    b.compare(&ours, cudarc, Speed(8.0));
+    b.compare(&ours, cudarc);
     Ok(())
 }
 
@@ -234,7 +220,7 @@ pub fn pinned(b: &Bench, dst: Space, src: Space) -> Result<()> {
         })?
         .moving(bytes))
     })?;
-    b.compare(&ours, link(b, "raw", dst, src, bytes), Speed(0.98));
+    b.compare(&ours, link(b, "raw", dst, src, bytes));
     Ok(())
 }
 
@@ -277,7 +263,7 @@ pub fn threads(b: &Bench) -> Result<()> {
             )
         })
     });
-    b.compare(&ours, cudarc, Speed(1.0));
+    b.compare(&ours, cudarc);
     Ok(())
 }
 

@@ -33,7 +33,6 @@ pub fn start(b: &Bench) -> Result<()> {
     let errors = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}: {errors}", output.status);
     let seconds = String::from_utf8(output.stdout)?.trim().parse()?;
-    let [ours, limit] = [seconds, 1.0].map(|seconds| Figure::seconds(vec![seconds]));
-    b.record("", "", &ours, Some(limit));
+    b.record("", "", &Figure::seconds(vec![seconds]));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The targets of routed rows and indexed sums. Each figure is one layer's share of a replay.
+//! Routed rows and indexed sums, at the sizes of real models. Each figure is one layer's share of a replay.
 
 use anyhow::Result;
 use cuda_copy::{Buffer, Graph, Queue, bf16};
@@ -11,28 +11,26 @@ use super::pytorch::PyTorch;
 use super::samples;
 use crate::bench::{Bench, Peer};
 use crate::row::Figure;
-use crate::row::Goal::Speed;
 
-/// A layer of experts, and the batches that it is timed with.
+const TOKENS: [usize; 6] = [1, 8, 64, 256, 1024, 8192];
+
+/// A layer of experts.
 pub struct Experts {
     count: usize,
     /// The outputs and the inputs of each.
     sides: [usize; 2],
     top_k: usize,
-    tokens: &'static [usize],
 }
 
 pub const MANY_EXPERTS: Experts = Experts {
     count: 128,
     sides: [1536, 2048],
     top_k: 8,
-    tokens: &[1, 8, 64, 256, 1024, 2048, 8192],
 };
 pub const LARGE_EXPERTS: Experts = Experts {
     count: 8,
     sides: [14_336, 4096],
     top_k: 2,
-    tokens: &[1, 8, 64, 256, 1024, 8192],
 };
 
 /// Calls that share their inputs' buffers, each with a B, indices and a result of its own.
@@ -77,8 +75,7 @@ pub fn routed(b: &Bench, experts: &Experts) -> Result<()> {
     let (layers, most_tokens) = (b.scale(8, 2), b.scale(8192, 8));
     let inputs = Inputs::<bf16>::new(b, [most_tokens * k, layers * count * n * k])?;
     let (copy_rate, mut pytorch) = (copy_rate(b)?, PyTorch::start(b)?);
-    let points = experts
-        .tokens
+    let points = TOKENS
         .iter()
         .filter(|&&it| it <= most_tokens)
         .flat_map(|it| [(it, "nt"), (it, "nn")]);
@@ -92,24 +89,13 @@ pub fn routed(b: &Bench, experts: &Experts) -> Result<()> {
         );
         let ours = b.ours(|queue| Ok(all.time(b, queue, &inputs)?.per(layers)))?;
         if let Some(pytorch) = &mut pytorch {
-            let least = match tokens * top_k / count {
-                ..=16 => 1.15,
-                17..=64 => 0.85,
-                _ => 0.5,
-            };
             let theirs = pytorch
                 .grouped_mm(all.calls.iter().map(|it| &it.0))
                 .map(|it| it.per(layers));
-            b.compare_at(
-                &point,
-                &ours,
-                Peer::new("torch._grouped_mm", theirs),
-                Speed(least),
-            );
+            b.compare_at(&point, &ours, Peer::new("torch._grouped_mm", theirs));
         } else {
-            ours.iter().for_each(|(setting, figure)| {
-                b.record(&format!(" {point}"), setting, figure, None)
-            });
+            ours.iter()
+                .for_each(|(setting, figure)| b.record(&format!(" {point}"), setting, figure));
         }
         if count == MANY_EXPERTS.count && (8..=256).contains(tokens) {
             let chosen: usize = all.calls.iter().map(|it| it.0.draw.chosen_matrices()).sum();
@@ -120,7 +106,6 @@ pub fn routed(b: &Bench, experts: &Experts) -> Result<()> {
                 &point,
                 &ours,
                 Peer::new("device copy", Ok(floor.per(layers))),
-                Speed(0.8),
             );
         }
     }
@@ -135,7 +120,7 @@ pub fn adapters(b: &Bench) -> Result<()> {
     let inputs = Inputs::<bf16>::new(b, [64 * width, 2 * layers * 32 * 16 * width])?;
     let mut all = Layers::new(b, [down, up].into_iter().cycle().take(2 * layers))?;
     for (setting, figure) in b.ours(|queue| Ok(all.time(b, queue, &inputs)?.per(layers)))? {
-        b.record("", setting, &figure, Some(Figure::seconds(vec![25e-6])));
+        b.record("", setting, &figure);
     }
     Ok(())
 }
@@ -164,7 +149,6 @@ pub fn block_sparse(b: &Bench) -> Result<()> {
             &format!("side {side}"),
             &ours,
             Peer::new("our even batch", theirs),
-            Speed(0.8),
         );
     }
     Ok(())

@@ -9,11 +9,8 @@ use cuda_copy::{Buffer, MatRef, Space, f16};
 use crate::bench::Bench;
 use crate::peers::{Raw, check_blas};
 use crate::rig::{Rig, Target};
-use crate::row::Goal;
 
 const MOST_ELEMENTS: usize = 64 << 20;
-/// A length at which a sum keeps its usual speed, less what any call of ours costs.
-const UNHARMED: Goal = Goal::SpeedOrWithin(0.95, 5e-6);
 
 /// One array of ones and twos, which is both A and B. So every lost term shows.
 struct Terms {
@@ -102,7 +99,7 @@ impl Terms {
     }
 
     /// The peer's result is not checked, since it may be wrong.
-    fn compare(&self, b: &Bench, shape @ ([m, n, k], by_column): Shape, goal: Goal) -> Result<()> {
+    fn compare(&self, b: &Bench, shape @ ([m, n, k], by_column): Shape) -> Result<()> {
         let (mut target, [down, across]) = (
             self.target(b, shape)?,
             if by_column { [1, k] } else { [n, 1] },
@@ -121,7 +118,7 @@ impl Terms {
             b.timer.sample(|_| multiply())
         });
         let layout = if by_column { "ᵀ" } else { "" };
-        b.compare_at(&format!("{m}×{n}×{k}{layout}"), &ours, peer, goal);
+        b.compare_at(&format!("{m}×{n}×{k}{layout}"), &ours, peer);
         Ok(())
     }
 }
@@ -143,25 +140,8 @@ pub fn mended(b: &Bench) -> Result<()> {
                 }
                 shape.0[2] += 64;
             }
-            terms.compare(b, shape, Goal::Speed(0.7))?;
+            terms.compare(b, shape)?;
         }
-    }
-    Ok(())
-}
-
-/// The layers of a large model, with their weights stored either way round.
-pub fn unharmed(b: &Bench) -> Result<()> {
-    let terms = Terms::new(b)?;
-    let shapes = [
-        [1, 4096, 4096],
-        [16, 14_336, 4096],
-        [16, 4096, 14_336],
-        [128, 4096, 4096],
-        [64, 64, 65_536],
-        [4096; 3],
-    ];
-    for (shape, by_column) in shapes.into_iter().flat_map(|it| [(it, false), (it, true)]) {
-        terms.compare(b, (shape.map(|it| b.scale(it, 32)), by_column), UNHARMED)?;
     }
     Ok(())
 }

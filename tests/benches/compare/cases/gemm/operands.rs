@@ -237,26 +237,13 @@ impl<'a, T: Number> Results<'a, T> {
         b.place(Space::Device, &Vec::from_iter((0..3).flat_map(table)))
     }
 
-    /// Times `cublasGemmBatchedEx` with its tables already on the device, on aligned products of one shape.
-    pub fn listed(&mut self, b: &Bench) -> Peer {
-        let (first, count) = ((self.product)(0), self.count);
-        b.raw("resident table", |raw| {
-            let (calls, (_tables, at)) = (Calls::<T>::new(raw, 0.0)?, self.tables(b)?);
-            b.time(self, |_, _| {
-                // SAFETY: the tables list these matrices, whose buffers are idle.
-                unsafe { calls.listed(&first, at, count) }?;
-                raw.synchronize()
-            })
-        })
-    }
-
     /// Times `cublasGemmGroupedBatchedEx`, with its arrays made and its tables on the device.
     pub fn grouped(&mut self, b: &Bench) -> Peer {
         b.raw("raw grouped", |raw| {
             let (calls, (_tables, at)) = (Calls::<T>::new(raw, 0.0)?, self.tables(b)?);
             let groups = calls.groups(&Vec::from_iter((0..self.count).map(&self.product)));
             b.time(self, |_, _| {
-                // SAFETY: as in `listed`.
+                // SAFETY: the tables list these matrices, whose buffers are idle.
                 unsafe { calls.grouped(&groups, at) }?;
                 raw.synchronize()
             })

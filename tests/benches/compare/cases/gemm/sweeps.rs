@@ -6,7 +6,6 @@ use cuda_copy_tests::product::Product;
 use super::operands::{Inputs, Number, Results, scalars};
 use crate::MIB;
 use crate::bench::Bench;
-use crate::row::Goal;
 
 /// A batch holds this much an operand, or that many matrices.
 const BYTES: usize = 256 * MIB;
@@ -39,7 +38,7 @@ pub fn cubes<T: Number>(b: &Bench) -> Result<()> {
             })?;
             Ok(figure.moving(3 * used * size_of::<T>()))
         })?;
-        b.compare_at(&side.to_string(), &ours, out.strided(b), Goal::Record);
+        b.compare_at(&side.to_string(), &ours, out.strided(b));
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Batches of small products, where the cost is in getting the pointers to the GPU.
 
-use std::ptr::{null_mut, without_provenance, without_provenance_mut};
+use std::ptr::{null_mut, without_provenance};
 
 use anyhow::Result;
 use cuda_copy::{Buffer, Space};
@@ -11,7 +11,6 @@ use cuda_sys::cublas::{Cublas, cublasHandle_t, cublasOperation_t};
 use crate::bench::{Bench, Ours};
 use crate::peers::check_blas;
 use crate::rig::{Rig, Target};
-use crate::row::Goal;
 
 const N: usize = 32;
 const LEN: usize = N * N;
@@ -54,7 +53,7 @@ impl Inputs {
 }
 
 /// Matrices at random places in three buffers, and at other places in each call.
-pub fn scattered(b: &Bench, batch: usize, goals: [Goal; 2]) -> Result<()> {
+pub fn scattered(b: &Bench, batch: usize) -> Result<()> {
     let batch = b.scale(batch, 64);
     let layout = |seed: usize| {
         let mut slots =
@@ -96,20 +95,11 @@ pub fn scattered(b: &Bench, batch: usize, goals: [Goal; 2]) -> Result<()> {
     let tables =
         tables.flat_map(|(slots, base)| slots.iter().map(move |slot| base + (slot * BYTES) as u64));
     // SAFETY: the tables name matrices of the three buffers, and no output twice.
-    unsafe {
-        compare_with_tables(
-            b,
-            &ours,
-            &mut out,
-            &tables.collect::<Vec<_>>(),
-            batch,
-            goals,
-        )
-    }
+    unsafe { compare_with_tables(b, &ours, &mut out, &tables.collect::<Vec<_>>(), batch) }
 }
 
 /// Every matrix in a buffer of its own, paired differently in each call.
-pub fn separate(b: &Bench, batch: usize, goals: [Goal; 2]) -> Result<()> {
+pub fn separate(b: &Bench, batch: usize) -> Result<()> {
     let inputs = &Inputs::new(batch);
     let layouts: Vec<_> = (0..LAYOUTS)
         .map(|seed| [0, 1].map(|operand| shuffled(2 * seed + operand, batch)))
@@ -152,7 +142,7 @@ pub fn separate(b: &Bench, batch: usize, goals: [Goal; 2]) -> Result<()> {
         tables.extend(outs.iter().map(|out| out.address));
     }
     // SAFETY: the tables name buffers of one matrix each, and no output twice.
-    unsafe { compare_with_tables(b, &ours, &mut outs, &tables, batch, goals) }
+    unsafe { compare_with_tables(b, &ours, &mut outs, &tables, batch) }
 }
 
 /// Times the usual hand-written code, and the floor: a table that is on the device already.
@@ -166,7 +156,6 @@ unsafe fn compare_with_tables(
     rig: &mut impl Rig,
     tables: &[u64],
     batch: usize,
-    [over_copies, over_resident]: [Goal; 2],
 ) -> Result<()> {
     let table_bytes = batch * size_of::<u64>();
     let multiply = |(cublas, handle): (&Cublas, cublasHandle_t), tables: u64| {
@@ -217,7 +206,7 @@ unsafe fn compare_with_tables(
             check(unsafe { raw.driver.cuStreamSynchronize(null_mut()) })
         })
     });
-    b.compare(ours, copies, over_copies);
+    b.compare(ours, copies);
 
     let (_resident, resident) = b.place(Space::Device, tables)?;
     let floor = b.raw("resident table", |raw| {
@@ -227,45 +216,6 @@ unsafe fn compare_with_tables(
             raw.synchronize()
         })
     });
-    b.compare(ours, floor, over_resident);
-    Ok(())
-}
-
-/// Matrices one after another, which need no table.
-pub fn even(b: &Bench, batch: usize, goal: Goal) -> Result<()> {
-    let batch = b.scale(batch, 64);
-    let inputs = Inputs::new(batch);
-    let [(left, left_at), (right, right_at)] = inputs.place(b)?;
-    let mut out = Target::new(b, Space::Device, batch * LEN, |found, _| {
-        (0..batch).all(|index| inputs.gave(&found[index * LEN..], index, index))
-    })?;
-    let ours = b.ours(|queue| {
-        b.time(&mut out, |out, _| {
-            let (a, b, c) = (
-                left.matrices(N, N)?,
-                right.matrices(N, N)?,
-                out.buffer.matrices_mut(N, N)?,
-            );
-            Ok(queue.gemm_batched(1.0, a, b, 0.0, c)?.wait()?)
-        })
-    })?;
-    let strided = b.raw("raw strided", |raw| {
-        let (cublas, handle) = raw.blas(false)?;
-        b.time(&mut out, |out, _| {
-            let [a, b, c] = [left_at, right_at, out.address]
-                .map(|at| without_provenance_mut::<f32>(at as usize));
-            let (n, step, count) = (N as i32, LEN as i64, batch as i32);
-            // SAFETY: each buffer holds `batch` matrices and is idle. cuBLAS is column-major, so B
-            // comes first.
-            check_blas(unsafe {
-                cublas.cublasSgemmStridedBatched(
-                    handle, PLAIN, PLAIN, n, n, n, &1.0, b, n, step, a, n, step, &0.0, c, n, step,
-                    count,
-                )
-            })?;
-            raw.synchronize()
-        })
-    });
-    b.compare(&ours, strided, goal);
+    b.compare(ours, floor);
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::MIB;
 use crate::bench::Bench;
 use crate::cases::gemm::operands::{Inputs, Number, scalars};
 use crate::explorer::{LATENCY, seconds};
-use crate::row::{Figure, Row};
+use crate::row::Row;
 use crate::worker::Message;
 
 pub struct Rates {
@@ -65,15 +65,7 @@ impl Rates {
 }
 
 fn report(what: &str, value: f64, text: String) {
-    let row = Row {
-        case: format!("explore-limit {what}"),
-        ours: Some(Figure {
-            value,
-            text,
-            ..Figure::default()
-        }),
-        ..Row::default()
-    };
+    let row = Row::plain(format!("explore-limit {what}"), value, text);
     Message::Row(Box::new(row)).send();
 }
 

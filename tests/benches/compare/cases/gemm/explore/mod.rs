@@ -15,39 +15,14 @@ use super::operands::Number;
 use crate::KIB;
 use crate::bench::Bench;
 use crate::explorer::{self, Failures, Trial};
-use crate::row::Row;
 
-/// The least shares of the limit for a family's median, 5th percentile and worst draw.
-fn targets(family: Family) -> Option<[Option<f64>; 3]> {
-    let [median, low] = match family {
-        Family::Small => [0.85, 0.6],
-        Family::Medium | Family::Long | Family::Complex => [0.7, 0.4],
-        Family::Tall => [0.75, 0.5],
-        Family::Experts => [0.55, 0.25],
-        Family::Listed => [0.38, 0.22],
-        Family::Levels => return Some([Some(0.85), None, None]),
-        _ => return None,
-    };
-    Some([median, low, 0.15].map(Some))
-}
-
-/// The same for each of [`NAMED`].
-const NAMED_TARGETS: [Option<f64>; NAMED.len()] = [
-    None,
-    None,
-    None,
-    None,
-    None,
-    None,
-    Some(0.8),
-    Some(0.8),
-    Some(0.4),
-    Some(0.6),
-];
-
-fn own_row(trial: &Trial) -> Row {
-    let named = NAMED.iter().position(|&line| line == trial.line);
-    trial.own_row(named.and_then(|it| NAMED_TARGETS[it]))
+/// Whether a family gets the most draws, and no allowance for its lists.
+fn is_main(family: Family) -> bool {
+    use Family::*;
+    matches!(
+        family,
+        Small | Medium | Long | Tall | Experts | Listed | Complex | Levels
+    )
 }
 
 /// The calls that the command line gives, or else those that its seed draws.
@@ -61,11 +36,11 @@ fn draws(b: &Bench, family: Family) -> Vec<Draw> {
         (_, Some(count)) => count,
         _ if b.smoke => 8,
         (Family::Routed | Family::Skewed | Family::Indexed | Family::ComplexOthers, _) => 200,
-        _ if targets(family).is_some() => 400,
+        _ if is_main(family) => 400,
         _ => 100,
     };
     let bytes = b.scale(FULL_BYTES, 8 * KIB);
-    Vec::from_iter((0..count).map(|index| family.draw(asked.seed, index, bytes)))
+    Vec::from_iter((0..count).map(|index| family.draw(asked.seeds[0], index, bytes)))
 }
 
 pub fn explore(b: &Bench, family: Family) -> Result<()> {
@@ -95,12 +70,12 @@ pub fn explore(b: &Bench, family: Family) -> Result<()> {
 
     let trials = run.trials;
     let mut rows = match family == Family::Named || !b.exploration.calls.is_empty() {
-        true => Vec::from_iter(trials.iter().map(own_row)),
+        true => Vec::from_iter(trials.iter().map(Trial::own_row)),
         // A family that was cut short has no figures.
         false if outcome.is_err() => Vec::new(),
-        false => explorer::quantiles(&b.case, &trials, targets(family).unwrap_or_default()),
+        false => explorer::quantiles(&b.case, &trials),
     };
-    rows.extend(explorer::slower_than("cuBLAS", &trials));
+    rows.extend(explorer::slower_than_cublas(&b.case, &trials));
     explorer::report(rows, trials);
     outcome
 }
@@ -142,9 +117,9 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// A family with no targets of its own gets 40 ns more for each listed product.
+    /// Outside the main families and the named calls, the limit has 40 ns more for each listed product.
     fn limit(&self, draw: &Draw) -> f64 {
-        let is_plain = draw.family == Family::Named || targets(draw.family).is_some();
+        let is_plain = draw.family == Family::Named || is_main(draw.family);
         let listed = if draw.spacing.is_listed() && !is_plain {
             draw.count
         } else {
