@@ -1,7 +1,11 @@
-//! `cargo xtask report`: puts a benchmark run's table and plots into the docs.
+//! `cargo xtask report`: puts a benchmark run's tables and plots into the manual and the README.
 
+mod cases;
+mod explorer;
 mod plot;
-mod table;
+mod targets;
+#[cfg(test)]
+mod tests;
 
 use std::fs;
 
@@ -11,13 +15,18 @@ use serde::Deserialize;
 use crate::tool::workspace_root;
 
 const PAGE: &str = "docs/performance.md";
-const OPEN: &str = "<!-- table -->";
+const README: &str = "README.md";
 const CLOSE: &str = "<!-- /table -->";
+const ABSENT: &str = "not measured";
 
 /// What we need of the JSON that `cargo xtask bench` saves.
 #[derive(Deserialize)]
 struct Run {
     machine: String,
+    /// Those of the random products and of the random transfers.
+    seeds: [u32; 2],
+    /// The cases that had not ended when the file was last saved.
+    unfinished: Vec<String>,
     rows: Vec<Row>,
 }
 
@@ -46,15 +55,68 @@ struct Figure {
     moved: Option<u64>,
 }
 
-/// Writes nothing unless the page and every plot can be made.
+impl Run {
+    fn measured(&self) -> impl Iterator<Item = &Row> {
+        self.rows.iter().filter(|row| row.ours.is_some())
+    }
+
+    fn find(&self, label: &str) -> Option<&Row> {
+        self.measured().find(|row| row.label() == label)
+    }
+
+    fn cell(&self, label: &str, text: fn(&Row) -> String) -> String {
+        self.find(label).map_or(ABSENT.into(), text)
+    }
+}
+
+impl Row {
+    /// The row's name in the benchmark's own table.
+    fn label(&self) -> String {
+        let parts = [&self.case, &self.setting, &self.point].map(String::as_str);
+        Vec::from_iter(parts.into_iter().filter(|it| !it.is_empty())).join(" ")
+    }
+
+    fn our_text(&self) -> String {
+        (self.ours.as_ref()).map_or_else(String::new, |it| it.text.clone())
+    }
+
+    fn ratio_text(&self) -> String {
+        match self.ratio {
+            None => String::new(),
+            // Two decimals would show these as 0 or as 1.
+            Some(ratio @ (..0.01 | 0.995..1.0)) => format!("{:.3}", ratio.min(0.999)),
+            Some(ratio @ 10.0..) => format!("{ratio:.1}"),
+            Some(ratio) => format!("{ratio:.2}"),
+        }
+    }
+}
+
+/// A Markdown table. The headings are separated by `|`.
+fn table(headings: &str, lines: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rule = "---|".repeat(headings.split('|').count());
+    let lines = lines
+        .into_iter()
+        .map(|cells| format!("| {} |\n", cells.join(" | ")));
+    format!("| {headings} |\n|{rule}\n{}", String::from_iter(lines))
+}
+
+/// Writes nothing unless both pages and every plot can be made.
 pub fn run(json: &str) -> Result<()> {
     let text = fs::read_to_string(json).with_context(|| format!("cannot read {json}"))?;
     let run: Run = serde_json::from_str(&text)
         .with_context(|| format!("{json} is not the output of `cargo xtask bench`"))?;
-    let root = workspace_root();
-    let page =
-        fs::read_to_string(root.join(PAGE)).with_context(|| format!("cannot read {PAGE}"))?;
-    let mut files = vec![(PAGE, with_table(&page, &run)?)];
+    let (root, mut files) = (workspace_root(), Vec::new());
+    for (path, blocks) in [
+        (PAGE, page_blocks(&run)),
+        (README, vec![("table", readme_block(&run))]),
+    ] {
+        let page =
+            fs::read_to_string(root.join(path)).with_context(|| format!("cannot read {path}"))?;
+        files.push((
+            path,
+            fill(page, &blocks).with_context(|| format!("cannot update {path}"))?,
+        ));
+    }
     for plot in &plot::PLOTS {
         files.push((plot.path, plot.draw(&run)?));
     }
@@ -62,91 +124,65 @@ pub fn run(json: &str) -> Result<()> {
         fs::write(root.join(path), contents).with_context(|| format!("cannot write {path}"))?;
         println!("wrote {path}");
     }
+    if let Some(gaps) = targets::gaps(&run) {
+        eprintln!("warning: {gaps}");
+    }
     Ok(())
 }
 
-fn with_table(page: &str, run: &Run) -> Result<String> {
-    let (before, after) = page
-        .split_once(OPEN)
-        .and_then(|(before, rest)| Some((before, rest.split_once(CLOSE)?.1)))
-        .with_context(|| {
-            format!("{PAGE} has no place for the table: add `{OPEN}` and `{CLOSE}`")
-        })?;
-    let table = table::markdown(run).context("the run has none of the manual's rows")?;
-    let families = table::families(run);
-    Ok(format!(
-        "{before}{OPEN}\n\n{}\n\n{table}\n{families}{CLOSE}{after}",
-        run.machine
-    ))
+/// The words in an opening marker, and the text that goes behind it.
+type Block = (&'static str, String);
+
+fn provenance(run: &Run) -> String {
+    let ([products, transfers], machine) = (run.seeds, &run.machine);
+    let gaps = targets::gaps(run).map_or_else(String::new, |it| format!(" {it}"));
+    format!(
+        "All figures are from one run on {machine}. The explorer's seeds were {products} for products and {transfers} for transfers.{gaps}\n"
+    )
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn page_blocks(run: &Run) -> Vec<Block> {
+    vec![
+        ("table", [provenance(run), targets::list(run)].join("\n")),
+        ("table: transfers", cases::section(run, cases::TRANSFERS)),
+        ("table: random transfers", explorer::transfers(run)),
+        ("table: swaps", cases::swaps(run)),
+        (
+            "table: small calls",
+            cases::section(run, cases::SMALL_CALLS),
+        ),
+        ("table: products", cases::section(run, cases::PRODUCTS)),
+        ("table: random products", explorer::products(run)),
+        ("table: routed", cases::routed(run)),
+        ("table: indices", cases::section(run, cases::INDICES)),
+        ("table: mappings", cases::section(run, cases::MAPPINGS)),
+        ("table: others", cases::others(run)),
+    ]
+}
 
-    fn run() -> Run {
-        let figure = serde_json::json!({ "value": 2e-6, "text": "2 µs" });
-        let row = |ratio| {
-            serde_json::json!({
-                "case": "gemm-experts", "setting": "", "point": "", "peer_name": "raw grouped",
-                "ours": figure, "peer": figure, "ratio": ratio, "target": "≥ 1", "verdict": "MISS",
-                "spread": [0.4, 0.95],
-            })
-        };
-        serde_json::from_value(
-            serde_json::json!({ "machine": "A card", "rows": [row(0.9), row(0.5)] }),
-        )
-        .unwrap()
+fn readme_block(run: &Run) -> String {
+    [
+        provenance(run),
+        cases::headlines(run),
+        explorer::pooled(run),
+        cases::losses(run),
+    ]
+    .join("\n")
+}
+
+/// Replaces what is between each block's markers.
+fn fill(mut page: String, blocks: &[Block]) -> Result<String> {
+    for (name, text) in blocks {
+        let open = format!("<!-- {name} -->");
+        let parts = page.split_once(&open).and_then(|(before, rest)| {
+            let (old, after) = rest.split_once(CLOSE)?;
+            // Otherwise the closing marker is the next block's, and prose would be lost.
+            (!old.contains("<!-- table")).then_some((before, after))
+        });
+        let (before, after) = parts.with_context(|| {
+            format!("it has no place for a table: add `{open}` and then `{CLOSE}`")
+        })?;
+        page = format!("{before}{open}\n\n{text}\n{CLOSE}{after}");
     }
-
-    #[test]
-    fn only_the_text_between_the_markers_is_replaced() {
-        let page = with_table(&format!("top\n{OPEN}\nold\n{CLOSE}\nend\n"), &run()).unwrap();
-        let table = "A card\n\n| What | Case | Ours | Peer | Its figure | Ratio | Target |\n|---|---|---|---|---|---|---|\n\
-                     | 64 `bf16` experts | `gemm-experts` | 2 µs | raw grouped | 2 µs | 0.50 (0.40–0.95) | ≥ 1, missed |";
-        assert_eq!(page, format!("top\n{OPEN}\n\n{table}\n\n{CLOSE}\nend\n"));
-        assert_eq!(with_table(&page, &run()).unwrap(), page);
-    }
-
-    #[test]
-    fn a_family_of_the_explorer_gets_a_line() {
-        let mut run = run();
-        for (what, ratio, target, verdict) in [
-            ("median", 0.8, "≥ 0.75", "ok"),
-            ("5th percentile", 0.4, "≥ 0.5", "MISS"),
-            ("worst", 0.3, "", ""),
-            ("slower than cuBLAS", 0.0, "0", "MISS"),
-        ] {
-            let row = serde_json::json!({
-                "case": format!("explore-tall {what}"), "setting": "", "point": "", "peer_name": "",
-                "ours": { "value": 2, "text": "2 of 9" }, "ratio": ratio, "target": target, "verdict": verdict,
-            });
-            run.rows.push(serde_json::from_value(row).unwrap());
-        }
-        let page = with_table(&format!("{OPEN}{CLOSE}"), &run).unwrap();
-        let line = "`explore-tall` | 0.80 (≥ 0.75) | 0.40 (≥ 0.5, missed) | 0.30 | 2 of 9 |";
-        assert!(page.ends_with(&format!("{line}\n\n{CLOSE}")), "{page}");
-
-        (run.rows.iter_mut()).for_each(|row| row.case = row.case.replace("tall", "fill"));
-        let page = with_table(&format!("{OPEN}{CLOSE}"), &run).unwrap();
-        let line = "|---|\n| `fill` | 0.80 (≥ 0.75) | 0.40 (≥ 0.5, missed) | 0.30 |";
-        assert!(page.ends_with(&format!("{line}\n\n{CLOSE}")), "{page}");
-    }
-
-    #[test]
-    fn a_page_without_markers_is_refused() {
-        let error = with_table(&format!("{CLOSE}\n{OPEN}"), &run()).unwrap_err();
-        assert!(error.to_string().contains("no place for the table"));
-    }
-
-    #[test]
-    fn a_run_without_the_size_sweep_is_not_plotted() {
-        assert!(
-            plot::PLOTS[0]
-                .draw(&run())
-                .unwrap_err()
-                .to_string()
-                .contains("size-up-")
-        );
-    }
+    Ok(page)
 }
