@@ -20,8 +20,9 @@ impl Device {
     /// without it, but may then pass through the host.
     ///
     /// Blocks while the driver maps memory, and for a small write that proves the access. Fails with
-    /// [`ErrorKind::Unsupported`] if the two are not connected or that write is lost; copies still work.
-    /// Where live buffers or a cap leave no room for that write, the access is given unproved.
+    /// [`ErrorKind::Unsupported`] if the two are not connected or that write is lost, and with
+    /// [`ErrorKind::OutOfMemory`] if live buffers or a cap leave no room for that write. After a failure,
+    /// copies still work, and the call may be made again.
     ///
     /// ```
     /// # use cuda_copy::*;
@@ -47,13 +48,7 @@ impl Device {
         let _scope = self.context().enter()?;
         self.context().enable_peer_access(peer.context())?;
         if let Some(pool) = peer.heap().pool_for(Space::Device) {
-            match self.prove_grant(peer) {
-                // A record that fails has lost a buffer, which must be told.
-                Err(error)
-                    if error.kind() == ErrorKind::OutOfMemory
-                        && error.call() != Some("cuEventRecord") => {}
-                outcome => outcome?,
-            }
+            self.prove_grant(peer)?;
             pool.grant(self.context(), true)?;
         }
         peer.note_grant(self);

@@ -109,19 +109,33 @@ fn a_grant_that_loses_writes_is_refused_and_copies_still_work(_: &Env) -> Result
     })
 }
 
-fn peer_access_needs_no_room(_: &Env) -> Result<()> {
-    on(Profile::TwoGpus, |env, _| {
-        let (near, far) = (
-            Queue::new(&env.device())?,
-            Queue::new(&env.platform().device(1)?)?,
-        );
-        let (mut ours, theirs) = (near.zeros::<u32>(64)?, far.upload(&[3_u32; 64])?);
-        near.device().pool(Space::Device).set_cap(Some(256))?;
-        near.device().enable_peer_access(far.device())?;
-        add(&near, &mut ours, &theirs, 1)?;
-        same(&near.to_vec(&ours)?, &[4; 64]);
-        Ok(())
-    })
+fn peer_access_is_refused_until_there_is_room_to_prove_it(_: &Env) -> Result<()> {
+    for profile in [Profile::TwoGpus, Profile::TwoGpusLostWrites] {
+        on(profile, |env, _| {
+            let (near, far) = (
+                Queue::new(&env.device())?,
+                Queue::new(&env.platform().device(1)?)?,
+            );
+            let (ours, mut theirs) = (near.upload(&[3_u32; 64])?, far.zeros::<u32>(64)?);
+            let pool = near.device().pool(Space::Device);
+            let enable = || near.device().enable_peer_access(far.device());
+            pool.set_cap(Some(256))?;
+            refused(enable(), ErrorKind::OutOfMemory, &["cap"]);
+            pool.set_cap(None)?;
+            near.copy(&mut theirs, &ours)?;
+            same(&far.to_vec(&theirs)?, &[3; 64]);
+
+            if profile == Profile::TwoGpusLostWrites {
+                refused(enable(), ErrorKind::Unsupported, &["loses writes"]);
+                return Ok(());
+            }
+            enable()?;
+            add(&near, &mut theirs, &ours, 1)?;
+            same(&far.to_vec(&theirs)?, &[4; 64]);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 fn each_status_has_its_kind_and_advice(_: &Env) -> Result<()> {
@@ -206,7 +220,7 @@ register! {
         the_batch_call_is_off_from_capability_10,
         an_unsupported_batch_call_falls_back_to_the_loop,
         a_grant_that_loses_writes_is_refused_and_copies_still_work,
-        peer_access_needs_no_room,
+        peer_access_is_refused_until_there_is_room_to_prove_it,
         each_status_has_its_kind_and_advice,
         cudart_copies_pool_memory_in_the_streams_context,
         an_asynchronous_download_to_ordinary_memory_orders_nothing,
