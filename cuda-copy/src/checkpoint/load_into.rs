@@ -3,17 +3,15 @@
 //! The tensors cross the link end to end, as one upload, and each chunk is scattered as it arrives. One of many
 //! pieces crosses whole, and is scattered within the device: the link idles between copies.
 
-use std::any::type_name;
 use std::ops::Range;
 
 use super::headroom::Headroom;
 use super::load::{BOOKKEEPING, reading_order, widen, widening};
 use super::pick::Part;
-use super::view::other_number;
-use super::{Brief, Checkpoint, Pick, invalid, read};
+use super::{Checkpoint, Destination, Pick, read};
 use crate::fence::Mode;
 use crate::transfer::Flow;
-use crate::{Fence, Pod, Queue, Result, Slice, SliceMut, Space, Stream};
+use crate::{Fence, Queue, Result, Slice, SliceMut, Space, Stream};
 
 /// Each tensor starts at a multiple of this in the upload, which is the gather kernel's widest access.
 const ALIGNMENT: usize = 16;
@@ -21,34 +19,17 @@ const ALIGNMENT: usize = 16;
 /// Up to this many pieces of a chunk cross the link each by itself.
 const FEW: usize = 4;
 
-/// Fails unless `dst` has the type and the size of `part`.
-fn check_fit<T: Pod>(dst: &SliceMut<'_, T>, part: &Part<'_>) -> Result<()> {
-    let (name, dtype) = (Brief(part.entry.name()), part.dtype);
-    if let Some(number) = other_number(type_name::<T>(), dtype) {
-        return Err(invalid(format!(
-            "tensor `{name}` loads as {dtype}, but its destination has elements of `{number}`: convert the pick, or give the destination as bytes"
-        )));
-    }
-    let (needed, found) = (part.sent() * part.growth(), dst.len() * size_of::<T>());
-    if needed != found {
-        let shape = Brief(&part.shape[..]);
-        return Err(invalid(format!(
-            "tensor `{name}` loads as {shape} of {dtype}, which is {needed} bytes, but its destination has {found}"
-        )));
-    }
-    Ok(())
-}
-
 impl Checkpoint {
     /// Loads the pick of each `(destination, pick)` pair into its destination, which may be in any space.
     /// This changes the weights that a [graph](crate::Graph) uses, and joins several tensors into one matrix.
     ///
-    /// Numbers in a destination must be of the pick's type, and bytes may stand for any. A
+    /// A [`Destination`] is a buffer, a slice or a [`Tensor`](super::Tensor). A tensor must have the pick's type and
+    /// shape. Numbers in a buffer or slice must be of the pick's type, and bytes may stand for any. A
     /// [replay](Queue::replay) on another thread sees all the old tensors or all the new, and waits for the whole
     /// call.
     ///
     /// Blocks while it reads, and not for the last transfers. Fails before anything is written for a name, range
-    /// or conversion that does not exist, for a destination of another type or size or that the queue cannot
+    /// or conversion that does not exist, for a destination of another type, size or shape or that the queue cannot
     /// reach, and for a file that has changed since [`open`](Self::open).
     ///
     /// Fails later, with `Io`, if a file cannot be read or changes meanwhile, and if memory runs out. The
@@ -68,22 +49,22 @@ impl Checkpoint {
     /// assert_eq!(queue.to_vec(&qkv)?, [1.0; 12]);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn load_into<'a, 'b, T: Pod, D, P>(
+    pub fn load_into<'a, 'b, D, P>(
         &self,
         queue: &Queue,
         pairs: impl IntoIterator<Item = (D, P)>,
     ) -> Result<Fence>
     where
-        D: Into<SliceMut<'a, T>>,
+        D: Into<Destination<'a>>,
         P: Into<Pick<'b>>,
     {
         let (mut parts, mut all, mut headroom) = (Vec::new(), Vec::new(), Headroom::new());
         for (dst, pick) in pairs {
             let (dst, part) = (dst.into(), Part::new(self, pick.into(), &mut headroom)?);
-            check_fit(&dst, &part)?;
+            let dst = dst.bytes_for(&part)?;
             dst.region().check_addressable(queue.device())?;
             headroom.push(&mut parts, part)?;
-            headroom.push(&mut all, Some(dst.into_bytes()))?;
+            headroom.push(&mut all, Some(dst))?;
         }
         headroom.spend(parts.len() * BOOKKEEPING)?;
         let order = reading_order(&parts, widening);

@@ -17,6 +17,7 @@
 
 mod brief;
 mod checkpoint;
+mod destination;
 mod draft;
 mod dtype;
 mod entry;
@@ -38,6 +39,7 @@ mod tensor;
 mod view;
 
 pub use checkpoint::Checkpoint;
+pub use destination::Destination;
 pub use entry::Entry;
 pub use pick::Pick;
 pub use save::save;

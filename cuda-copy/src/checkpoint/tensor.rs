@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use super::{Dtype, Shape};
-use crate::{Buffer, SliceMut};
+use crate::Buffer;
 
 /// A tensor that has been loaded: dense, row-major, and aligned to 256 bytes. No method blocks.
+///
+/// To change its values, give it to [`load_into`](super::Checkpoint::load_into) as a destination.
 #[derive(Debug)]
 pub struct Tensor {
     pub(super) name: Arc<str>,
@@ -33,11 +35,6 @@ impl Tensor {
     /// Its bytes.
     pub fn buffer(&self) -> &Buffer<u8> {
         &self.buffer
-    }
-
-    /// Its bytes, to write, as by [`load_into`](super::Checkpoint::load_into).
-    pub fn bytes_mut(&mut self) -> SliceMut<'_, u8> {
-        self.buffer.as_slice_mut()
     }
 
     /// Its bytes, to keep. [`Buffer::cast`] gives them their type.

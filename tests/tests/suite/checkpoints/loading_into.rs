@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bytemuck::cast_slice;
 use cuda_copy::safetensors::{Checkpoint, Pick};
-use cuda_copy::{Dtype, ErrorKind, Queue, Space, bf16};
+use cuda_copy::{Dtype, ErrorKind, Queue, Space, bf16, f16};
 use cuda_copy_tests::data::{SPACES, noise};
 use cuda_copy_tests::expect::{invalid, refused, same};
 use cuda_copy_tests::pieces::carve;
@@ -50,7 +50,7 @@ fn a_graph_sees_the_weights_that_are_loaded_into_its_buffers(env: &Env) -> Resul
         let mut weights = checkpoint.load(&queue, ["0"])?.remove(0);
         let (graph, seen) = queue.capture(|q| q.copy_to(Space::Device, weights.buffer()))?;
         for (name, values) in ["1", "0"].into_iter().zip(values.iter().rev()) {
-            checkpoint.load_into(&queue, [(weights.bytes_mut(), name)])?;
+            checkpoint.load_into(&queue, [(&mut weights, name)])?;
             queue.replay(&graph)?;
             same(&queue.to_vec(&seen)?, cast_slice(values));
         }
@@ -118,10 +118,35 @@ fn a_bad_pair_is_refused_before_anything_is_written(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn a_tensor_takes_only_a_pick_of_its_own_type_and_shape(env: &Env) -> Result<()> {
+    let all = [
+        stored("old", "BF16", &[2, 3], cast_slice(&[bf16::ONE; 6])),
+        stored("half", "F16", &[2, 3], cast_slice(&[f16::NEG_ONE; 6])),
+        stored("turned", "BF16", &[3, 2], &[0; 12]),
+        stored("tall", "BF16", &[4, 3], &[0; 24]),
+    ];
+    let ((_folder, checkpoint), queue) = (open(&all)?, Queue::new(&env.device())?);
+    let mut tensor = checkpoint.load(&queue, ["old"])?.remove(0);
+    let mut load = |pick: Pick<'_>, expected: bf16| {
+        let outcome = checkpoint.load_into(&queue, [(&mut tensor, pick)]);
+        same(&queue.to_vec(tensor.buffer())?, cast_slice(&[expected; 6]));
+        outcome
+    };
+    invalid(
+        load("half".into(), bf16::ONE),
+        &["`half`", "of F16", "`old`", "of BF16"],
+    );
+    invalid(load("turned".into(), bf16::ONE), &["[3, 2]", "[2, 3]"]);
+    load(Pick::new("half").convert(Dtype::Bf16), bf16::NEG_ONE)?;
+    load(Pick::new("tall").range(0, 1..3), bf16::ZERO)?;
+    Ok(())
+}
+
 register! {
     both: [
         a_graph_sees_the_weights_that_are_loaded_into_its_buffers,
         a_captured_load_is_a_constant,
+        a_tensor_takes_only_a_pick_of_its_own_type_and_shape,
         a_bad_pair_is_refused_before_anything_is_written,
     ],
     alone: [few_or_many_pieces_load_with_or_without_room_on_the_device],

@@ -225,7 +225,7 @@ pub fn load_and_save(queue: &Queue) -> Result<()> {
     let picks = [Pick::new("a").convert(Dtype::F32), "b".into()];
     let checkpoint = Checkpoint::open(&path)?;
     let mut loaded = checkpoint.load(queue, picks.clone())?;
-    checkpoint.load_into(queue, loaded.iter_mut().map(|it| it.bytes_mut()).zip(picks))?;
+    checkpoint.load_into(queue, loaded.iter_mut().zip(picks))?;
     safetensors::save(queue, &path, &loaded, &Default::default())?;
     ensure!(std::fs::read(&path)?.ends_with(&[0, 0, 0x80, 0x3f, 0x80, 0x3f]));
 
