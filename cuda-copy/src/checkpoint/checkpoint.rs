@@ -27,7 +27,7 @@ impl Checkpoint {
     ///
     /// Of a folder it takes `model.safetensors` or its index, or else the one index, or else all the
     /// `.safetensors` files. It leaves out a variant, such as `x.fp16.safetensors` beside `x.safetensors`, and
-    /// an index that has lost shards beside the single file of the same name. Without an index, only names
+    /// an index that has lost all its shards beside the single file of the same name. Without an index, only names
     /// like `model-2-of-3.safetensors` can tell that one is missing. Where several shards have a tensor, the
     /// index says which counts.
     ///
@@ -36,7 +36,7 @@ impl Checkpoint {
     ///
     /// Blocks while it reads the headers. Fails, with the file and the cause, if one is missing, truncated,
     /// damaged or of another format, if the index lists a tensor in a shard that lacks it, if two shards have
-    /// a tensor that no index lists, or if a folder has both a single file and all the shards of the same
+    /// a tensor that no index lists, or if a folder has both a single file and any shard of the same
     /// name. Those are `InvalidInput`. Headers that the process has no memory for are `OutOfMemory`, and any
     /// other failure of the system is `Io`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {

@@ -177,7 +177,8 @@ impl Group {
     }
 
     /// Chooses between the index and the single file, of which it has at least one. A save that goes from
-    /// shards to a single file deletes them, but may leave their index.
+    /// shards to a single file deletes them, but may leave their index. A shard that is there may be the start
+    /// of a newer checkpoint, whose download or save was interrupted.
     fn choose(&self, folder: &Path) -> Result<Choice> {
         let index = match &self.indexes[..] {
             [] => None,
@@ -187,7 +188,7 @@ impl Group {
         let both = |single: &OsString, other: &OsString| {
             let (single, other) = (single.display(), other.display());
             let cause = format_args!(
-                "the folder has both {single} and {other} with all its shards, and either may be the newer: name a file or an index, or delete the older"
+                "the folder has both {single} and {other} with some or all of its shards, and either may be the newer: name a file or an index, or delete the older"
             );
             Err(unusable(folder, cause))
         };
@@ -197,17 +198,13 @@ impl Group {
             };
             match index.files.iter().any(|it| **it == **single) {
                 true if index.files.len() > 1 => return Ok(Choice::Index(index)),
-                false if index.has_every_file()? => return both(single, name),
+                false if index.has_any_file()? => return both(single, name),
                 _ => {}
             }
         }
         let single = &self.singles[0];
-        match self
-            .series
-            .iter()
-            .find(|(series, it)| it.missing(series).is_none())
-        {
-            Some((_, shards)) => both(single, &shards.names[0]),
+        match self.series.values().next() {
+            Some(shards) => both(single, &shards.names[0]),
             None => Ok(Choice::Files(vec![folder.join(single)])),
         }
     }

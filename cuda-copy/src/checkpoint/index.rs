@@ -69,13 +69,13 @@ impl Index {
         self.files.iter().map(|name| self.path.with_file_name(name))
     }
 
-    pub(super) fn has_every_file(&self) -> Result<bool> {
+    pub(super) fn has_any_file(&self) -> Result<bool> {
         for path in self.paths() {
-            if !path.try_exists().map_err(|it| failed("load", &path, it))? {
-                return Ok(false);
+            if path.try_exists().map_err(|it| failed("load", &path, it))? {
+                return Ok(true);
             }
         }
-        Ok(true)
+        Ok(false)
     }
 
     /// Of the tensors in its files, removes the copies that are elsewhere than it says. Fails if it lists

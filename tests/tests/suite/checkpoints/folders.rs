@@ -69,9 +69,32 @@ fn a_single_file_beside_all_its_shards_is_refused(_: &Env) -> Result<()> {
         put(&folder, name, listed)?;
         for stale in [first, second] {
             fs::remove_file(folder.path().join(stale))?;
-            assert_eq!(names(&folder)?, "ba");
+        }
+        assert_eq!(names(&folder)?, "ba");
+    }
+    Ok(())
+}
+
+fn a_single_file_beside_some_of_its_shards_is_refused(_: &Env) -> Result<()> {
+    for [name, pattern, single] in NAMINGS {
+        for lost in [0, 1] {
+            let folder = TempDir::new()?;
+            let shards = put_sharded(&folder, name, pattern)?;
+            put(&folder, single, shard("ba"))?;
+            fs::remove_file(folder.path().join(&shards[lost]))?;
+            invalid(Checkpoint::open(&folder), &[single, name]);
+            fs::remove_file(folder.path().join(name))?;
+            invalid(Checkpoint::open(&folder), &["-of-00002"]);
         }
     }
+
+    // Only the index tells that a file of such a name is a shard.
+    let (folder, name) = (TempDir::new()?, "model.safetensors.index.json");
+    put(&folder, "model.safetensors", shard("ba"))?;
+    let homes = [("a", "body.safetensors"), ("b", "head.safetensors")];
+    put(&folder, name, index(homes))?;
+    put(&folder, "head.safetensors", shard("b"))?;
+    invalid(Checkpoint::open(&folder), &[name, "may be the newer"]);
     Ok(())
 }
 
@@ -221,6 +244,7 @@ register! {
     sim: [
         a_missing_shard_is_named_under_every_naming,
         a_single_file_beside_all_its_shards_is_refused,
+        a_single_file_beside_some_of_its_shards_is_refused,
         an_index_may_list_the_single_file,
         the_plain_checkpoint_is_taken_beside_its_variants,
         variants_with_no_plain_checkpoint_are_refused,
