@@ -1,8 +1,8 @@
 //! Writing tensors from buffers to a file.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use safetensors::tensor::TensorInfo;
 use serde::ser::{SerializeMap, Serializer};
@@ -33,10 +33,10 @@ const SMALL: usize = 1 << 20;
 /// A [replay](Queue::replay) that writes a tensor comes before all of them are read, or after.
 ///
 /// Blocks until the file and its name are on the disk. Fails, before anything is written, if `path` is
-/// something other than an ordinary file, if a name occurs twice or is the format's own `__metadata__`, if a
-/// tensor's [elements](View::new) do not match its type and shape, or if the header would be past the
-/// format's limit. Fails later if the system does, or as [`Queue::read`] does. Only a failure to sync the
-/// folder comes after the new file has taken its place.
+/// something other than an ordinary file, if the system cannot tell what is there, if a name occurs twice or is
+/// the format's own `__metadata__`, if a tensor's [elements](View::new) do not match its type and shape, or if
+/// the header would be past the format's limit. Fails later if the system does, or as [`Queue::read`] does. Only
+/// a failure to sync the folder comes after the new file has taken its place.
 ///
 /// ```
 /// # use cuda_copy::{safetensors::*, *};
@@ -62,7 +62,11 @@ pub fn save<'a>(
     views.sort_by_key(|view| std::cmp::Reverse(view.dtype.bits()));
     let refuse = |cause: String| invalid(format!("cannot save {}: {cause}", path.display()));
     let header = header(&views, metadata).map_err(refuse)?;
-    let earlier = fs::metadata(path).ok();
+    let earlier = match fs::metadata(path) {
+        Ok(earlier) => Some(earlier),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        Err(error) => return Err(failed("save", path, error)),
+    };
     if earlier.as_ref().is_some_and(|it| !it.is_file()) {
         return Err(refuse("it is not an ordinary file".into()));
     }

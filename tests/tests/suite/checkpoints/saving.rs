@@ -171,6 +171,30 @@ fn a_failed_save_leaves_the_earlier_file_and_no_other(env: &Env) -> Result<()> {
     Ok(())
 }
 
+/// A link to itself fails for root too, as one into a closed folder would not.
+#[cfg(unix)]
+fn a_save_fails_if_it_cannot_look_at_the_earlier_file(env: &Env) -> Result<()> {
+    use cuda_copy::ErrorKind;
+    use cuda_copy_tests::expect::refused;
+
+    let (folder, queue) = (TempDir::new()?, Queue::new(&env.device())?);
+    let link_and_save = |name: &str, target: &str| {
+        let path = folder.path().join(name);
+        std::os::unix::fs::symlink(target, &path)?;
+        let outcome = save(&queue, &path, [] as [View<'_>; 0], &BTreeMap::new());
+        anyhow::Ok((outcome, path.is_symlink()))
+    };
+    let (outcome, is_link) = link_and_save("circle", "circle")?;
+    refused(outcome, ErrorKind::Io, &["cannot save", "circle"]);
+    assert!(is_link && fs::read_dir(&folder)?.count() == 1);
+    let (outcome, is_link) = link_and_save("dangling", "absent")?;
+    assert!(outcome.is_ok() && !is_link);
+    Ok(())
+}
+
+#[cfg(unix)]
+register! { sim: [a_save_fails_if_it_cannot_look_at_the_earlier_file] }
+
 fn threads_load_and_save_with_little_pinned_memory(env: &Env) -> Result<()> {
     let sizes = [4 * MIB].into_iter().chain([MIB / 4; 8]).enumerate();
     let all = Vec::from_iter(
