@@ -91,7 +91,8 @@ impl Pool {
     /// device memory also unloads dropped modules.
     ///
     /// Blocks until the whole device is idle if there is pinned or managed memory to free or a
-    /// module to unload. It spoils no graph capture. Fails if the driver does.
+    /// module to unload. It spoils no graph capture. Fails if the driver does. Memory that the driver fails
+    /// to free still counts as [`reserved`](PoolUsage::reserved), and the next trim tries it again.
     ///
     /// ```
     /// # use cuda_copy::*;

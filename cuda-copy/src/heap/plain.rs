@@ -13,9 +13,9 @@ pub(crate) fn allocate(context: &Context, space: Space, size: usize) -> Result<u
 /// # Safety
 ///
 /// `address` must come from [`allocate`] for this space, and nothing may use it afterwards.
-pub(crate) unsafe fn free(context: &Context, space: Space, address: u64) {
+pub(crate) unsafe fn free(context: &Context, space: Space, address: u64) -> Result<()> {
     // SAFETY: the caller's terms.
-    quietly(|| unsafe { context.free(space, address) });
+    unsafe { context.free(space, address) }
 }
 
 /// Waits for all work on the device by freeing a byte. Unlike synchronizing, that spoils no capture. The
@@ -27,9 +27,9 @@ pub(crate) fn wait_for_device(context: &Context) -> Result<()> {
         }
         address => (Space::Device, address?),
     };
-    // SAFETY: the byte was just allocated, and nothing else knows of it.
-    unsafe { context.free(space, address) }.inspect_err(|_| {
-        // SAFETY: as above, and it is not freed yet.
-        unsafe { free(context, space, address) }
+    // SAFETY: the byte was just allocated, nothing else knows of it, and a free that fails leaves it allocated.
+    let free_byte = || unsafe { free(context, space, address) };
+    free_byte().inspect_err(|_| {
+        quietly(free_byte);
     })
 }

@@ -12,7 +12,7 @@ use super::pages::{self, Pages};
 use super::{DriverPool, Heap, plain};
 use crate::fence::{Context, Mark, Marks, StreamCore};
 use crate::heap::policy::{FOREIGN_STREAM, Refusal, Source};
-use crate::support::{Bytes, lock, quietly};
+use crate::support::{Bytes, lock};
 use crate::sys::driver::CUdevice_attribute as Attribute;
 use crate::{Error, ErrorKind, Result, Space};
 
@@ -145,7 +145,8 @@ impl Supply {
 }
 
 impl Drop for Supply {
-    /// What is left was lost, and the GPU may still have it. From now on only the kernel's figures count it.
+    /// What is left was lost or could not be freed, and the GPU may still have it. From now on only the kernel's
+    /// figures count it.
     fn drop(&mut self) {
         std::mem::forget(std::mem::take(&mut *lock(&self.registered)));
     }
@@ -209,18 +210,26 @@ impl Source for Supply {
         Ok(address)
     }
 
-    unsafe fn free_slab(&self, space: Space, address: u64) {
-        let _claim = self.take_claim(address);
+    unsafe fn free_slab(&self, space: Space, address: u64) -> Result<()> {
+        let claim = self.take_claim(address);
         let owner = lock(&self.registered).remove(&address);
         // SAFETY: the caller's terms. A slab with no owner came from `plain::allocate`.
-        unsafe {
+        let outcome = unsafe {
             match owner {
-                Some(owner) if quietly(|| self.context.host_unregister(address)) => drop(owner),
-                // The driver still has the pages.
-                Some(owner) => std::mem::forget(owner),
+                Some(_) => self.context.host_unregister(address),
                 None => plain::free(&self.context, space, address),
             }
+        };
+        // After a failure the driver still has the pages.
+        if outcome.is_err() {
+            if let Some(owner) = owner {
+                self.keep_registered(address, owner);
+            }
+            if let Some(claim) = claim {
+                self.keep_claim(address, claim);
+            }
         }
+        outcome
     }
 
     fn allocate(&self, stream: &StreamCore, size: usize, short: bool) -> Result<(u64, Mark)> {

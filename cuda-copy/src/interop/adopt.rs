@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use crate::buffer::{Allocation, bytes_of};
 use crate::fence::Marks;
 use crate::heap::{Block, Kind, Need, Owner, plain};
-use crate::support::invalid;
+use crate::support::{invalid, quietly};
 use crate::{Buffer, Rejected, Result, Space, Stream};
 
 /// The size of `len` elements, if they could be at `address`.
@@ -128,7 +128,7 @@ impl<T: Pod> Buffer<T> {
         let owner = OnDrop(move || {
             if kept.get().is_none() {
                 // SAFETY: an owner is dropped after all work on its memory, and nobody has the address.
-                unsafe { plain::free(&context, space, address) };
+                quietly(|| unsafe { plain::free(&context, space, address) });
             }
         });
         // SAFETY: the allocation is new, large enough, and freed only by `owner`.

@@ -23,7 +23,7 @@ impl<T: Pod + Send> Buffer<T> {
     /// [retire budget](crate::Pool::set_retire_budget).
     ///
     /// Blocks while the driver pins, and for that unpinning. Fails, and hands the vector back, as
-    /// [`new`](Self::new) does.
+    /// [`new`](Self::new) does, and if that unpinning fails.
     ///
     /// ```
     /// # use cuda_copy::{Buffer, Device, Stream};

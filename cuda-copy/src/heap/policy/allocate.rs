@@ -163,7 +163,8 @@ impl<S: Source> Heap<S> {
         self.tend(stream, key, true).map_err(Refusal::Failed)?;
         self.free_slabs(space, kind, |it| {
             it.arena.remove_spent_beyond(it.retire_budget)
-        });
+        })
+        .map_err(Refusal::Failed)?;
         self.reclaiming(&Need::block(request, size, stream), |_| {
             self.grow(key, size, size, &register, |it, ()| {
                 it.arena.add_guest(address)
@@ -248,7 +249,7 @@ impl<S: Source> Heap<S> {
             && account.arena.outgrown(size) > 0;
         drop(state);
         if crowds_the_host && may_wait {
-            self.free_idle_slabs(space, kind);
+            self.free_idle_slabs(space, kind).map_err(Refusal::Failed)?;
         }
         let add_slab = |slab| {
             let obtain = || self.source.obtain_slab(space, slab);

@@ -46,7 +46,7 @@ pub(super) struct Arena {
     mixed_bytes: usize,
     /// Blocks that are slabs of their own, and are never used again.
     guests: BTreeSet<u64>,
-    /// The addresses and sizes of those that have been given back.
+    /// The addresses and sizes of those that have been given back, and of slabs whose free has failed.
     spent: Vec<(u64, usize)>,
 }
 
@@ -104,7 +104,12 @@ impl Arena {
         self.guests.remove(&address)
     }
 
-    /// Removes the guests that have been given back, if they have more than `bytes`.
+    /// Takes back a slab that was removed and could not be freed. It is only to be freed again.
+    pub(super) fn add_spent(&mut self, address: u64, size: usize) {
+        self.spent.push((address, size));
+    }
+
+    /// Removes the slabs and guests that are only to be freed, if they have more than `bytes`.
     pub(super) fn remove_spent_beyond(&mut self, bytes: usize) -> Vec<(u64, usize)> {
         match self.spent.iter().map(|(_, size)| size).sum::<usize>() > bytes {
             true => std::mem::take(&mut self.spent),

@@ -149,9 +149,11 @@ impl<S: Source> Round<'_, S> {
         self.scope.await_driver_calls();
         self.wait_out(self.scope.pending_frees())?;
         let (after_frees, ever) = self.scope.dropped();
-        self.scope.free_idle_slabs();
+        let freed = self.scope.free_idle_slabs();
         self.scope.await_driver_calls();
         self.try_again()?;
+        // What was not freed is kept for another try, so the failure matters only if there is still no room.
+        freed?;
 
         self.scope.await_driver_calls();
         // One that a product has put back meanwhile then counts as dropped.

@@ -187,37 +187,41 @@ impl<S: Source> Heap<S> {
         self.end_driver_call(self.state(), driver_call);
     }
 
-    pub(super) fn free_idle_slabs(&self, space: Space, kind: Kind) {
-        self.free_slabs(space, kind, |account| account.arena.remove_idle_slabs());
+    pub(super) fn free_idle_slabs(&self, space: Space, kind: Kind) -> Result<()> {
+        self.free_slabs(space, kind, |account| account.arena.remove_idle_slabs())
     }
 
-    /// Frees the slabs that `remove` takes out of the account's arena.
+    /// Frees the slabs that `remove` takes out of the account's arena, and returns the first failure. A slab
+    /// whose free fails still counts as held, and is kept for another try.
     pub(super) fn free_slabs(
         &self,
         space: Space,
         kind: Kind,
         remove: impl FnOnce(&mut Account) -> Vec<(u64, usize)>,
-    ) {
+    ) -> Result<()> {
         let mut state = self.state();
         let idle = remove(state.account(space, kind));
         if idle.is_empty() {
-            return;
+            return Ok(());
         }
         let driver_call = state.begin_driver_call();
         drop(state);
-        for &(address, _) in &idle {
-            // SAFETY: the slab came from the source, and the arena holds no block in it.
-            unsafe { self.source.free_slab(space, address) };
-        }
+        // SAFETY: each slab came from the source, and the arena holds no block in it.
+        let free = |&(address, _): &(u64, usize)| unsafe { self.source.free_slab(space, address) };
+        let outcomes = Vec::from_iter(idle.iter().map(free));
         let mut state = self.state();
-        let (account, bytes) = (
-            state.account(space, kind),
-            idle.iter().map(|slab| slab.1).sum(),
-        );
-        account.counts.held -= bytes;
-        account.note_dropped(bytes);
+        let account = state.account(space, kind);
+        for (&(address, size), outcome) in idle.iter().zip(&outcomes) {
+            if outcome.is_ok() {
+                account.counts.held -= size;
+                account.note_dropped(size);
+            } else {
+                account.arena.add_spent(address, size);
+            }
+        }
         state.changes += 1;
         self.end_driver_call(state, driver_call);
+        outcomes.into_iter().collect()
     }
 
     /// Gives all that is unused in `space` back to the source.
@@ -227,10 +231,10 @@ impl<S: Source> Heap<S> {
             self.flush_spares(None);
             self.state().no_workspace = None;
         }
-        let outcome = self.sweep(None, |_| true);
-        self.free_idle_slabs(space, Kind::Buffer);
+        let mut outcome = self.sweep(None, |_| true);
+        outcome = outcome.and(self.free_idle_slabs(space, Kind::Buffer));
         if space == Space::Device {
-            self.free_idle_slabs(space, Kind::Workspace);
+            outcome = outcome.and(self.free_idle_slabs(space, Kind::Workspace));
         }
         outcome
     }
@@ -257,8 +261,8 @@ impl<S: Source> Heap<S> {
 impl<S: Source> Drop for Heap<S> {
     fn drop(&mut self) {
         for space in [Space::Device, Space::Pinned, Space::Managed] {
-            self.free_idle_slabs(space, Kind::Buffer);
+            quietly(|| self.free_idle_slabs(space, Kind::Buffer));
         }
-        self.free_idle_slabs(Space::Device, Kind::Workspace);
+        quietly(|| self.free_idle_slabs(Space::Device, Kind::Workspace));
     }
 }

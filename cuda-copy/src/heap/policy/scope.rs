@@ -203,10 +203,15 @@ impl<'a, S: Source> Scope<'a, S> {
         self.heaps().for_each(Heap::await_driver_calls);
     }
 
-    pub(super) fn free_idle_slabs(&self) {
+    /// Frees all that it can, and returns the first failure.
+    pub(super) fn free_idle_slabs(&self) -> Result<()> {
+        let mut outcome = Ok(());
         for heap in self.heaps() {
-            (self.accounts()).for_each(|(space, kind)| heap.free_idle_slabs(space, kind));
+            for (space, kind) in self.accounts() {
+                outcome = outcome.and(heap.free_idle_slabs(space, kind));
+            }
         }
+        outcome
     }
 
     /// The bytes that are dropped and not yet back, and a wrapping count of all that ever were.

@@ -36,12 +36,12 @@ pub(crate) trait Source {
 
     fn obtain_slab(&self, space: Space, size: usize) -> Result<u64>;
 
-    /// It waits for every stream.
+    /// It waits for every stream. On failure the slab is not freed.
     ///
     /// # Safety
     ///
     /// The slab must come from `obtain_slab` for this space, or have been admitted, and nothing may use it afterwards.
-    unsafe fn free_slab(&self, space: Space, address: u64);
+    unsafe fn free_slab(&self, space: Space, address: u64) -> Result<()>;
 
     /// A pool block, and the point in `stream` from which it exists. If memory is `short`, it may be
     /// put among blocks of quite another size.

@@ -88,8 +88,9 @@ impl Source for Model {
         self.take(size)
     }
 
-    unsafe fn free_slab(&self, _: Space, address: u64) {
+    unsafe fn free_slab(&self, _: Space, address: u64) -> Result<()> {
         self.give_back(address);
+        Ok(())
     }
 
     fn allocate(&self, stream: &Self::Stream, size: usize, _: bool) -> Result<(u64, At)> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use cuda_copy::{Buffer, ErrorKind, Space};
 use cuda_copy_tests::{Env, register, simulate};
-use cuda_sim::{Profile, Sim};
+use cuda_sim::{Failure, Profile, Sim};
 
 use super::support::*;
 
@@ -210,12 +210,68 @@ fn retired_bytes_stay_within_their_budget(_: &Env) -> Result<()> {
     })
 }
 
+/// Each way in which a slab is freed.
+const SLAB_FREES: [(Profile, Space, &str); 4] = [
+    (Profile::Cuda13, Space::Pinned, "cuMemFreeHost"),
+    (
+        Profile::RegisteredMemory,
+        Space::Pinned,
+        "cuMemHostUnregister",
+    ),
+    (Profile::Cuda13, Space::Managed, "cuMemFree_v2"),
+    (Profile::NoMemoryPools, Space::Device, "cuMemFree_v2"),
+];
+
+fn trim_reports_a_failed_free_and_keeps_the_slab_for_the_next(_: &Env) -> Result<()> {
+    SLAB_FREES
+        .into_iter()
+        .try_for_each(|(profile, space, call)| {
+            on_profile(profile, |env| {
+                let ([stream], sim) = (streams(env), env.expect_sim());
+                let pool = env.device().pool(space);
+                drop([(); 2].map(|()| Buffer::<u8>::new(&stream, space, 2 * MIB)));
+                sim.inject(Failure::every(call));
+                refused(pool.trim(), ErrorKind::Driver, &[call]);
+                assert_eq!(pool.usage()?.reserved, 4 * MIB);
+                sim.clear_failures();
+
+                sim.inject(Failure::next(call));
+                refused(pool.trim(), ErrorKind::Driver, &[call]);
+                assert_eq!(pool.usage()?.reserved, 2 * MIB);
+                let frees = sim.calls_to(call);
+                pool.trim()?;
+                assert_eq!((pool.usage()?.reserved, sim.calls_to(call)), (0, frees + 1));
+                Ok(())
+            })
+        })
+}
+
+fn an_allocation_reports_the_failed_free_that_leaves_it_no_room(_: &Env) -> Result<()> {
+    SLAB_FREES
+        .into_iter()
+        .try_for_each(|(profile, space, call)| {
+            on_profile(profile, |env| {
+                let ([stream], sim) = (streams(env), env.expect_sim());
+                let take = |len| Buffer::<u8>::new(&stream, space, len);
+                env.device().pool(space).set_cap(Some(4 * MIB))?;
+                take(2 * MIB)?;
+                sim.inject(Failure::every(call));
+                refused(take(4 * MIB), ErrorKind::Driver, &[call]);
+                sim.clear_failures();
+                take(4 * MIB)?;
+                Ok(())
+            })
+        })
+}
+
 register! {
     both: [asking_for_more_than_the_device_has_says_what_is_free],
     alone: [usage_follows_buffers_and_trim_gives_memory_back, a_cap_limits_live_bytes_only],
     sim: [
         pools_work_without_the_drivers,
         trim_keeps_what_the_gpu_still_uses,
+        trim_reports_a_failed_free_and_keeps_the_slab_for_the_next,
+        an_allocation_reports_the_failed_free_that_leaves_it_no_room,
         memory_full_of_freed_blocks_still_gives_a_large_one,
         a_large_pinned_buffer_costs_about_its_size,
         retired_bytes_stay_within_their_budget,
