@@ -1,6 +1,5 @@
 //! The public face of a device's memory: usage, limits and trimming.
 
-use crate::heap::plain;
 use crate::{Device, Result, Space};
 
 /// The pool behind one device's buffers in one space.
@@ -109,9 +108,7 @@ impl Pool {
         self.device.resume_put_off();
         heap.trim(self.space)?;
         if self.space == Space::Device {
-            let context = self.device.context();
-            // SAFETY: that waits for all work on the device.
-            unsafe { context.unload_modules(|| plain::wait_for_device(context)) }?;
+            heap.unload_modules(1)?;
         }
         (heap.pool_for(self.space)).map_or(Ok(()), |pool| pool.settle().and_then(|()| pool.trim()))
     }

@@ -79,6 +79,10 @@ impl Context {
         lock(&self.modules).push(module);
     }
 
+    pub(crate) fn dropped_modules(&self) -> usize {
+        lock(&self.modules).len()
+    }
+
     /// Unloads the dropped modules, or keeps them if `wait` fails.
     ///
     /// # Safety

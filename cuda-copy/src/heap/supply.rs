@@ -255,6 +255,16 @@ impl Source for Supply {
         self.pool().trim()
     }
 
+    fn dropped_modules(&self) -> usize {
+        self.context.dropped_modules()
+    }
+
+    fn unload_modules(&self) -> Result<()> {
+        let wait = || plain::wait_for_device(&self.context);
+        // SAFETY: that waits for all work on the device.
+        unsafe { self.context.unload_modules(wait) }
+    }
+
     fn keep_for_good(&self) {
         self.context.never_release();
     }

@@ -14,10 +14,14 @@ use crate::support::lock;
 use crate::sys::driver::{CUfunction, CUfunction_attribute};
 use crate::{Device, Result};
 
+/// Unloading waits for the whole device, so a load does it only once so many modules have been dropped.
+const UNLOAD_FROM: usize = 32;
+
 /// Compiled kernels, loaded on one device. Clones share it.
 ///
 /// Dropping a module does not wait, and its queued launches still run. It is unloaded by the next
-/// [`trim`](crate::Pool::trim) of device memory.
+/// [`trim`](crate::Pool::trim) of device memory, when the device runs out of memory, or by a [`load`](Self::load)
+/// that finds 32 dropped modules.
 #[derive(Clone)]
 pub struct Module(Arc<Loaded>);
 
@@ -35,7 +39,8 @@ impl Module {
     /// Loads PTX text, a cubin or a fatbin. PTX need not end in a NUL.
     ///
     /// Blocks while the driver compiles, and may wait for every stream of the device. Fails, with
-    /// the compiler's log in the message, if the image is not valid for this device.
+    /// the compiler's log in the message, if the image is not valid for this device. Also fails if the device
+    /// has no room, or if the wait to unload dropped modules fails.
     ///
     /// # Safety
     ///
@@ -44,8 +49,11 @@ impl Module {
     #[doc(alias = "cuModuleLoadData")]
     pub unsafe fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
         let (context, image) = (device.context().clone(), image.as_ref());
-        // SAFETY: the caller's terms.
-        let load = || unsafe { CuModule::load(&context, image) };
+        let load = || {
+            device.heap().unload_modules(UNLOAD_FROM)?;
+            // SAFETY: the caller's terms.
+            unsafe { CuModule::load(&context, image) }
+        };
         Ok(Self(Arc::new(Loaded {
             inner: Some(device.heap().retrying(&Need::OBJECT, load)?),
             context,

@@ -6,7 +6,7 @@
 //! 2. A wait for whichever dropped block passes first, until all have that were dropped before the
 //!    request, and all that their owners held. A request that can never fit has failed by now.
 //! 3. The same for the frees that this has enqueued.
-//! 4. Idle slabs, since freeing one waits for every stream.
+//! 4. Idle slabs and dropped modules, since giving either back waits for every stream.
 //!
 //! What is left then is live, or was dropped during the round. If the latter is as much as the request
 //! lacks, others have overtaken it: it starts again, and they give way. The first time, any amount
@@ -149,7 +149,7 @@ impl<S: Source> Round<'_, S> {
         self.scope.await_driver_calls();
         self.wait_out(self.scope.pending_frees())?;
         let (after_frees, ever) = self.scope.dropped();
-        let freed = self.scope.free_idle_slabs();
+        let freed = (self.scope.free_idle_slabs()).and(self.scope.unload_modules());
         self.scope.await_driver_calls();
         self.try_again()?;
         // What was not freed is kept for another try, so the failure matters only if there is still no room.

@@ -224,6 +224,20 @@ impl<S: Source> Heap<S> {
         outcomes.into_iter().collect()
     }
 
+    /// Unloads the dropped modules if there are `at_least` so many, which waits for every stream. Their code and
+    /// variables take device memory, so a request that is short of it waits for this as for a free.
+    pub(crate) fn unload_modules(&self, at_least: usize) -> Result<()> {
+        if self.source.dropped_modules() < at_least {
+            return Ok(());
+        }
+        let driver_call = self.state().begin_driver_call();
+        let outcome = self.source.unload_modules();
+        let mut state = self.state();
+        state.changes += 1;
+        self.end_driver_call(state, driver_call);
+        outcome
+    }
+
     /// Gives all that is unused in `space` back to the source.
     pub(crate) fn trim(&self, space: Space) -> Result<()> {
         if space == Space::Device {

@@ -7,7 +7,7 @@ use super::block::{Kind, ListKey, adoptions};
 use super::sweep::earliest;
 use super::{Heap, Need, Refusal, Source, living};
 use crate::fence::{Point, Points, merge_all};
-use crate::support::page_size;
+use crate::support::{page_size, unless_out_of_memory};
 use crate::{Result, Space};
 
 /// The memory whose release could help.
@@ -212,6 +212,15 @@ impl<'a, S: Source> Scope<'a, S> {
             }
         }
         outcome
+    }
+
+    /// Modules take device memory, and count against no cap.
+    pub(super) fn unload_modules(&self) -> Result<()> {
+        if self.at_cap || !self.covers(Space::Device, Kind::Buffer) {
+            return Ok(());
+        }
+        // The wait for the device takes a byte. If even that is lacking, the request's own refusal says more.
+        (self.heaps()).try_for_each(|heap| unless_out_of_memory(heap.unload_modules(1)).map(drop))
     }
 
     /// The bytes that are dropped and not yet back, and a wrapping count of all that ever were.

@@ -73,6 +73,12 @@ pub(crate) trait Source {
     /// Gives the pool's unused memory back to the device, without waiting.
     fn trim_pool(&self) -> Result<()>;
 
+    /// How many modules are dropped and still loaded. It makes no driver call.
+    fn dropped_modules(&self) -> usize;
+
+    /// It waits for every stream. On failure the modules are kept.
+    fn unload_modules(&self) -> Result<()>;
+
     /// Called for a block whose work may never be seen to end, which must therefore stay valid.
     fn keep_for_good(&self);
 }

@@ -16,6 +16,8 @@ struct Model {
     total: usize,
     /// What it has given out, by address, and the next address.
     given: Mutex<(BTreeMap<u64, usize>, u64)>,
+    /// The memory of each dropped module. Loom need not order this lock, which is never held across another.
+    modules: std::sync::Mutex<Vec<u64>>,
 }
 
 impl Model {
@@ -25,6 +27,7 @@ impl Model {
             has_pool,
             total,
             given,
+            modules: Default::default(),
         };
         Heap::new(model, &Family::default())
     }
@@ -107,6 +110,16 @@ impl Source for Model {
     }
 
     fn trim_pool(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn dropped_modules(&self) -> usize {
+        self.modules.lock().unwrap().len()
+    }
+
+    fn unload_modules(&self) -> Result<()> {
+        let modules = std::mem::take(&mut *self.modules.lock().unwrap());
+        modules.into_iter().for_each(|it| self.give_back(it));
         Ok(())
     }
 
@@ -280,6 +293,17 @@ mod loom_models {
     ) -> loom::thread::JoinHandle<T> {
         let heap = heap.clone();
         loom::thread::spawn(move || work(&heap))
+    }
+
+    #[test]
+    fn a_request_gets_a_dropped_modules_memory_whoever_unloads_it() {
+        on_each_heap(1, |heap| {
+            let module = heap.source.take(BLOCK).unwrap();
+            heap.source.modules.lock().unwrap().push(module);
+            let other = beside(heap, |heap| heap.unload_modules(1).unwrap());
+            heap.release(allocate(heap, BLOCK).unwrap(), Points::new());
+            other.join().unwrap();
+        });
     }
 
     #[test]

@@ -8,7 +8,7 @@ use cuda_copy::{Buffer, ErrorKind, Module, Space};
 use cuda_copy_tests::raw::{Primary, check};
 use cuda_copy_tests::{Env, kernels, register, simulate, skip};
 use cuda_sim::{Failure, ReportKind, Sim};
-use cuda_sys::driver::CUjitInputType;
+use cuda_sys::driver::{CUjitInputType, CUresult};
 
 use super::support::*;
 
@@ -176,8 +176,51 @@ fn a_module_stays_loaded_while_trim_cannot_wait(env: &Env) -> Result<()> {
     Ok(())
 }
 
+fn dropped_modules_do_not_pile_up(env: &Env) -> Result<()> {
+    let ([stream], sim) = (streams(env), env.expect_sim());
+    let mut dst = filled(&stream, Space::Device, 0)?;
+    let src = filled(&stream, Space::Device, 2)?;
+    for loads in 1..=70 {
+        let kernel = suite_kernel(stream.device(), kernels::ADD_U32)?;
+        add(&stream, &kernel, &mut dst, &src, loads)?;
+        assert!(u64::from(loads) - sim.calls_to("cuModuleUnload") <= 32);
+    }
+    holds_only(&stream, &dst, 72)
+}
+
+fn dropped_modules_are_unloaded_before_device_memory_runs_out(_: &Env) -> Result<()> {
+    for has_pools in [true, false] {
+        simulate(Sim::builder().device_memory(64 * MIB).build(), |env| {
+            env.platform().allow_memory_pools(has_pools);
+            let ([stream], sim) = (streams(env), env.expect_sim());
+            let pool = stream.device().pool(Space::Device);
+            let take = || Buffer::<u8>::new(&stream, Space::Device, 8 * MIB);
+            let fill_up = || Vec::from_iter(std::iter::from_fn(|| take().ok()));
+            drop(kernels::load(stream.device())?);
+
+            // Modules do not count against a cap, so it is no reason to wait for the device.
+            pool.set_cap(Some(16 * MIB))?;
+            let _under_the_cap = fill_up();
+            assert_eq!(sim.calls_to("cuModuleUnload"), 0);
+            pool.set_cap(None)?;
+
+            // With less than the device has, so that the request is not one that can never fit.
+            let out_of_memory = CUresult::CUDA_ERROR_OUT_OF_MEMORY.0;
+            for call in ["cuMemAllocFromPoolAsync", "cuMemAlloc_v2"] {
+                sim.inject(Failure::every(call).code(out_of_memory));
+            }
+            refused(take(), ErrorKind::OutOfMemory, &[]);
+            assert_eq!(sim.calls_to("cuModuleUnload"), 1);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
 register! {
     sim: [
+        dropped_modules_do_not_pile_up,
+        dropped_modules_are_unloaded_before_device_memory_runs_out,
         trim_waits_for_launches_before_it_unloads_even_on_a_full_device,
         a_module_stays_loaded_while_trim_cannot_wait,
     ],
