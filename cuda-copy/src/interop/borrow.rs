@@ -22,6 +22,8 @@ pub struct Lender<'s> {
     buffers: RefCell<Vec<Arc<Buffer<u8>>>>,
     /// Dropped after the end.
     owners: RefCell<Vec<Owner>>,
+    /// Whether the host too must wait for the work. It is asked once the stream waits.
+    must_finish: &'s (dyn Fn() -> bool + Sync),
 }
 
 impl Stream {
@@ -54,6 +56,16 @@ impl Stream {
         &self,
         work: impl FnOnce(&Lender<'_>) -> Result<R, E>,
     ) -> Result<R, E> {
+        self.borrowing_to_finish(&|| false, work)
+    }
+
+    /// As [`borrowing`](Self::borrowing), for a library whose later work may not follow this stream. If
+    /// `must_finish` says so at the end, this blocks until the work on the slices has finished.
+    pub(super) fn borrowing_to_finish<R, E: From<Error>>(
+        &self,
+        must_finish: &(dyn Fn() -> bool + Sync),
+        work: impl FnOnce(&Lender<'_>) -> Result<R, E>,
+    ) -> Result<R, E> {
         let is_joined = Recorder::of(self)?.is_some_and(|recorder| recorder.is_foreign);
         let mut lender = Lender {
             stream: self,
@@ -63,6 +75,7 @@ impl Stream {
                 .map(|it| it.0),
             buffers: RefCell::default(),
             owners: RefCell::default(),
+            must_finish,
         };
         let outcome = work(&lender);
         let ended = lender.end();
@@ -142,6 +155,9 @@ impl Lender<'_> {
             (self.stream.wait_for(&work))
                 .or_else(|_| work.wait())
                 .or_else(|_| work.wait())?;
+        }
+        if (self.must_finish)() {
+            work.wait().or_else(|_| work.wait())?;
         }
         ledgers.try_for_each(|it| it.check())
     }

@@ -1,5 +1,9 @@
-//! Sharing memory with cudarc, and so with candle, with no copy and no wait. It needs the feature `cudarc`,
-//! and leaves the choice of cudarc's own CUDA version feature to you.
+//! Sharing memory with cudarc, and so with candle, with no copy. It needs the feature `cudarc`, and leaves the
+//! choice of cudarc's own CUDA version feature to you.
+//!
+//! The first call on a device loads a kernel, which waits for every stream, unless
+//! [`Queue::warm_up`](crate::Queue::warm_up) has loaded it. [`borrow`] also waits for its own work while cudarc
+//! has a stream other than its default ones.
 //!
 //! ```no_run
 //! use cuda_copy::cudarc::{borrow, borrow_mut};
@@ -39,13 +43,17 @@ impl<T> sealed::Sealed for CudaViewMut<'_, T> {}
 
 /// Lets `work` read cudarc's memory with any of our calls, on any queue of `device`.
 ///
-/// That work follows cudarc's earlier writes, and cudarc's later work and its drop follow ours. This holds
-/// on the memory's own stream. On cudarc's others, our work is ordered as far as its own would be: not
-/// without event tracking, and with it only until another stream reads the memory.
+/// That work follows cudarc's earlier writes, and cudarc's later writes and its drop follow ours. With cudarc's
+/// event tracking, which is the default, this holds on all its streams. Without, it holds on the memory's own.
 ///
-/// Blocks as [`Stream::from_raw`] and [`Stream::borrowing`] do, and fails as those do. It also fails if the memory is not of `device`'s
-/// primary context, if the device has no room for a stream, and with an error that cudarc has put aside for
-/// its next call.
+/// If cudarc [orders work between its streams](CudaContext::is_managing_stream_synchronization), which it does
+/// with event tracking while any stream that it has created exists, this blocks until the work on the slice has
+/// finished, even if `work` fails or panics. cudarc remembers only the last read of its memory, so a later write
+/// could otherwise overtake ours. [`borrow_mut`] needs no such wait.
+///
+/// It also blocks as [`Stream::from_raw`] and [`Stream::borrowing`] do, and fails as those do. It also fails if the memory
+/// is not of `device`'s primary context, if the device has no room for a stream, and with an error that cudarc has
+/// put aside for its next call.
 pub fn borrow<T: Pod, R, E: From<Error>>(
     device: &Device,
     memory: &impl Memory<T>,
@@ -53,26 +61,28 @@ pub fn borrow<T: Pod, R, E: From<Error>>(
 ) -> Result<R, E> {
     hand_over(device, memory.stream(), |theirs, stream| {
         let private = OnceCell::new();
-        // Dropping the guard records the stream's position, so it goes when that is behind our work.
-        let (address, _guard) = take_address(theirs, stream, &private, |on| {
-            let (address, guard) = memory.device_ptr(on);
-            // cudarc remembers one reader, and the guard will put us in its place.
-            if let SyncOnDrop::Record(Some((reader, _))) = &guard
-                && on.context().is_managing_stream_synchronization()
-            {
-                on.context().record_err(on.wait(reader));
+        // cudarc remembers one reader. Our read needs no place there, and recording it would hide cudarc's own.
+        let (address, _) = take_address(theirs, stream, &private, |on| {
+            let (address, mut guard) = memory.device_ptr(on);
+            if let SyncOnDrop::Record(target) = &mut guard {
+                *target = None;
             }
             (address, guard)
         })?;
-        stream.borrowing(|lender| {
-            // SAFETY: the memory is borrowed throughout. The stream is now behind cudarc's writes. cudarc
-            // orders later ones, and the free, behind the stream or the guard, as for a read of its own.
+        // It is asked at the end, since `work` may create a stream. One that is created later starts behind our
+        // work: cudarc waits for the device before its first new stream, and a fork follows its parent.
+        let has_other_streams = || theirs.context().is_managing_stream_synchronization();
+        stream.borrowing_to_finish(&has_other_streams, |lender| {
+            // SAFETY: the memory is borrowed throughout. The stream is now behind cudarc's writes. Later ones, and
+            // the free, are ordered behind the stream, or else are enqueued once our work has finished.
             work(unsafe { lender.slice(Space::Device, address, memory.len()) }?)
         })
     })
 }
 
-/// As [`borrow`], to write. The work follows cudarc's earlier reads too.
+/// As [`borrow`], to write, and without the wait at the end. As a write of cudarc's own would, the work also
+/// follows the earlier reads on the memory's stream, and cudarc's last read. cudarc has forgotten earlier ones on
+/// its other streams.
 pub fn borrow_mut<T: Pod, R, E: From<Error>>(
     device: &Device,
     memory: &mut (impl Memory<T> + DevicePtrMut<T>),
@@ -81,9 +91,11 @@ pub fn borrow_mut<T: Pod, R, E: From<Error>>(
     let len = memory.len();
     hand_over(device, &memory.stream().clone(), |theirs, stream| {
         let private = OnceCell::new();
+        // Dropping the guard records the stream's position, so it goes when that is behind our work.
         let (address, _guard) =
             take_address(theirs, stream, &private, |on| memory.device_ptr_mut(on))?;
-        // SAFETY: as in `borrow`, for reads and writes, and the borrow is exclusive.
+        // SAFETY: the memory is borrowed exclusively throughout. The stream is now behind all that a write of cudarc's
+        // own would follow, and cudarc orders later work, and the free, behind the stream or the guard.
         stream.borrowing(|lender| work(unsafe { lender.slice_mut(Space::Device, address, len) }?))
     })
 }

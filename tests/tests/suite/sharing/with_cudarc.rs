@@ -1,15 +1,15 @@
 //! Sharing streams and memory with cudarc in one process.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use cuda_copy::cudarc::{borrow, borrow_mut, lend, lend_mut};
 use cuda_copy::raw::check;
 use cuda_copy::{Buffer, ErrorKind, Space, Stream};
 use cuda_copy_tests::{Env, kernels, register};
 use cuda_sim::{Failure, Profile, Sim};
-use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 
 use super::cudarc_driver::with_context;
 use super::warm_queue;
@@ -50,6 +50,11 @@ fn fetch(stream: &Theirs, memory: &impl DevicePtr<u32>) -> Result<Vec<u32>> {
     Ok(found)
 }
 
+/// Whether a borrow to read ends with a wait for its work, which must then not be held.
+fn reads_block(theirs: &Theirs) -> bool {
+    theirs.context().is_managing_stream_synchronization()
+}
+
 fn a_borrow_follows_cudarcs_work(env: &Env) -> Result<()> {
     let (queue, device) = (warm_queue(env)?, env.device());
     on_each_stream(env, |theirs, worker| {
@@ -59,15 +64,20 @@ fn a_borrow_follows_cudarcs_work(env: &Env) -> Result<()> {
         );
         let [mut src, mut dst, mut seen] = [(); 3].map(|()| ones.clone());
         theirs.synchronize()?;
-        let hold = env.hold_raw(worker.cu_stream().cast());
+        let hold_worker = || env.hold_raw(worker.cu_stream().cast());
+        let hold = (!reads_block(theirs)).then(hold_worker);
         worker.memcpy_dtod(&twos, &mut src)?;
-        worker.memcpy_dtod(&dst, &mut seen)?;
         let download = borrow(&device, &src.slice(1..), |it| queue.download(it))?;
         drop(src);
-        borrow_mut(&device, &mut dst.as_view_mut(), |it| {
+        let hold = hold.unwrap_or_else(hold_worker);
+        worker.memcpy_dtod(&dst, &mut seen)?;
+        let written = borrow_mut(&device, &mut dst.as_view_mut(), |it| {
             queue.write(it, &words(WORDS, 3))
         })?;
-        pending(env, || download.is_ready());
+        pending(env, || written.is_ready());
+        if !reads_block(theirs) {
+            pending(env, || download.is_ready());
+        }
         drop(hold);
         assert!(*download.wait()? == vec![2; WORDS - 1]);
         assert!(fetch(worker, &seen)? == vec![1; WORDS] && fetch(worker, &dst)? == words(WORDS, 3));
@@ -80,14 +90,81 @@ fn cudarcs_work_and_drop_follow_a_borrow(env: &Env) -> Result<()> {
     on_each_stream(env, |theirs, worker| {
         let mut src = theirs.clone_htod(&vec![1_u32; WORDS])?;
         let (mut dst, mut copy) = (src.clone(), filled(&ours, Space::Device, 0)?);
-        let hold = env.hold(&ours);
+        let hold = (!reads_block(theirs)).then(|| env.hold(&ours));
         borrow(&device, &src, |it| ours.copy(&mut copy, it))?;
+        let hold = hold.unwrap_or_else(|| env.hold(&ours));
         borrow_mut(&device, &mut dst, |it| ours.fill(it, 2))?;
         worker.memset_zeros(&mut src)?;
         drop(src);
         let seen = worker.clone_dtod(&dst)?;
         drop((dst, hold));
         assert!(fetch(worker, &seen)? == vec![2; WORDS]);
+        holds_only(&ours, &copy, 1)
+    })
+}
+
+/// cudarc forgets every reader but the last, so this write waits for no earlier one.
+fn read_and_overwrite(stream: &Theirs, memory: &mut CudaSlice<u32>) -> Result<()> {
+    stream.clone_dtod(memory)?;
+    stream.memset_zeros(memory)?;
+    Ok(stream.synchronize()?)
+}
+
+fn no_write_overtakes_a_borrow_even_if_it_fails_or_panics(env: &Env) -> Result<()> {
+    let ([ours], device) = (streams(env), env.device());
+    let endings: [fn() -> Result<()>; 3] = [
+        || Ok(()),
+        || bail!("on purpose"),
+        || resume_unwind(Box::new(())),
+    ];
+    on_each_stream(env, |theirs, worker| {
+        for (ending, expected) in endings.iter().zip([Some(true), Some(false), None]) {
+            let mut src = theirs.clone_htod(&vec![1_u32; WORDS])?;
+            let mut copy = filled(&ours, Space::Device, 0)?;
+            let outcome = catch_unwind(AssertUnwindSafe(|| {
+                borrow(&device, &src, |it| {
+                    ours.copy(&mut copy, it)?;
+                    ending()
+                })
+            }));
+            assert_eq!(outcome.ok().map(|it| it.is_ok()), expected);
+            read_and_overwrite(worker, &mut src)?;
+            holds_only(&ours, &copy, 1)?;
+        }
+        Ok(())
+    })
+}
+
+fn no_write_overtakes_a_borrow_from_a_stream_made_during_it(env: &Env) -> Result<()> {
+    let ([ours], device) = (streams(env), env.device());
+    with_context(env, |context| {
+        let mut src = context.default_stream().clone_htod(&vec![1_u32; WORDS])?;
+        let mut copy = filled(&ours, Space::Device, 0)?;
+        let worker = borrow(&device, &src, |it| {
+            let worker = context.new_stream()?;
+            ours.copy(&mut copy, it)?;
+            anyhow::Ok(worker)
+        })?;
+        read_and_overwrite(&worker, &mut src)?;
+        holds_only(&ours, &copy, 1)
+    })
+}
+
+fn borrows_do_not_wait_while_cudarc_has_only_its_default_stream(env: &Env) -> Result<()> {
+    let ([ours], device) = (streams(env), env.device());
+    // SAFETY: the legacy stream always exists. The first adoption would wait for a held stream.
+    unsafe { Stream::from_raw(&device, std::ptr::null_mut()) }?;
+    with_context(env, |context| {
+        let theirs = context.default_stream();
+        let mut memory = theirs.clone_htod(&vec![1_u32; WORDS])?;
+        let mut copy = filled(&ours, Space::Device, 0)?;
+        let hold = env.hold(&ours);
+        let copied = borrow(&device, &memory, |it| ours.copy(&mut copy, it))?;
+        borrow_mut(&device, &mut memory, |it| ours.fill(it, 2))?;
+        pending(env, || copied.is_ready());
+        assert!(context.is_event_tracking() && !context.is_in_multi_stream_mode());
+        drop(hold);
+        assert!(fetch(&theirs, &memory)? == vec![2; WORDS]);
         holds_only(&ours, &copy, 1)
     })
 }
@@ -316,7 +393,17 @@ fn cudarc_uses_our_stream_and_memory(env: &Env) -> Result<()> {
 }
 
 register! {
-    held: [a_borrow_does_not_hide_cudarcs_last_reader, a_borrow_follows_cudarcs_work, cudarcs_work_and_drop_follow_a_borrow, a_lent_view_is_ordered_both_ways_even_in_a_panic],
+    both: [
+        no_write_overtakes_a_borrow_even_if_it_fails_or_panics,
+        no_write_overtakes_a_borrow_from_a_stream_made_during_it,
+    ],
+    held: [
+        a_borrow_does_not_hide_cudarcs_last_reader,
+        a_borrow_follows_cudarcs_work,
+        cudarcs_work_and_drop_follow_a_borrow,
+        borrows_do_not_wait_while_cudarc_has_only_its_default_stream,
+        a_lent_view_is_ordered_both_ways_even_in_a_panic,
+    ],
     sim: [
         a_borrow_follows_cudarcs_work_beside_our_replays,
         borrows_lose_none_on_a_driver_that_always_loses_such_waits,
