@@ -1,5 +1,6 @@
 //! Paying first-use costs early.
 
+use crate::launch::kernels;
 use crate::queue::Direction;
 use crate::transfer::host::workers;
 use crate::{Buffer, Device, ErrorKind, Queue, Result, Space, Stream, gemm};
@@ -23,7 +24,8 @@ impl Queue {
     ///
     /// Blocks, and may wait for every stream of the device. Compiling the kernels takes a few seconds
     /// unless the driver has them in its cache. Fails inside a capture, and if the driver does; where pinned
-    /// memory is short, it makes do with less.
+    /// memory is short, it makes do with less. A kernel that this card or driver can never load is no failure:
+    /// calls go another way, and [`diagnose`](crate::diagnose) says why.
     pub fn warm_up(&self) -> Result<()> {
         self.refuse_capture("a warm-up")?;
         self.device().warm_up()?;
@@ -47,6 +49,12 @@ impl Queue {
         }
         // SAFETY: the legacy stream always exists. Adopting it loads the kernel that adopted streams wait by.
         unsafe { Stream::from_raw(self.device(), std::ptr::null_mut()) }?;
+        // Batches and products do without a kernel that fails to load, and try it again at their next call. That
+        // call may then wait for the device, so a warm-up has to report the failure.
+        kernels::unless_refused(kernels::gather(self.device()))?;
+        for (_, product) in kernels::all_products(self.device()) {
+            kernels::unless_refused(product)?;
+        }
         gemm::warm_up(self.stream())?;
         self.warm_up_conversion()?;
         self.warm_up_windows()?;

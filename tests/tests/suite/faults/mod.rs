@@ -101,6 +101,23 @@ fn every_route_of_a_transfer_survives_any_failure(_: &Env) -> Result<()> {
     })
 }
 
+fn a_warm_up_that_succeeds_leaves_no_kernel_to_load(_: &Env) -> Result<()> {
+    sweep(Profile::Cuda13, |trial| {
+        let options = QueueOptions::new().chunk_size(256).staging_cap(512);
+        let queue = options.open(&trial.env.platform().device(0)?)?;
+        let sim = trial.env.expect_sim();
+        trial.arm();
+        let outcome = queue.warm_up();
+        trial.disarm();
+        if trial.judge(outcome.map_err(Into::into))?.is_some() && trial.fault != Fault::Sticky {
+            let loads = sim.calls_to("cuModuleLoadDataEx");
+            queue.warm_up()?;
+            ensure!(sim.calls_to("cuModuleLoadDataEx") == loads);
+        }
+        Ok(())
+    })
+}
+
 macro_rules! job_sweeps {
     ($way:expr; $($test:ident: $job:ident on $($profile:ident),+;)*) => {
         $(fn $test(_: &Env) -> Result<()> {
@@ -222,6 +239,7 @@ register! {
         detours_round_cublas_survive_any_failure,
         the_panel_kernel_survives_any_failure,
         every_route_of_a_transfer_survives_any_failure,
+        a_warm_up_that_succeeds_leaves_no_kernel_to_load,
         every_step_of_the_model_survives_any_failure,
         a_fault_reaches_every_wait_for_earlier_work,
     ],
