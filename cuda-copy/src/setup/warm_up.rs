@@ -1,5 +1,6 @@
 //! Paying first-use costs early.
 
+use crate::heap::Need;
 use crate::launch::kernels;
 use crate::queue::Direction;
 use crate::transfer::host::workers;
@@ -15,6 +16,15 @@ impl Device {
         let back = stream.copy(&mut pinned, &device)?;
         there.wait().and(back.wait())
     }
+
+    /// Loads the kernel that adopted streams wait by, unless the driver can never load it.
+    fn warm_up_sentry(&self) -> Result<()> {
+        let load = || self.relays().warm_up(self.context());
+        match self.heap().retrying(&Need::OBJECT, load) {
+            Err(error) if kernels::is_for_good(&error) => Ok(()),
+            outcome => outcome,
+        }
+    }
 }
 
 impl Queue {
@@ -25,7 +35,7 @@ impl Queue {
     /// Blocks, and may wait for every stream of the device. Compiling the kernels takes a few seconds
     /// unless the driver has them in its cache. Fails inside a capture, and if the driver does; where pinned
     /// memory is short, it makes do with less. A kernel that this card or driver can never load is no failure:
-    /// calls go another way, and [`diagnose`](crate::diagnose) says why.
+    /// calls then go another way.
     pub fn warm_up(&self) -> Result<()> {
         self.refuse_capture("a warm-up")?;
         self.device().warm_up()?;
@@ -47,8 +57,7 @@ impl Queue {
             Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
             _ => {}
         }
-        // SAFETY: the legacy stream always exists. Adopting it loads the kernel that adopted streams wait by.
-        unsafe { Stream::from_raw(self.device(), std::ptr::null_mut()) }?;
+        self.device().warm_up_sentry()?;
         // Batches and products do without a kernel that fails to load, and try it again at their next call. That
         // call may then wait for the device, so a warm-up has to report the failure.
         kernels::unless_refused(kernels::gather(self.device()))?;

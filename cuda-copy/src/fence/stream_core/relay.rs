@@ -19,16 +19,16 @@ use super::counter::Counter;
 use super::sentry::Sentry;
 use crate::fence::{Context, Event, Track, outlast};
 use crate::support::lock;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A device's relays that no thread has. There are as many as adopted streams have waited at once. The
 /// device keeps them, and so their counters, until it has closed.
 #[derive(Default)]
 pub(crate) struct Relays {
     free: Mutex<Vec<Relay>>,
-    /// With an error, the driver cannot load it, and the host waits in its place.
-    sentry: OnceLock<Result<Sentry>>,
-    loading: Mutex<()>,
+    sentry: OnceLock<Sentry>,
+    /// Held to load the sentry. After a failure the host waits in its place, and only a warm-up tries again.
+    loading: Mutex<Option<Error>>,
 }
 
 struct Relay {
@@ -61,16 +61,26 @@ impl Relays {
         Ok(())
     }
 
+    /// Loads the sentry, even if that has failed before, and says why it does not load.
+    pub(crate) fn warm_up(&self, context: &Arc<Context>) -> Result<()> {
+        lock(&self.loading).take();
+        self.sentry(context).map(drop)
+    }
+
     fn sentry(&self, context: &Arc<Context>) -> Result<&Sentry> {
-        let _loading = self.sentry.get().is_none().then(|| lock(&self.loading));
-        let loaded = match self.sentry.get() {
-            Some(loaded) => loaded,
-            None => match Sentry::load(context) {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
-                loaded => self.sentry.get_or_init(|| loaded),
+        if let Some(sentry) = self.sentry.get() {
+            return Ok(sentry);
+        }
+        let mut failure = lock(&self.loading);
+        match (self.sentry.get(), &*failure) {
+            (Some(sentry), _) => Ok(sentry),
+            (None, Some(error)) => Err(error.clone()),
+            (None, None) => match Sentry::load(context) {
+                Ok(sentry) => Ok(self.sentry.get_or_init(|| sentry)),
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => Err(error),
+                Err(error) => Err(failure.insert(error).clone()),
             },
-        };
-        loaded.as_ref().map_err(Clone::clone)
+        }
     }
 
     /// A relay with no work that `theirs` does not wait for anyway.

@@ -213,6 +213,21 @@ fn without_the_sentry_the_host_waits_and_loading_is_tried_once(env: &Env) -> Res
     Ok(())
 }
 
+fn a_warm_up_reports_a_sentry_that_failed_to_load_and_tries_it_again(env: &Env) -> Result<()> {
+    let (sim, queue) = (env.expect_sim(), cuda_copy::Queue::new(&env.device())?);
+    sim.inject(Failure::next("cuModuleLoadDataEx"));
+    let outcome = queue.warm_up();
+    refused(
+        outcome,
+        cuda_copy::ErrorKind::Driver,
+        &["cuModuleLoadDataEx"],
+    );
+    queue.warm_up()?;
+    run_a_chain(env, &Library::new(env)?, false)?;
+    assert_ne!(value_calls(sim), [0; 2]);
+    Ok(())
+}
+
 fn without_room_for_a_relay_or_its_counter_the_host_waits(_: &Env) -> Result<()> {
     ["cuStreamCreateWithPriority", "cuMemHostAlloc"]
         .into_iter()
@@ -258,6 +273,7 @@ register! {
         without_waits_for_values_the_host_waits,
         a_hand_over_that_fails_half_way_is_finished_by_the_host,
         without_the_sentry_the_host_waits_and_loading_is_tried_once,
+        a_warm_up_reports_a_sentry_that_failed_to_load_and_tries_it_again,
         without_room_for_a_relay_or_its_counter_the_host_waits,
     ],
 }
