@@ -28,7 +28,7 @@ impl Queue {
 
 impl Blas {
     /// Loads cuBLAS and our own product kernels, reserves a handle for as long as this stream lives, and runs one
-    /// small product. Blocks until that is done. Fails inside a capture.
+    /// small product. Blocks until that is done. Fails inside a capture, and if a kernel that suits the card does not load.
     pub fn warm_up(&self) -> Result<()> {
         let queue = &self.0;
         queue.stream().refuse_recording()?;

@@ -84,16 +84,18 @@ fn gpu_of(abilities: &Abilities) -> Gpu {
     }
 }
 
-/// Loads each product kernel and launches it once: some drivers load code only then. Where one does
-/// not load, products do without it, and `diagnose` says why.
+/// Loads each product kernel and launches it once: some drivers load code only then. Products do without
+/// one that can never load, and `diagnose` says why. Any other failure is returned, since the next product would try again.
 pub(crate) fn warm_up(stream: &Stream) -> Result<()> {
     let (uniform, scaling, table) = (Uniform::zeroed(), Scaling::zeroed(), Table::at(0));
     let (panels, sort, routed) = (Panels::zeroed(), Sort::zeroed(), Routed::zeroed());
     let (ends, indexed, tables) = (Ends::zeroed(), Indexed::zeroed(), Tables::zeroed());
-    let loaded = kernels::all_products(stream.device());
+    let mut loaded = Vec::new();
+    for (kind, outcome) in kernels::all_products(stream.device()) {
+        loaded.extend(kernels::unless_refused(outcome)?.map(|kernel| (kind, kernel)));
+    }
     let fence = stream.operation().submit(|submission| {
         loaded.iter().try_for_each(|(kind, kernel)| {
-            let Ok(kernel) = kernel else { return Ok(()) };
             let launch = RawLaunch::new(kernel, LaunchConfig::new(1, 32));
             let launch = match kind {
                 Kind::Uniform(_) => launch.parameter(&uniform).parameter(&table),

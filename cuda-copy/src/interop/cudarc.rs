@@ -2,8 +2,8 @@
 //! choice of cudarc's own CUDA version feature to you.
 //!
 //! The first call on a device loads a kernel, which waits for every stream, unless
-//! [`Queue::warm_up`](crate::Queue::warm_up) has loaded it. [`borrow`] also waits for its own work while cudarc
-//! has a stream other than its default ones.
+//! [`Queue::warm_up`](crate::Queue::warm_up) has loaded it. A [`borrow`] also blocks while cudarc tracks events
+//! between several streams.
 //!
 //! ```no_run
 //! use cuda_copy::cudarc::{borrow, borrow_mut};
@@ -15,17 +15,17 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-use std::cell::OnceCell;
 use std::sync::Arc;
 
 use ::cudarc::driver::{
-    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
+    CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
+    SyncOnDrop,
 };
 use cuda_rt::check;
 
-use crate::device::wait_through;
+use crate::heap::plain;
 use crate::support::invalid;
-use crate::sys::driver::{CU_STREAM_PER_THREAD, CUresult, CUstream};
+use crate::sys::driver::{CU_STREAM_PER_THREAD, CUresult};
 use crate::{Device, Error, Operation, Pod, Result, Slice, SliceMut, Space, Stream};
 
 mod sealed {
@@ -46,13 +46,13 @@ impl<T> sealed::Sealed for CudaViewMut<'_, T> {}
 /// That work follows cudarc's earlier writes, and cudarc's later writes and its drop follow ours. With cudarc's
 /// event tracking, which is the default, this holds on all its streams. Without, it holds on the memory's own.
 ///
-/// If cudarc [orders work between its streams](CudaContext::is_managing_stream_synchronization), which it does
-/// with event tracking while any stream that it has created exists, this blocks until the work on the slice has
-/// finished, even if `work` fails or panics. cudarc remembers only the last read of its memory, so a later write
-/// could otherwise overtake ours. [`borrow_mut`] needs no such wait.
+/// cudarc keeps one event for the reads of an allocation and one for its writes, so with several streams it loses
+/// track of work. While it [orders work between streams](CudaContext::is_managing_stream_synchronization), which it
+/// does with event tracking once it has created a stream, this therefore waits for the whole device first. It then
+/// also blocks until the work on the slice has finished, even if `work` fails or panics.
 ///
 /// It also blocks as [`Stream::from_raw`] and [`Stream::borrowing`] do, and fails as those do. It also fails if the memory
-/// is not of `device`'s primary context, if the device has no room for a stream, and with an error that cudarc has
+/// is not of `device`'s primary context, and with an error that cudarc has
 /// put aside for its next call.
 pub fn borrow<T: Pod, R, E: From<Error>>(
     device: &Device,
@@ -60,15 +60,8 @@ pub fn borrow<T: Pod, R, E: From<Error>>(
     work: impl FnOnce(Slice<'_, T>) -> Result<R, E>,
 ) -> Result<R, E> {
     hand_over(device, memory.stream(), |theirs, stream| {
-        let private = OnceCell::new();
         // cudarc remembers one reader. Our read needs no place there, and recording it would hide cudarc's own.
-        let (address, _) = take_address(theirs, stream, &private, |on| {
-            let (address, mut guard) = memory.device_ptr(on);
-            if let SyncOnDrop::Record(target) = &mut guard {
-                *target = None;
-            }
-            (address, guard)
-        })?;
+        let (address, _) = take_address(device, theirs, || memory.device_ptr(theirs))?;
         // It is asked at the end, since `work` may create a stream. One that is created later starts behind our
         // work: cudarc waits for the device before its first new stream, and a fork follows its parent.
         let has_other_streams = || theirs.context().is_managing_stream_synchronization();
@@ -80,9 +73,7 @@ pub fn borrow<T: Pod, R, E: From<Error>>(
     })
 }
 
-/// As [`borrow`], to write, and without the wait at the end. As a write of cudarc's own would, the work also
-/// follows the earlier reads on the memory's stream, and cudarc's last read. cudarc has forgotten earlier ones on
-/// its other streams.
+/// As [`borrow`], to write, and without the wait at the end. The work follows cudarc's earlier reads too.
 pub fn borrow_mut<T: Pod, R, E: From<Error>>(
     device: &Device,
     memory: &mut (impl Memory<T> + DevicePtrMut<T>),
@@ -90,12 +81,11 @@ pub fn borrow_mut<T: Pod, R, E: From<Error>>(
 ) -> Result<R, E> {
     let len = memory.len();
     hand_over(device, &memory.stream().clone(), |theirs, stream| {
-        let private = OnceCell::new();
-        // Dropping the guard records the stream's position, so it goes when that is behind our work.
-        let (address, _guard) =
-            take_address(theirs, stream, &private, |on| memory.device_ptr_mut(on))?;
-        // SAFETY: the memory is borrowed exclusively throughout. The stream is now behind all that a write of cudarc's
-        // own would follow, and cudarc orders later work, and the free, behind the stream or the guard.
+        let (address, event) = take_address(device, theirs, || memory.device_ptr_mut(theirs))?;
+        // Dropping this records the stream's position, so it goes when that is behind our work.
+        let _guard = SyncOnDrop::Record(event.map(|event| (event, &**theirs)));
+        // SAFETY: the memory is borrowed exclusively throughout. The stream is now behind cudarc's reads and writes,
+        // and cudarc orders later work, and the free, behind the stream or the guard.
         stream.borrowing(|lender| work(unsafe { lender.slice_mut(Space::Device, address, len) }?))
     })
 }
@@ -148,36 +138,24 @@ pub unsafe fn lend_mut<'a, T: Pod, R, E: From<Error>>(
     })
 }
 
-/// Gets an address by `device_ptr`, and orders `stream`, which is `theirs` adopted, behind the events that
-/// it waits for. Those are plain waits, which the driver could lose there, so they go on a relay, whose
-/// wrapper `private` keeps. The guard that is returned records the position of `theirs`.
+/// Gets an address by `device_ptr`, once `theirs` is behind all of cudarc's work on the memory. It also gives the event
+/// that cudarc would record after its own use, and records nothing.
 fn take_address<'a>(
-    theirs: &'a Arc<CudaStream>,
-    stream: &Stream,
-    private: &'a OnceCell<Arc<CudaStream>>,
-    device_ptr: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
-) -> Result<(u64, SyncOnDrop<'a>)> {
-    let (context, mut address, mut event) = (theirs.context(), 0, None);
-    let waits = |on| {
-        let mut guard;
-        (address, guard) = device_ptr(on);
-        // After a failure nothing is recorded, since that would hide work which was not waited for.
-        if let SyncOnDrop::Record(target) = &mut guard {
-            event = target.take().map(|(event, _)| event);
-        }
-        check_context(context)
-    };
-    if context.is_managing_stream_synchronization() {
-        // SAFETY: the relay is of this context, and is ours alone during `waits`. The wrapper is used only
-        // there, and its drop makes no call.
-        let wrap = |raw: CUstream| unsafe { context.wrap_borrowed_stream(raw.cast()) };
-        wait_through(stream, |raw| waits(private.get_or_init(|| wrap(raw))))?;
-    } else {
-        // cudarc makes no waits then.
-        waits(theirs)?;
+    device: &Device,
+    theirs: &CudaStream,
+    device_ptr: impl FnOnce() -> (u64, SyncOnDrop<'a>),
+) -> Result<(u64, Option<&'a CudaEvent>)> {
+    // A later read on another stream replaces the event of an earlier one, and a write of one view that of another.
+    // cudarc does not list its streams, so only the whole device stands for them.
+    if theirs.context().is_managing_stream_synchronization() {
+        plain::wait_for_device(device.context())?;
     }
-    let target = event.map(|event| (event, &**theirs));
-    Ok((address, SyncOnDrop::Record(target)))
+    let (address, mut guard) = device_ptr();
+    let event = match &mut guard {
+        SyncOnDrop::Record(target) => target.take().map(|(event, _)| event),
+        _ => None,
+    };
+    check_context(theirs.context()).map(|()| (address, event))
 }
 
 fn home_of<T: Pod>(slice: Slice<'_, T>) -> Result<&Device> {

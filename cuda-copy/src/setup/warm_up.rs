@@ -58,12 +58,6 @@ impl Queue {
             _ => {}
         }
         self.device().warm_up_sentry()?;
-        // Batches and products do without a kernel that fails to load, and try it again at their next call. That
-        // call may then wait for the device, so a warm-up has to report the failure.
-        kernels::unless_refused(kernels::gather(self.device()))?;
-        for (_, product) in kernels::all_products(self.device()) {
-            kernels::unless_refused(product)?;
-        }
         gemm::warm_up(self.stream())?;
         self.warm_up_conversion()?;
         self.warm_up_windows()?;

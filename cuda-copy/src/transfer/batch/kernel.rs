@@ -57,7 +57,7 @@ impl Gather {
 impl Queue {
     /// Loads the kernel and launches it once: some drivers load code only then.
     pub(crate) fn warm_up_kernel(&self) -> Result<()> {
-        let Ok(kernel) = kernels::gather(self.device()) else {
+        let Some(kernel) = kernels::unless_refused(kernels::gather(self.device()))? else {
             return Ok(());
         };
         let table = self.zeros::<Segment>(1)?;

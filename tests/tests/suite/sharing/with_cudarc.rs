@@ -50,8 +50,8 @@ fn fetch(stream: &Theirs, memory: &impl DevicePtr<u32>) -> Result<Vec<u32>> {
     Ok(found)
 }
 
-/// Whether a borrow to read ends with a wait for its work, which must then not be held.
-fn reads_block(theirs: &Theirs) -> bool {
+/// Whether a borrow waits for the device, so that no stream may be held.
+fn borrows_block(theirs: &Theirs) -> bool {
     theirs.context().is_managing_stream_synchronization()
 }
 
@@ -64,18 +64,16 @@ fn a_borrow_follows_cudarcs_work(env: &Env) -> Result<()> {
         );
         let [mut src, mut dst, mut seen] = [(); 3].map(|()| ones.clone());
         theirs.synchronize()?;
-        let hold_worker = || env.hold_raw(worker.cu_stream().cast());
-        let hold = (!reads_block(theirs)).then(hold_worker);
+        let hold = (!borrows_block(theirs)).then(|| env.hold_raw(worker.cu_stream().cast()));
         worker.memcpy_dtod(&twos, &mut src)?;
         let download = borrow(&device, &src.slice(1..), |it| queue.download(it))?;
         drop(src);
-        let hold = hold.unwrap_or_else(hold_worker);
         worker.memcpy_dtod(&dst, &mut seen)?;
         let written = borrow_mut(&device, &mut dst.as_view_mut(), |it| {
             queue.write(it, &words(WORDS, 3))
         })?;
-        pending(env, || written.is_ready());
-        if !reads_block(theirs) {
+        if hold.is_some() {
+            pending(env, || written.is_ready());
             pending(env, || download.is_ready());
         }
         drop(hold);
@@ -90,9 +88,8 @@ fn cudarcs_work_and_drop_follow_a_borrow(env: &Env) -> Result<()> {
     on_each_stream(env, |theirs, worker| {
         let mut src = theirs.clone_htod(&vec![1_u32; WORDS])?;
         let (mut dst, mut copy) = (src.clone(), filled(&ours, Space::Device, 0)?);
-        let hold = (!reads_block(theirs)).then(|| env.hold(&ours));
+        let hold = (!borrows_block(theirs)).then(|| env.hold(&ours));
         borrow(&device, &src, |it| ours.copy(&mut copy, it))?;
-        let hold = hold.unwrap_or_else(|| env.hold(&ours));
         borrow_mut(&device, &mut dst, |it| ours.fill(it, 2))?;
         worker.memset_zeros(&mut src)?;
         drop(src);
@@ -175,13 +172,37 @@ fn a_borrow_does_not_hide_cudarcs_last_reader(env: &Env) -> Result<()> {
         let mut src = theirs.clone_htod(&vec![1_u32; WORDS])?;
         let mut seen = src.clone();
         theirs.synchronize()?;
-        let hold = env.hold_raw(worker.cu_stream().cast());
+        let hold = (!borrows_block(theirs)).then(|| env.hold_raw(worker.cu_stream().cast()));
         worker.memcpy_dtod(&src, &mut seen)?;
         borrow(&device, &src, |_| cuda_copy::Result::<()>::Ok(()))?;
         let overwritten = borrow_mut(&device, &mut src, |it| ours.fill(it, 2))?;
-        pending(env, || overwritten.is_ready());
+        if hold.is_some() {
+            pending(env, || overwritten.is_ready());
+        }
         drop(hold);
         assert!(fetch(worker, &seen)? == vec![1; WORDS]);
+        Ok(())
+    })
+}
+
+fn a_borrow_follows_the_work_that_cudarc_has_lost_track_of(env: &Env) -> Result<()> {
+    let ([ours], device) = (streams(env), env.device());
+    with_context(env, |context| {
+        let (early, late) = (context.new_stream()?, context.new_stream()?);
+        let mut memory = late.clone_htod(&vec![1_u32; WORDS])?;
+        // The second read replaces the event of the first.
+        let seen = [early.clone_dtod(&memory)?, late.clone_dtod(&memory)?];
+        borrow_mut(&device, &mut memory, |it| ours.fill(it, 2))?.wait()?;
+        assert!(fetch(&early, &seen[0])? == vec![1; WORDS]);
+
+        // Both halves have one event for their writes. A write to the second makes no wait for the first.
+        let (mut front, mut back) = memory.split_at_mut(WORDS / 2);
+        let (_, written) = back.device_ptr_mut(&late);
+        early.memset_zeros(&mut front)?;
+        drop(written);
+        let mut found = vec![1; WORDS];
+        borrow(&device, &memory, |it| ours.read_blocking(&mut found, it))?;
+        assert!(found == [vec![0; WORDS / 2], vec![2; WORDS / 2]].concat());
         Ok(())
     })
 }
@@ -394,6 +415,7 @@ fn cudarc_uses_our_stream_and_memory(env: &Env) -> Result<()> {
 
 register! {
     both: [
+        a_borrow_follows_the_work_that_cudarc_has_lost_track_of,
         no_write_overtakes_a_borrow_even_if_it_fails_or_panics,
         no_write_overtakes_a_borrow_from_a_stream_made_during_it,
     ],
