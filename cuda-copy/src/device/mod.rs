@@ -24,6 +24,8 @@ pub use self::platform::Platform;
 pub use self::pool::{Pool, PoolUsage};
 use self::put_off::PutOff;
 pub use self::stream::Stream;
+#[cfg(feature = "cudarc")]
+pub(crate) use self::stream::wait_through;
 pub use self::timing::Timestamp;
 use crate::fence::{Context, Relays};
 use crate::heap::{Heap, Supply};

@@ -296,6 +296,23 @@ impl Stream {
     }
 }
 
+/// Makes `stream` wait for events that only another library can name. `waits` has that library make the
+/// stream that it is given wait for them. It must be brief, put nothing else there, and not call this library.
+///
+/// Blocks as [`Stream::wait_for`] does. Fails with the error of `waits`, as that call does, or if the device
+/// has no room for a stream.
+#[cfg(feature = "cudarc")]
+pub(crate) fn wait_through(
+    stream: &Stream,
+    waits: impl FnOnce(CUstream) -> Result<()>,
+) -> Result<()> {
+    let _scope = stream.enter()?;
+    match stream.with_room(|| stream.core.relay())? {
+        Some(relay) => relay.pass_on(waits),
+        None => stream.core.enqueue_alone(|it| waits(it.as_raw())),
+    }
+}
+
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stream")

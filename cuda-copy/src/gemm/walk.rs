@@ -238,7 +238,13 @@ impl Found {
     ) -> Result<()> {
         let shape = plain(GemmShape::new(index, a, b, &c)?);
         self.last_was_empty = shape.mnk[0] == 0;
+        let is_of_capture = || {
+            let regions = [a.span().region(), b.span().region(), c.0.span().region()];
+            regions.iter().any(|it| it.allocation.is_moving())
+        };
         if self.last_was_empty {
+            // Later products that are like this one would otherwise be named by its matrices.
+            self.names_each |= is_of_capture();
             return Ok(());
         }
         let allocations = [
@@ -247,8 +253,7 @@ impl Found {
             c.as_matrix().identify().0[0],
         ];
         if self.named.lacks(allocations, shape) | self.names_each {
-            let regions = [a.span().region(), b.span().region(), c.0.span().region()];
-            self.names_each |= regions.iter().any(|it| it.allocation.is_moving());
+            self.names_each |= is_of_capture();
             let own = [a.identify().1, b.identify().1, c.as_matrix().identify().1];
             let named = operation.product(a, b, c)?;
             self.bases = std::array::from_fn(|it| named[it] - own[it]);

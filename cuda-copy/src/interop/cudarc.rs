@@ -18,15 +18,15 @@
 use std::sync::Arc;
 
 use ::cudarc::driver::{
-    CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
-    SyncOnDrop,
+    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
 use cuda_rt::check;
 
+use crate::device::wait_through;
 use crate::heap::plain;
 use crate::support::invalid;
 use crate::sys::driver::{CU_STREAM_PER_THREAD, CUresult};
-use crate::{Device, Error, Operation, Pod, Result, Slice, SliceMut, Space, Stream};
+use crate::{Device, Error, Lender, Operation, Pod, Result, Slice, SliceMut, Space, Stream};
 
 mod sealed {
     /// Anyone can implement cudarc's traits, with any address.
@@ -44,50 +44,95 @@ impl<T> sealed::Sealed for CudaViewMut<'_, T> {}
 /// Lets `work` read cudarc's memory with any of our calls, on any queue of `device`.
 ///
 /// That work follows cudarc's earlier writes, and cudarc's later writes and its drop follow ours. With cudarc's
-/// event tracking, which is the default, this holds on all its streams. Without, it holds on the memory's own.
+/// event tracking, which is the default, this holds on all its streams that still exist. Without, it holds on the
+/// memory's own.
 ///
 /// cudarc keeps one event for the reads of an allocation and one for its writes, so with several streams it loses
 /// track of work. While it [orders work between streams](CudaContext::is_managing_stream_synchronization), which it
 /// does with event tracking once it has created a stream, this therefore waits for the whole device first. It then
 /// also blocks until the work on the slice has finished, even if `work` fails or panics.
 ///
-/// It also blocks as [`Stream::from_raw`] and [`Stream::borrowing`] do, and fails as those do. It also fails if the memory
-/// is not of `device`'s primary context, and with an error that cudarc has
-/// put aside for its next call.
+/// It also blocks as [`Stream::from_raw`] and [`Stream::borrowing`] do, and fails as those do. It also fails if the
+/// memory is not of `device`'s primary context, if the device has no room for a stream, and with an error that
+/// cudarc has put aside for its next call.
 pub fn borrow<T: Pod, R, E: From<Error>>(
     device: &Device,
     memory: &impl Memory<T>,
     work: impl FnOnce(Slice<'_, T>) -> Result<R, E>,
 ) -> Result<R, E> {
-    hand_over(device, memory.stream(), |theirs, stream| {
-        // cudarc remembers one reader. Our read needs no place there, and recording it would hide cudarc's own.
-        let (address, _) = take_address(device, theirs, || memory.device_ptr(theirs))?;
-        // It is asked at the end, since `work` may create a stream. One that is created later starts behind our
-        // work: cudarc waits for the device before its first new stream, and a fork follows its parent.
-        let has_other_streams = || theirs.context().is_managing_stream_synchronization();
-        stream.borrowing_to_finish(&has_other_streams, |lender| {
-            // SAFETY: the memory is borrowed throughout. The stream is now behind cudarc's writes. Later ones, and
-            // the free, are ordered behind the stream, or else are enqueued once our work has finished.
-            work(unsafe { lender.slice(Space::Device, address, memory.len()) }?)
-        })
+    let address = |on: &_| address_alone(memory.device_ptr(on));
+    borrowing(device, memory.stream(), address, |lender, address| {
+        // SAFETY: the memory is borrowed throughout, and `borrowing` orders cudarc's work around ours.
+        work(unsafe { lender.slice(Space::Device, address, memory.len()) }?)
     })
 }
 
-/// As [`borrow`], to write, and without the wait at the end. The work follows cudarc's earlier reads too.
+/// As [`borrow`], to write. The work follows cudarc's earlier reads too.
 pub fn borrow_mut<T: Pod, R, E: From<Error>>(
     device: &Device,
     memory: &mut (impl Memory<T> + DevicePtrMut<T>),
     work: impl FnOnce(SliceMut<'_, T>) -> Result<R, E>,
 ) -> Result<R, E> {
-    let len = memory.len();
-    hand_over(device, &memory.stream().clone(), |theirs, stream| {
-        let (address, event) = take_address(device, theirs, || memory.device_ptr_mut(theirs))?;
-        // Dropping this records the stream's position, so it goes when that is behind our work.
-        let _guard = SyncOnDrop::Record(event.map(|event| (event, &**theirs)));
-        // SAFETY: the memory is borrowed exclusively throughout. The stream is now behind cudarc's reads and writes,
-        // and cudarc orders later work, and the free, behind the stream or the guard.
-        stream.borrowing(|lender| work(unsafe { lender.slice_mut(Space::Device, address, len) }?))
+    let (stream, len) = (memory.stream().clone(), memory.len());
+    let address = |on: &_| address_alone(memory.device_ptr_mut(on));
+    borrowing(device, &stream, address, |lender, address| {
+        // SAFETY: as in `borrow`, and the borrow is exclusive.
+        work(unsafe { lender.slice_mut(Space::Device, address, len) }?)
     })
+}
+
+/// Calls `work` with the memory's `address`, and a lender whose slices follow cudarc's earlier work, and that cudarc's later work follows.
+///
+/// cudarc's events cannot do that for several streams: a read replaces the event of an earlier read, and a write of
+/// one view that of another view. It does not list its streams either, so the whole device stands for them.
+fn borrowing<R, E: From<Error>>(
+    device: &Device,
+    theirs: &Arc<CudaStream>,
+    address: impl FnOnce(&CudaStream) -> u64,
+    work: impl FnOnce(&Lender<'_>, u64) -> Result<R, E>,
+) -> Result<R, E> {
+    hand_over(device, theirs, |theirs, stream| {
+        // It is asked again at the end, since `work` may create a stream. One that is created later starts behind our
+        // work: cudarc waits for the device before its first new stream, and a fork follows its parent.
+        let has_other_streams = || theirs.context().is_managing_stream_synchronization();
+        if has_other_streams() {
+            plain::wait_for_device(device.context())?;
+        }
+        let address = take_address(theirs, stream, address)?;
+        stream.borrowing_to_finish(&has_other_streams, |lender| work(lender, address))
+    })
+}
+
+/// Calls `device_ptr`, and orders `stream`, which is `theirs` adopted, behind the events that it waits for. Those are
+/// plain waits, which the driver could lose there, so they go on a relay.
+fn take_address(
+    theirs: &CudaStream,
+    stream: &Stream,
+    device_ptr: impl FnOnce(&CudaStream) -> u64,
+) -> Result<u64> {
+    let (context, mut address) = (theirs.context(), 0);
+    let waits = |on: &CudaStream| {
+        address = device_ptr(on);
+        check_context(context)
+    };
+    match context.is_managing_stream_synchronization() {
+        // SAFETY: the relay is of this context, and is ours alone during `waits`. The wrapper is used only
+        // there, and its drop makes no call.
+        true => wait_through(stream, |raw| {
+            waits(&*unsafe { context.wrap_borrowed_stream(raw.cast()) })
+        }),
+        // cudarc makes no waits then.
+        false => waits(theirs),
+    }?;
+    Ok(address)
+}
+
+/// Drops the guard without its record, which could hide work of cudarc's own.
+fn address_alone((address, mut guard): (u64, SyncOnDrop<'_>)) -> u64 {
+    if let SyncOnDrop::Record(target) = &mut guard {
+        *target = None;
+    }
+    address
 }
 
 /// Lets cudarc code in `work` read `src`, as a view on `stream`. That follows our earlier work on the
@@ -136,26 +181,6 @@ pub unsafe fn lend_mut<'a, T: Pod, R, E: From<Error>>(
         // SAFETY: the caller's terms, and the operation names the memory as written.
         unsafe { submit(operation, theirs, address, len, |it| work(it.as_view_mut())) }
     })
-}
-
-/// Gets an address by `device_ptr`, once `theirs` is behind all of cudarc's work on the memory. It also gives the event
-/// that cudarc would record after its own use, and records nothing.
-fn take_address<'a>(
-    device: &Device,
-    theirs: &CudaStream,
-    device_ptr: impl FnOnce() -> (u64, SyncOnDrop<'a>),
-) -> Result<(u64, Option<&'a CudaEvent>)> {
-    // A later read on another stream replaces the event of an earlier one, and a write of one view that of another.
-    // cudarc does not list its streams, so only the whole device stands for them.
-    if theirs.context().is_managing_stream_synchronization() {
-        plain::wait_for_device(device.context())?;
-    }
-    let (address, mut guard) = device_ptr();
-    let event = match &mut guard {
-        SyncOnDrop::Record(target) => target.take().map(|(event, _)| event),
-        _ => None,
-    };
-    check_context(theirs.context()).map(|()| (address, event))
 }
 
 fn home_of<T: Pod>(slice: Slice<'_, T>) -> Result<&Device> {

@@ -135,6 +135,21 @@ impl Lease<'_> {
         Ok(self.stream())
     }
 
+    /// Lets `waits` make the relay wait for events, and hands over unless they have passed.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn pass_on(
+        self,
+        waits: impl FnOnce(crate::sys::driver::CUstream) -> Result<()>,
+    ) -> Result<()> {
+        waits(self.stream().raw())?;
+        match self.stream().inner.query()? {
+            false => self.hand_over(),
+            // The tool does not count a query as ordering.
+            true if crate::support::is_sanitized() => self.stream().inner.synchronize(),
+            true => Ok(()),
+        }
+    }
+
     /// Orders all that their stream is given from now on behind all that the relay has been given.
     ///
     /// If their stream cannot be made to wait, as on a device that has no waits for values, the host

@@ -497,6 +497,30 @@ fn a_recorded_call_reads_only_the_written_parts_of_an_output(env: &Env) -> Resul
     Ok(())
 }
 
+fn products_with_no_rows_do_not_stand_for_the_reads_of_later_ones(env: &Env) -> Result<()> {
+    let queue = Queue::new(&env.device())?;
+    let (x, mut y) = (queue.upload(&[1.0_f32])?, queue.alloc::<f32>(1)?);
+    for written in [1, 2] {
+        let outcome = queue.capture(|q| {
+            let mut weights = q.alloc::<f32>(3)?;
+            q.fill(weights.slice_mut(written..=written)?, 5.0)?;
+            let (none, rest) = y.matrix_mut(1, 1)?.split_rows(0)?;
+            let (also_none, row) = rest.split_rows(0)?;
+            let (empty, all) = x.matrix(1, 1)?.split_rows(0)?;
+            q.gemm_batched(
+                1.0,
+                [empty, empty, all],
+                weights.matrices(1, 1)?,
+                0.0,
+                [none, also_none, row],
+            )?;
+            Ok::<_, Error>(weights)
+        });
+        assert_eq!(outcome.is_ok(), written == 2);
+    }
+    Ok(())
+}
+
 register! {
     both: [
         an_output_cannot_be_read_before_the_first_replay,
@@ -504,6 +528,7 @@ register! {
         a_replay_leaves_the_rest_of_an_output_alone,
         a_replay_leaves_the_gaps_of_an_output_alone,
         a_recorded_call_reads_only_the_written_parts_of_an_output,
+        products_with_no_rows_do_not_stand_for_the_reads_of_later_ones,
         an_output_gets_every_matrix_of_a_batch,
         a_recorded_call_cannot_read_a_new_buffer_that_none_has_written,
         a_graph_that_reads_anothers_output_needs_that_replayed_first,

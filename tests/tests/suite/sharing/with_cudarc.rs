@@ -8,7 +8,7 @@ use cuda_copy::cudarc::{borrow, borrow_mut, lend, lend_mut};
 use cuda_copy::raw::check;
 use cuda_copy::{Buffer, ErrorKind, Space, Stream};
 use cuda_copy_tests::{Env, kernels, register};
-use cuda_sim::{Failure, Profile, Sim};
+use cuda_sim::{Failure, Profile, ReportKind, Sim};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 
 use super::cudarc_driver::with_context;
@@ -185,6 +185,32 @@ fn a_borrow_does_not_hide_cudarcs_last_reader(env: &Env) -> Result<()> {
     })
 }
 
+/// A borrow waits for the device by a free. The simulator waits then, but does not count that as an order, which
+/// CUDA's manual does not promise. So only the values show it.
+fn claim_unordered_accesses(env: &Env) {
+    let reports = env.sim().map(Sim::take_reports).unwrap_or_default();
+    assert!(
+        reports
+            .iter()
+            .all(|it| matches!(it.kind(), ReportKind::Race | ReportKind::UseAfterFree))
+    );
+}
+
+fn a_borrow_hides_no_write_of_a_neighbouring_view(env: &Env) -> Result<()> {
+    let ([ours], device) = (streams(env), env.device());
+    with_context(env, |context| {
+        let (theirs, worker) = (context.new_stream()?, context.new_stream()?);
+        let mut memory = theirs.clone_htod(&vec![1_u32; WORDS])?;
+        let (mut front, mut back) = memory.split_at_mut(WORDS / 2);
+        borrow_mut(&device, &mut back, |it| {
+            worker.memset_zeros(&mut front)?;
+            anyhow::Ok(ours.fill(it, 2)?)
+        })?;
+        assert!(fetch(&theirs, &memory)? == [vec![0; WORDS / 2], vec![2; WORDS / 2]].concat());
+        Ok(())
+    })
+}
+
 fn a_borrow_follows_the_work_that_cudarc_has_lost_track_of(env: &Env) -> Result<()> {
     let ([ours], device) = (streams(env), env.device());
     with_context(env, |context| {
@@ -203,8 +229,11 @@ fn a_borrow_follows_the_work_that_cudarc_has_lost_track_of(env: &Env) -> Result<
         let mut found = vec![1; WORDS];
         borrow(&device, &memory, |it| ours.read_blocking(&mut found, it))?;
         assert!(found == [vec![0; WORDS / 2], vec![2; WORDS / 2]].concat());
-        Ok(())
-    })
+        drop((memory, seen));
+        Ok(context.synchronize()?)
+    })?;
+    claim_unordered_accesses(env);
+    Ok(())
 }
 
 fn a_borrow_follows_cudarcs_work_beside_our_replays(_: &Env) -> Result<()> {
@@ -415,6 +444,7 @@ fn cudarc_uses_our_stream_and_memory(env: &Env) -> Result<()> {
 
 register! {
     both: [
+        a_borrow_hides_no_write_of_a_neighbouring_view,
         a_borrow_follows_the_work_that_cudarc_has_lost_track_of,
         no_write_overtakes_a_borrow_even_if_it_fails_or_panics,
         no_write_overtakes_a_borrow_from_a_stream_made_during_it,
