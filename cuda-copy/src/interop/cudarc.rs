@@ -116,10 +116,11 @@ fn take_address(
         check_context(context)
     };
     match context.is_managing_stream_synchronization() {
-        // SAFETY: the relay is of this context, and is ours alone during `waits`. The wrapper is used only
-        // there, and its drop makes no call.
         true => wait_through(stream, |raw| {
-            waits(&*unsafe { context.wrap_borrowed_stream(raw.cast()) })
+            // SAFETY: the relay is of this context, and is ours alone during `waits`. The wrapper is used only
+            // there, and its drop makes no call.
+            let relay = unsafe { context.wrap_borrowed_stream(raw.cast()) };
+            waits(&relay)
         }),
         // cudarc makes no waits then.
         false => waits(theirs),

@@ -270,12 +270,13 @@ fn borrows_lose_no_wait_beside_launches_of_graphs(env: &Env) -> Result<()> {
         beside_raw(env, Noise::Replay, &shared, || {
             race.run(Noise::Replay, 50_000, |round| {
                 if round.value % 2 == 0 {
-                    let busy = borrow_mut(&device, &mut memory, |it| {
+                    let needed_a_wait = borrow_mut(&device, &mut memory, |it| {
                         let busy = round.delay(&ours)?;
-                        ours.fill(it, round.value).map(|_| busy)
+                        ours.fill(it, round.value)?;
+                        anyhow::Ok(!busy.is_ready()?)
                     })?;
                     return Ok(Outcome {
-                        needed_a_wait: !busy.is_ready()?,
+                        needed_a_wait,
                         found: fetch(&theirs, &memory)?[0],
                     });
                 }
@@ -286,10 +287,8 @@ fn borrows_lose_no_wait_beside_launches_of_graphs(env: &Env) -> Result<()> {
                     check(it.cuMemsetD32Async(address, round.value, 1, writer.as_raw()))
                 })?;
                 drop(written);
-                let needed_a_wait = borrow(&device, &memory, |it| {
-                    let is_ready = busy.is_ready()?;
-                    ours.copy(&mut seen, it).map(|_| !is_ready)
-                })?;
+                let needed_a_wait = !busy.is_ready()?;
+                borrow(&device, &memory, |it| ours.copy(&mut seen, it))?;
                 Ok(Outcome {
                     needed_a_wait,
                     found: seen.view()?[0],
