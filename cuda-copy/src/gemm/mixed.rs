@@ -57,8 +57,9 @@ impl Planner {
             && let Some((time, geometry)) =
                 cut::fastest(&self.card, &survey.work, &survey.batch, true)
         {
+            let (shapes, may_group) = (products.len(), self.suits_grouped_call());
             let theirs =
-                (self.card).many_shapes(&survey.work, products.len(), survey.starts, self.tf32);
+                (self.card).many_shapes(&survey.work, shapes, survey.starts, self.tf32, may_group);
             if time <= theirs + tables::UPLOAD || means.grouped_call().is_none() {
                 let unsliced = || cut::fastest(&self.card, &survey.work, &survey.batch, false);
                 plan.ours = self.supply(geometry, unsliced, means)?;

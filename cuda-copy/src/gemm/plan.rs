@@ -192,10 +192,16 @@ impl Planner {
         Ok(smallvec![folded.unwrap_or(group)])
     }
 
-    /// The grouped call has no complex types, and no `f32` result for 16-bit inputs.
+    /// The grouped call has no complex types, and no `f32` result for 16-bit inputs. From Hopper on it may round a
+    /// product to 16 bits before it adds C with a beta of 1, and it takes no scalars on the device to prevent that.
+    pub(super) fn suits_grouped_call(&self) -> bool {
+        let Scaling { beta, c_bytes, .. } = self.scaling;
+        let rounds_early = c_bytes == 2 && beta == Scaling::ONE && self.card.gpu.major >= 9;
+        self.input.bytes() == c_bytes && !self.input.is_complex() && !rounds_early
+    }
+
     pub(super) fn can_group(&self, means: &mut impl Means) -> bool {
-        let has_types = self.input.bytes() == self.scaling.c_bytes && !self.input.is_complex();
-        has_types && means.grouped_call() == Some(true)
+        self.suits_grouped_call() && means.grouped_call() == Some(true)
     }
 
     /// Gets the kernel and the scratch memory for `geometry`. With no room for that, it takes `unsliced`.

@@ -200,15 +200,21 @@ impl Library {
             && (gemm.fusion.bias.is_some() || gemm.fusion.activation.is_some())
             && spans(gemm).iter().any(is_large);
         let spoils_integers = gemm.a.element == Element::I8 && self.version < [13, 0, 2];
-        let rounds_early = algorithm.id == 66
-            && gemm.c.element.size() == 2
-            && gemm.beta == Scalar::Value([1.0, 0.0])
-            && gemm.fusion.to_addend == 0;
         let is_wrong = spoils_gelu || steps_far || loses_epilogue || spoils_integers;
         (of_66.flatten().or(of_vector.flatten()))
             .or(reads_past.then_some(Flaw::IllegalAddress))
             .or(is_wrong.then_some(Flaw::WrongValues))
-            .or(rounds_early.then_some(Flaw::RoundsEarly))
+            .or(self.early_rounding(gemm))
+    }
+
+    /// The one flaw that the grouped call has too.
+    pub fn early_rounding(self, gemm: &Gemm) -> Option<Flaw> {
+        let strikes = self.version >= [12, 6, 3]
+            && self.capability.0 >= 9
+            && gemm.c.element.size() == 2
+            && gemm.beta == Scalar::Value([1.0, 0.0])
+            && gemm.fusion.to_addend == 0;
+        strikes.then_some(Flaw::RoundsEarly)
     }
 
     fn flaw_of_66(self, gemm: &Gemm, algorithm: Algorithm) -> Option<Flaw> {

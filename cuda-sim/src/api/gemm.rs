@@ -317,6 +317,9 @@ export! {
             gemms.extend(checked(blas, ops, sizes, scalars, operands, compute)?);
             done += 8 * sizes[3] as u64;
         }
+        if let Some(library) = Library::of(call.settings.profile) {
+            gemms.iter_mut().for_each(|it| it.flaw = library.early_rounding(it));
+        }
         enqueue(call, handle, gemms)
     }
 

@@ -1,7 +1,5 @@
 //! Batches of several shapes in one cuBLAS call.
 
-use cuda_rt::cublas::Gemm;
-
 use super::caller::Caller;
 use super::product::Product;
 use crate::{ErrorKind, Result};
@@ -22,7 +20,7 @@ impl Caller<'_> {
             if products.len() > 1 {
                 // SAFETY: the caller's terms.
                 match unsafe { self.together(products) } {
-                    // A missing function, or types that it lacks: it has enqueued nothing.
+                    // A missing function, or types or scalars that it does not take: it has enqueued nothing.
                     Err(error) if error.kind() == ErrorKind::Unsupported => {}
                     outcome => {
                         outcome?;
@@ -38,7 +36,7 @@ impl Caller<'_> {
         Ok(())
     }
 
-    /// The grouped call has kernels of its own, which split no sum and are not of algorithm 66.
+    /// The grouped call has kernels of its own, which split no sum.
     fn can_group(&self, earlier: &Product, later: &Product) -> bool {
         let bytes = (earlier.count * size_of::<u64>()) as u64;
         (earlier.may_group && later.may_group)
@@ -51,13 +49,8 @@ impl Caller<'_> {
     ///
     /// As for [`multiply_all`](Self::multiply_all), for neighbours that can be grouped.
     unsafe fn together(&self, products: &[Product]) -> Result<()> {
-        // The grouped call takes no scalars on the device, and its kernels add C before they round.
-        let on_host = |gemm| Gemm {
-            scalars_at: None,
-            ..gemm
-        };
         let (first, groups) = (&products[0], || {
-            products.iter().map(|it| (on_host(it.gemm()), it.count))
+            products.iter().map(|it| (it.gemm(), it.count))
         });
         // SAFETY: the caller's terms. The shapes' tables lie end to end, and the handle is bound to the operation's stream.
         let call = |_: &_| unsafe {

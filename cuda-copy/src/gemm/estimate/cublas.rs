@@ -106,20 +106,22 @@ impl Card {
         LAUNCH + CALL + overlapped(times)
     }
 
-    /// So many products of many shapes, of which `work` has a typical one. The host plans them one by one.
+    /// So many products of many shapes, of which `work` has a typical one. The host plans them one by one, and
+    /// each takes a call of its own unless they `may_group`.
     pub(in crate::gemm) fn many_shapes(
         &self,
         work: &Work,
         count: usize,
         starts: u32,
         tf32: bool,
+        may_group: bool,
     ) -> f32 {
         let one = Work {
             count: 1.0,
             bytes: work.bytes.map(|bytes| bytes / work.count),
             ..*work
         };
-        let more = match work.input.is_complex() || self.earns_a_call(&one) {
+        let more = match !may_group || self.earns_a_call(&one) {
             true => work.count * (LAUNCH + CALL),
             false if starts.is_multiple_of(16) && work.input.bytes() == 2 => LAUNCH + CALL,
             false => self.lasting(GROUPED_TERM * work.mnk[2] as f32),

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | Algorithm 66 loses the last terms of a split sum | cuBLAS hides its algorithm, so the product goes to cuBLASLt, and the split is changed if it would lose terms. Before cuBLAS 12.9, which has no pointer tables there, a table's call gets no workspace, and so cannot split |
 //! | Algorithm 66 spoils Tensor Memory, or has large clusters under MPS | another algorithm, or smaller clusters |
-//! | With a beta of 1 from the host, the product is rounded to 16 bits before C is added | alpha and beta are read from device memory |
+//! | With a beta of 1 from the host, the product is rounded to 16 bits before C is added | alpha and beta are read from device memory. The grouped call cannot do that, so the plan avoids it |
 //! | Products of `i8` can be wrong in the usual layouts | none, so they are refused |
 //! | An index overflows where lines are many megabytes apart | short lines are copied together. Long ones get an algorithm other than 11, 35 and, from 2 GiB apart, 66 |
 //! | Algorithm 11 skips the bias and the activation if a matrix spans 2³⁰ elements or more | another algorithm |

@@ -255,7 +255,7 @@ fn add_to_overflowing_products(queue: &Queue, sides: &[[usize; 3]]) -> Result<()
         )?;
         is_right(&c, alpha * 35_000.0 - 60_000.0, "one of many alphas")?;
     }
-    let shapes = Vec::from_iter((0..16).map(|it| [64 + 8 * it, 72, 64]));
+    let shapes = Vec::from_iter((0..16).map(|it| [8 + 8 * it, 160, 192]));
     let mut all = shapes
         .iter()
         .map(|&it| operands(it, 1))
