@@ -189,11 +189,7 @@ fn a_borrow_does_not_hide_cudarcs_last_reader(env: &Env) -> Result<()> {
 /// CUDA's manual does not promise. So only the values show it.
 fn claim_unordered_accesses(env: &Env) {
     let reports = env.sim().map(Sim::take_reports).unwrap_or_default();
-    assert!(
-        reports
-            .iter()
-            .all(|it| matches!(it.kind(), ReportKind::Race | ReportKind::UseAfterFree))
-    );
+    assert!(reports.iter().all(|it| it.kind() == ReportKind::Race));
 }
 
 fn a_borrow_hides_no_write_of_a_neighbouring_view(env: &Env) -> Result<()> {
@@ -229,7 +225,7 @@ fn a_borrow_follows_the_work_that_cudarc_has_lost_track_of(env: &Env) -> Result<
         let mut found = vec![1; WORDS];
         borrow(&device, &memory, |it| ours.read_blocking(&mut found, it))?;
         assert!(found == [vec![0; WORDS / 2], vec![2; WORDS / 2]].concat());
-        drop((memory, seen));
+        // cudarc's free would follow only the events that it has kept.
         Ok(context.synchronize()?)
     })?;
     claim_unordered_accesses(env);
