@@ -79,6 +79,29 @@ pub fn multiply_in_panels(queue: &Queue) -> Result<()> {
     Ok(())
 }
 
+/// Sums that `bf16` cannot hold until C is added, whose scalars go to the device. Before each comes a product whose
+/// scalars are on the host, which needs the handle back in that mode.
+pub fn multiply_with_device_scalars(queue: &Queue) -> Result<()> {
+    let ones = queue.upload(&[bf16::ONE; 2 * 2 * 257])?;
+    for count in [2, 1] {
+        let (a, mut c) = (
+            ones.slice(..count * 2 * 257)?.matrices(2, 257)?,
+            queue.alloc::<bf16>(count * 4)?,
+        );
+        let (b, most) = (a.clone().transpose(), a.clone().submatrices(.., ..256)?);
+        queue.gemm_batched(
+            -1.0,
+            most.clone(),
+            most.transpose(),
+            0.0,
+            c.matrices_mut(2, 2)?,
+        )?;
+        queue.gemm_batched(1.0, a, b, 1.0, c.matrices_mut(2, 2)?)?;
+        ensure!(queue.to_vec(&c)? == vec![bf16::ONE; count * 4]);
+    }
+    Ok(())
+}
+
 /// Routed rows and indexed sums, whose indices take one launch to prepare and then several.
 pub fn multiply_by_indices(queue: &Queue) -> Result<()> {
     let numbers = queue.upload(&[2.0_f32, 3.0])?;

@@ -23,7 +23,7 @@ use self::sweep::{Fault, Trial, expect_fault, sweep};
 use crate::model::program::{OPS, Setup, Step};
 use crate::model::setting;
 use crate::model::world::{Machine, QUEUES, World};
-use crate::queue::exact::published::RELEASES;
+use crate::queue::exact::published::{RELEASES, Release};
 use crate::queue::random_transfers::{Twist, check};
 use crate::queue::support::{PLANNED, WAYS, Way};
 
@@ -63,6 +63,20 @@ fn detours_round_cublas_survive_any_failure(_: &Env) -> Result<()> {
             jobs::multiply_round_faults,
         )
     })
+}
+
+fn scalars_on_the_device_survive_any_failure(_: &Env) -> Result<()> {
+    // On the first, long sums go to cuBLASLt. The second leaves batches to cuBLAS.
+    [[13, 1, 0], [13, 8, 0]]
+        .into_iter()
+        .try_for_each(|version| {
+            let profile = Release(version, (9, 0), false).profile();
+            sweep_job(
+                profile,
+                Env::through_cublas,
+                jobs::multiply_with_device_scalars,
+            )
+        })
 }
 
 fn the_panel_kernel_survives_any_failure(env: &Env) -> Result<()> {
@@ -237,6 +251,7 @@ register! {
     sim: [
         the_main_job_survives_any_failure,
         detours_round_cublas_survive_any_failure,
+        scalars_on_the_device_survive_any_failure,
         the_panel_kernel_survives_any_failure,
         every_route_of_a_transfer_survives_any_failure,
         a_warm_up_that_succeeds_leaves_no_kernel_to_load,
