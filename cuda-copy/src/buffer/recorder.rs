@@ -236,8 +236,9 @@ impl Recorder {
         // What a call reads, it reads before it writes.
         for writes in [false, true] {
             for blank in blanks.iter().filter(|it| it.writes == writes) {
-                self.lease_of(blank.allocation)
-                    .inspect(|lease| lease.note(blank));
+                if let Some(lease) = self.lease_of(blank.allocation) {
+                    lease.note(blank);
+                }
             }
         }
         Ok(())

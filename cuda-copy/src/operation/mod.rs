@@ -145,9 +145,8 @@ impl<'a> Operation<'a> {
         first: MatRef<'_, T>,
         spacing: Spacing,
     ) {
-        if !self.touched.blanks.is_empty() && !first.layout.is_empty() {
-            self.touched
-                .narrow(address, mode, || [spacing.runs(address, first)].into_iter());
+        if !first.layout.is_empty() {
+            self.narrow(address, mode, || [spacing.runs(address, first)].into_iter());
         }
     }
 

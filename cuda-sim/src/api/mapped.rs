@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use cuda_rt::Space;
 use cuda_sys::driver::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType as HandleType,
     CUmemAllocationProp, CUmemAllocationType, CUmemLocation, CUmemLocationType,
@@ -9,7 +10,6 @@ use cuda_sys::driver::{
 
 use super::args::{In, Out};
 use crate::machine::{Call, Export, GRANULE, Origin, Outcome, code, require};
-use cuda_rt::Space;
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 const ON_DEVICE: CUmemLocationType = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;

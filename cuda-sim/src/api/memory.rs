@@ -1,10 +1,10 @@
 //! Allocating and freeing outside stream order, and prefetching.
 
+use cuda_rt::Space;
 use cuda_sys::driver::{CU_DEVICE_CPU, CUmemLocation, CUmemLocationType};
 
 use super::args::Out;
 use crate::machine::{Call, Expect, Extent, Origin, Outcome, Place, Step, code, require};
-use cuda_rt::Space;
 
 fn origin(call: &mut Call, kind: Space) -> Outcome<Origin> {
     let context = call.context()?;

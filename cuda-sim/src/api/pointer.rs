@@ -1,10 +1,10 @@
 //! What the driver knows about an address.
 
+use cuda_rt::Space;
 use cuda_sys::driver::{CUmemorytype, CUpointer_attribute as Attribute};
 
 use super::args::{In, Out};
 use crate::machine::{Block, Call, Origin, Outcome, code, require};
-use cuda_rt::Space;
 
 /// The device ordinal of an address that the driver does not know.
 const NO_DEVICE: i32 = -2;

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use cuda_rt::Space;
+
 use super::backing::{Backing, GRAIN};
 use super::clock::Actor;
 use super::history::History;
 use super::{Outcome, Pool, code, require};
 use crate::Builder;
-use cuda_rt::Space;
 
 /// Freed blocks stay in the map, to be recognized and to have their addresses reused, up to these.
 const MOST_FREED_BLOCKS: usize = 1024;

@@ -1,9 +1,10 @@
 //! Memory pools, and allocating and freeing in stream order.
 
+use cuda_rt::Space;
+
 use super::memory::Memory;
 use super::{Block, Origin, Outcome, State, Step, code, require};
 use crate::ReportKind;
-use cuda_rt::Space;
 
 #[derive(Default)]
 pub struct Pool {

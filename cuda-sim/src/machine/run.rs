@@ -4,13 +4,13 @@ use std::fmt;
 use std::ops::Range;
 
 use bytemuck::Pod;
+use cuda_rt::Space;
 use cuda_sys::driver::CUresult;
 
 use super::clock::{Actor, Stamp};
 use super::history::{self, Conflict};
 use super::{Access, Block, State, code};
 use crate::ReportKind;
-use cuda_rt::Space;
 
 pub struct Run<'a> {
     pub state: &'a mut State,

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use cuda_rt::Space;
+
 use super::lanes::Lane;
 use super::watch::Watch;
 use super::{Access, Call, Outcome, Run, State, Step, code, require};
 use crate::{Profile, ReportKind};
-use cuda_rt::Space;
 
 /// An upload of ordinary memory is staged during the call below this size, and waits from it on.
 const STAGED_UPLOAD: u64 = 4 << 20;

@@ -6,8 +6,7 @@ use std::ops::{Range, RangeBounds};
 use bytemuck::Pod;
 
 use super::{Layout, MatMut, MatRef};
-use crate::buffer::Runs;
-use crate::buffer::{Start, resolve};
+use crate::buffer::{Runs, Start, resolve};
 use crate::element::input_of;
 use crate::support::invalid;
 use crate::{Buffer, GemmElement, Result, Slice, SliceMut};

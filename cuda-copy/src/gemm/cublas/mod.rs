@@ -21,11 +21,12 @@ use cuda_copy_kernels::gemm::Scaling;
 use smallvec::SmallVec;
 
 pub(super) use self::batch::GemmBatch;
+use self::caller::Caller;
 use self::faults::{Fault, Faults};
 pub use self::fused::{Activation, Fusion};
 pub(super) use self::loan::Loan;
 pub(super) use self::product::Product;
-use self::scratch::Scratch;
+use self::scratch::{Moves, Scratch};
 pub(super) use self::shape::{GemmShape, Sizes, batch_size};
 use crate::launch::RawLaunch;
 use crate::{Device, Fence, GemmElement, Operation, Output, Queue, Result, Submission};
@@ -108,18 +109,36 @@ impl Queue {
             });
         }
         let faults = Faults::of(self.device())?;
-        self.with_scalars(operation, faults, &mut products, |operation, products| {
+        self.submit_protected(
+            operation,
+            faults,
+            &mut products,
+            |caller, products, moves| {
+                launch(caller.submission, before)?;
+                // SAFETY: the caller's terms, and the operation names the scratch and any copy of the scalars too.
+                unsafe { moves.around(caller.submission, || caller.multiply_all(products)) }?;
+                launch(caller.submission, after)
+            },
+        )
+    }
+
+    /// Rewrites `products` as ones that cuBLAS gets right, names the memory that this takes in `operation`, and
+    /// submits that. `enqueue` gets the new products, and the copies to make around them.
+    #[inline]
+    fn submit_protected(
+        &self,
+        operation: Operation<'_>,
+        faults: Faults,
+        products: &mut [Product],
+        enqueue: impl FnOnce(&Caller<'_>, &[Product], &Moves) -> Result<()>,
+    ) -> Result<Fence> {
+        self.with_scalars(operation, faults, products, |operation, products| {
             let mut scratch = Scratch::new(self.stream(), faults);
             (products.iter_mut()).try_for_each(|product| scratch.protect(product))?;
             // Declared again after the scratch, which it borrows.
             let mut operation = operation;
             let moves = scratch.join(&mut operation)?;
-            Loan::multiply(operation, faults, |caller| {
-                launch(caller.submission, before)?;
-                // SAFETY: the caller's terms, and the operation names the scratch and any copy of the scalars too.
-                unsafe { moves.around(caller.submission, || caller.multiply_all(products)) }?;
-                launch(caller.submission, after)
-            })
+            Loan::multiply(operation, faults, |caller| enqueue(caller, products, moves))
         })
     }
 

@@ -7,9 +7,8 @@ use bytemuck::Pod;
 use self::check::Request;
 use super::caller::Caller;
 use super::faults::{Fault, Faults};
-use super::loan::Loan;
 use super::product::{Cut, Fused, Operand, Product, compute_type};
-use super::scratch::{Moves, Scratch};
+use super::scratch::Moves;
 use super::shape::Even;
 use crate::buffer::Spacing;
 use crate::fence::Mode;
@@ -187,17 +186,10 @@ impl Queue {
             return Err(faults.lack_of_integers());
         }
         let one = std::slice::from_mut(&mut product);
-        let outcome = self.with_scalars(operation, faults, one, |operation, one| {
-            let (product, mut scratch) = (&mut one[0], Scratch::new(self.stream(), faults));
-            scratch.protect(product)?;
-            // Declared again after the scratch, which it borrows.
-            let mut operation = operation;
-            let moves = scratch.join(&mut operation)?;
+        let outcome = self.submit_protected(operation, faults, one, |caller, one, moves| {
             // SAFETY: the operation names the scratch, the vectors, any copy of the scalars and every matrix, and
             // those of C are disjoint and borrowed exclusively.
-            Loan::multiply(operation, faults, |caller| unsafe {
-                caller.fuse(product, moves)
-            })
+            unsafe { caller.fuse(&one[0], moves) }
         });
         // The card is not checked beforehand, since a later cuBLASLt may have them on others.
         let may_lack = product.has_scale_vectors() && capability.0 != 9;
